@@ -1,0 +1,193 @@
+//! A group of ranks, and its health.
+
+use crate::channel::Channel;
+use crate::cuda::{Gpu, nccl::Nccl};
+use crate::node::{Board, Doorway, Handles};
+use crate::{Call, Deadline, Device, Error, Process, Result, Topology, Transport, agree, ensure, error};
+use parking_lot::Mutex;
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+/// The most ranks in a group.
+pub const MAX_RANKS: usize = 4096;
+const HISTORY: usize = 5;
+
+/// How a rank joins a group.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// What the rank computes on.
+    pub device: Device,
+    /// The limit of every wait.
+    pub timeout: Duration,
+    /// Ranks of one machine with different labels count as different nodes.
+    pub node: Option<String>,
+}
+
+/// The ranks that share this rank's node.
+pub(crate) struct Node {
+    pub handles: Handles,
+    pub board: Arc<Board>,
+}
+
+/// The calls made so far.
+#[derive(Default)]
+struct History {
+    count: u64,
+    latest: VecDeque<String>,
+}
+
+/// One rank's end of a group. It runs one [`Call`] at a time; the owner sees to that.
+pub struct Communicator {
+    pub(crate) channel: Channel,
+    /// Absent when the rank is alone in its node.
+    pub(crate) node: Option<Node>,
+    pub(crate) nccl: Mutex<Option<Nccl>>,
+    pub(crate) options: Options,
+    topology: Topology,
+    gpu: Option<&'static Gpu>,
+    history: Mutex<History>,
+    failure: OnceLock<Error>,
+    process: Process,
+}
+
+impl Communicator {
+    /// Forms a group of all the transport's ranks. Collective.
+    pub fn new(transport: Arc<dyn Transport>, options: Options) -> Result<Arc<Self>> {
+        let size = transport.size();
+        ensure!(size <= MAX_RANKS, InvalidInput, "{size} ranks exceed the limit of {MAX_RANKS}");
+        Self::over(Channel::new(transport), options).map_err(|e| e.prefixed("forming the group"))
+    }
+
+    pub(crate) fn over(channel: Channel, mut options: Options) -> Result<Arc<Self>> {
+        let deadline = Deadline::after(options.timeout);
+        let (topology, gpu) = Topology::discover(&channel, &options, &deadline)?;
+        options.device = gpu.map_or(Device::Cpu, |gpu| Device::CudaIndex(gpu.ordinal));
+
+        let (ranks, position) = (topology.nodes.members(channel.rank), topology.nodes.position(channel.rank));
+        let doorway = (ranks.len() > 1 && position == 0).then(Doorway::open).transpose();
+        let invitation = doorway.as_ref().map(|d| d.as_ref().map(|d| d.invitation)).map_err(Error::clone);
+        let invitations: Vec<_> =
+            channel.all_gather(&invitation, &deadline)?.into_iter().collect::<Result<_>>()?;
+        let handles = match (doorway?, invitations[ranks[0]]) {
+            (Some(doorway), _) => Some(doorway.admit(ranks.len(), &deadline)?),
+            (None, Some(invitation)) => Some(Handles::connect(invitation, position, ranks.len(), &deadline)?),
+            (None, None) => None,
+        };
+        let node = handles.map(|handles| {
+            let (note, in_process) = (agree::note_bytes(channel.size()), channel.transport().in_process());
+            let board = Board::new(&handles, ranks.to_vec(), position, note, in_process, &deadline)?;
+            Ok(Node { handles, board: Arc::new(board) })
+        });
+        Ok(Arc::new(Self {
+            node: node.transpose()?,
+            channel,
+            nccl: Mutex::default(),
+            options,
+            topology,
+            gpu,
+            history: Mutex::default(),
+            failure: OnceLock::new(),
+            process: Process::current(),
+        }))
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.channel.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.channel.size()
+    }
+
+    /// Nodes and islands.
+    pub fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    /// This rank's GPU, unless the group runs on CPUs.
+    pub fn gpu(&self) -> Option<&'static Gpu> {
+        self.gpu
+    }
+
+    /// The transport underneath.
+    pub fn transport(&self) -> &dyn Transport {
+        self.channel.transport()
+    }
+
+    /// The deadline of waits that involve no peer.
+    pub fn deadline(&self) -> Deadline {
+        Deadline::after(self.options.timeout)
+    }
+
+    /// Whether we run in a fork of the process that made the group.
+    pub fn forked(&self) -> bool {
+        self.process.forked()
+    }
+
+    /// Whether a failed transfer may still touch its buffers, which must then never be freed.
+    pub fn buffers_abandoned(&self) -> bool {
+        self.channel.buffers_abandoned()
+    }
+
+    /// Fails if an earlier failure has poisoned the group.
+    pub fn check(&self) -> Result<()> {
+        let Some(cause) = self.failure.get() else { return Ok(()) };
+        let error = error!(Poisoned, "the group is unusable after an earlier failure: {cause}");
+        Err(cause.rank().into_iter().fold(error, Error::blame))
+    }
+
+    /// Starts a collective call. All ranks must give the same `what`.
+    pub fn begin(self: &Arc<Self>, what: String) -> Result<Call> {
+        self.check().map_err(|e| e.prefixed(&what))?;
+        let mut history = self.history.lock();
+        history.count += 1;
+        if history.latest.len() == HISTORY {
+            history.latest.pop_front();
+        }
+        history.latest.push_back(crate::error::shorten(&what, 80));
+        Ok(Call::new(self.clone(), history.count, what))
+    }
+
+    pub(crate) fn latest_calls(&self) -> String {
+        let history = self.history.lock();
+        let numbers = history.count + 1 - history.latest.len() as u64..;
+        numbers.zip(&history.latest).map(|(n, what)| format!("#{n} {what}")).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Makes this and every later call fail, tells the node, and stops NCCL's kernels.
+    pub fn poison(&self, cause: &Error) {
+        if self.failure.set(cause.clone()).is_ok() {
+            tracing::warn!(rank = self.rank(), %cause, "group poisoned");
+            if let Some(node) = &self.node {
+                node.board.fail(cause);
+            }
+        }
+        // A thread that holds the lock is polling NCCL, and comes here itself when its wait ends.
+        if let Some(nccl) = self.nccl.try_lock().and_then(|mut nccl| nccl.take()) {
+            nccl.abort();
+        }
+    }
+
+    /// Leaves the group: what this rank has sent is flushed, and later calls fail.
+    pub fn leave(&self) {
+        if self.forked() {
+            return;
+        }
+        _ = self.failure.set(error!(Poisoned, "this rank has left the group"));
+        if let Some(nccl) = self.nccl.try_lock().and_then(|mut nccl| nccl.take()) {
+            nccl.flush_and_close();
+        }
+        if let Some(node) = &self.node {
+            node.board.leave();
+        }
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}

@@ -1,0 +1,165 @@
+//! Streams and events. The host never blocks in the driver for them: it polls, with a deadline.
+
+use super::{Gpu, check, sys};
+use crate::{Deadline, Result, cu};
+use std::ptr::null_mut;
+
+/// A stream that someone else owns.
+#[derive(Clone, Copy, Debug)]
+pub struct Stream {
+    gpu: &'static Gpu,
+    handle: usize,
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        (self.gpu.ordinal, self.handle) == (other.gpu.ordinal, other.handle)
+    }
+}
+
+fn finished(name: &str, code: sys::CUresult) -> Result<bool> {
+    if code == sys::CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(name, code).map(|()| true) }
+}
+
+impl Stream {
+    /// The GPU's legacy default stream.
+    pub fn legacy(gpu: &'static Gpu) -> Self {
+        Self { gpu, handle: 0 }
+    }
+
+    /// # Safety
+    /// `handle` is a stream of the GPU's primary context, and outlives the value.
+    pub unsafe fn from_raw(gpu: &'static Gpu, handle: usize) -> Self {
+        // 1 is CU_STREAM_LEGACY, the other name of the default stream.
+        Self { gpu, handle: if handle == 1 { 0 } else { handle } }
+    }
+
+    /// The GPU that it runs on.
+    pub fn gpu(self) -> &'static Gpu {
+        self.gpu
+    }
+
+    /// The driver's handle.
+    pub fn raw(self) -> sys::CUstream {
+        self.handle as sys::CUstream
+    }
+
+    /// Whether this is the legacy default stream.
+    pub fn is_legacy(self) -> bool {
+        self.handle == 0
+    }
+
+    /// Whether a CUDA graph is being captured from it.
+    pub fn is_capturing(self) -> Result<bool> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        if !self.is_legacy() {
+            let _context = self.gpu.enter()?;
+            // SAFETY: the stream is live, and the call writes one value.
+            unsafe { cu!(cuStreamIsCapturing(self.raw(), &mut status)) }?;
+        }
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
+    /// Moves `event` behind the work queued so far.
+    pub fn record(self, event: &Event) -> Result<()> {
+        let _context = self.gpu.enter()?;
+        // SAFETY: both handles are live.
+        unsafe { cu!(cuEventRecord(event.raw(), self.raw())) }
+    }
+
+    /// Makes later work wait for `event`. The host does not wait.
+    pub fn wait(self, event: &Event) -> Result<()> {
+        let _context = self.gpu.enter()?;
+        // SAFETY: both handles are live.
+        unsafe { cu!(cuStreamWaitEvent(self.raw(), event.raw(), 0)) }
+    }
+
+    /// Waits for the work queued so far.
+    pub fn drain(self, deadline: &Deadline) -> Result<()> {
+        let event = Event::new(self.gpu)?;
+        self.record(&event)?;
+        event.wait(deadline)
+    }
+
+    /// Queues a copy from the memory of `peer`, which needs no peer access.
+    ///
+    /// # Safety
+    /// Both ranges stay valid until the copy has run.
+    pub(crate) unsafe fn copy_from_peer(self, to: u64, peer: &Gpu, from: u64, len: usize) -> Result<()> {
+        let _context = self.gpu.enter()?;
+        // SAFETY: passed on from the caller.
+        unsafe { cu!(cuMemcpyPeerAsync(to, self.gpu.context, from, peer.context, len, self.raw())) }
+    }
+}
+
+/// A stream of our own, which does not synchronize with the default stream.
+pub struct OwnedStream(Stream);
+
+impl OwnedStream {
+    /// A stream of the highest priority, so that its short kernels slip in beside long compute.
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        let (_context, mut stream, mut least, mut greatest) = (gpu.enter()?, null_mut(), 0, 0);
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: both calls write to the locals.
+        unsafe {
+            cu!(cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
+            cu!(cuStreamCreateWithPriority(&mut stream, flags, greatest))?;
+        }
+        Ok(Self(Stream { gpu, handle: stream as usize }))
+    }
+
+    /// The stream, to be used while `self` lives.
+    pub fn get(&self) -> Stream {
+        self.0
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        if let Ok(_context) = self.0.gpu.enter() {
+            // SAFETY: we own it. The driver lets queued work finish.
+            _ = unsafe { cu!(cuStreamDestroy_v2(self.0.raw())) };
+        }
+    }
+}
+
+/// A point in a stream. One that was never recorded counts as done.
+pub struct Event {
+    gpu: &'static Gpu,
+    handle: usize,
+}
+
+impl Event {
+    /// A new event, without timing.
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        let (_context, mut event) = (gpu.enter()?, null_mut());
+        // SAFETY: writes one handle.
+        unsafe { cu!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }?;
+        Ok(Self { gpu, handle: event as usize })
+    }
+
+    fn raw(&self) -> sys::CUevent {
+        self.handle as sys::CUevent
+    }
+
+    /// Whether the work before it has run.
+    pub fn is_done(&self) -> Result<bool> {
+        let _context = self.gpu.enter()?;
+        // SAFETY: the handle is live.
+        finished("cuEventQuery", unsafe { sys::cuEventQuery(self.raw()) })
+    }
+
+    /// Waits on the host for the work before it.
+    pub fn wait(&self, deadline: &Deadline) -> Result<()> {
+        deadline.until(|| self.is_done()).map_err(|e| e.prefixed("waiting for the GPU"))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if let Ok(_context) = self.gpu.enter() {
+            // SAFETY: we own it. The driver defers the release while it is pending.
+            _ = unsafe { cu!(cuEventDestroy_v2(self.raw())) };
+        }
+    }
+}

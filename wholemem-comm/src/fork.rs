@@ -1,0 +1,34 @@
+//! Tells a forked child from its parent. The child has none of the parent's threads or CUDA state.
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+extern "C" fn count_fork() {
+    FORKS.fetch_add(1, Relaxed);
+}
+
+/// The process in which something was made.
+#[derive(Clone, Copy, Debug)]
+pub struct Process(u32);
+
+impl Process {
+    /// This process.
+    pub fn current() -> Self {
+        static REGISTER: Once = Once::new();
+        // SAFETY: the handler only touches an atomic, which is allowed after a fork.
+        REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count_fork)) });
+        Self(FORKS.load(Relaxed))
+    }
+
+    /// Whether we now run in a fork of that process.
+    pub fn forked(self) -> bool {
+        self.0 != FORKS.load(Relaxed)
+    }
+
+    /// Whether we run in a fork of any process that had used this library.
+    pub fn any_fork() -> bool {
+        Self(0).forked()
+    }
+}

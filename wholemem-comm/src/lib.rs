@@ -1,0 +1,27 @@
+//! Who the ranks are and how bytes move between them. This crate knows nothing of tables.
+//!
+//! It exists for `wholemem-core`, which re-exports what programs need. The rest is not a stable API.
+//!
+//! A [`Communicator`] joins the ranks of a [`Transport`]. Each collective operation runs inside one
+//! [`Call`], which agrees on what is being done before any data moves.
+
+mod agree;
+mod call;
+mod channel;
+mod communicator;
+pub mod cuda;
+mod deadline;
+mod error;
+mod fork;
+mod node;
+mod topology;
+pub mod transport;
+
+pub use agree::{Verdict, Vote};
+pub use call::Call;
+pub use communicator::{Communicator, MAX_RANKS, Options};
+pub use deadline::{Deadline, set_interrupt};
+pub use error::{Context, Error, ErrorKind, Result};
+pub use fork::Process;
+pub use topology::{Device, Grouping, Topology};
+pub use transport::{Message, Transport};
