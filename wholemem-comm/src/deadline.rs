@@ -1,7 +1,7 @@
 //! The one way to wait: polling, with a deadline.
 
 use crate::node::Board;
-use crate::{Result, error};
+use crate::{Result, ensure, error};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -51,6 +51,13 @@ impl Deadline {
         Self { limit: self.limit.saturating_add(extra), ..self.clone() }
     }
 
+    /// Fails if the user, or another thread of the call, has given up.
+    pub fn check_interrupt(&self) -> Result<()> {
+        let abandoned = self.abandoned.as_ref().is_some_and(|flag| flag.load(Relaxed));
+        ensure!(!abandoned && !INTERRUPT.get().is_some_and(|interrupted| interrupted()), Interrupted, "interrupted");
+        Ok(())
+    }
+
     /// Polls until `ready` gives a value.
     pub fn wait<T>(&self, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         if let Some(value) = ready()? {
@@ -73,10 +80,7 @@ impl Deadline {
                 if let Some((board, call)) = &self.watch {
                     board.check_peers(*call)?;
                 }
-                let abandoned = self.abandoned.as_ref().is_some_and(|flag| flag.load(Relaxed));
-                if abandoned || INTERRUPT.get().is_some_and(|interrupted| interrupted()) {
-                    return Err(error!(Interrupted, "interrupted"));
-                }
+                self.check_interrupt()?;
             }
             if waited >= self.limit {
                 return Err(error!(Timeout, "timed out after {:.1} s", waited.as_secs_f64()));

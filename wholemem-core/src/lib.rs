@@ -1,0 +1,53 @@
+//! A multi-GPU distributed embedding store: tables too big for one GPU, read and written by id.
+//!
+//! Form a [`Group`], build a [`Table`] on it with a [`TableBuilder`], and gather or scatter rows.
+//!
+//! ```
+//! use wholemem_core::{DType, Group, TableBuilder};
+//!
+//! let group = Group::builder().solo()?;
+//! let table = TableBuilder::new(&[1000, 2], DType::F32).build(&group)?;
+//! table.scatter(&[7i64], &[0.5f32, 1.5])?;
+//! assert_eq!(table.gather::<f32>(&[7i64, 0])?, [0.5, 1.5, 0.0, 0.0]);
+//! # Ok::<(), wholemem_core::Error>(())
+//! ```
+#![warn(missing_docs)]
+
+mod array;
+mod backend;
+mod background;
+mod checkpoint;
+mod dtype;
+mod exchange;
+mod files;
+mod group;
+mod limits;
+mod memory;
+mod optimizer;
+mod options;
+mod partition;
+mod system;
+mod table;
+mod transfer;
+
+pub use array::{Array, ArrayMut, DeviceBuffer};
+pub use backend::{BulkCopy, Staging};
+pub use checkpoint::Checkpoint;
+pub use dtype::{DType, Element};
+pub use files::Files;
+pub use group::{Group, GroupBuilder, Join};
+pub use half::{bf16, f16};
+pub use memory::{Allocations, allocations};
+pub use optimizer::{Method, Optimizer, Step};
+pub use options::Options;
+pub use partition::Partition;
+pub use system::{System, system};
+pub use table::{Cache, DeviceView, Edit, Layout, Location, Prefetch, Stats, Table, TableBuilder, View};
+pub use wholemem_comm::{Device, Error, ErrorKind, Result};
+
+/// The text of `wholemem.cuh`, through which a CUDA kernel addresses a [`DeviceView`].
+pub const CUDA_HEADER: &str = include_str!("../include/wholemem.cuh");
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust.md")]
+struct Manual;

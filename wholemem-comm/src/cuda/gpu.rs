@@ -123,11 +123,11 @@ impl Gpu {
         Ok(value)
     }
 
-    /// The product name.
-    pub fn name(&self) -> Result<String> {
-        let mut name = [0u8; 128];
+    /// The product name of the GPU with this ordinal. It needs no context.
+    pub fn name(ordinal: usize) -> Result<String> {
+        let (mut name, (device, _)) = ([0u8; 128], identify(ordinal)?);
         // SAFETY: writes at most the length that it is given.
-        unsafe { cu!(cuDeviceGetName(name.as_mut_ptr().cast(), 127, self.device)) }?;
+        unsafe { cu!(cuDeviceGetName(name.as_mut_ptr().cast(), 127, device)) }?;
         Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into())
     }
 

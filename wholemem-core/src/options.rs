@@ -1,0 +1,43 @@
+//! The settings of one call.
+
+/// How one gather, scatter or step runs.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Options {
+    pub(crate) padding: bool,
+    pub(crate) unique: bool,
+    pub(crate) one_sided: bool,
+    pub(crate) stream: usize,
+    pub(crate) multiprocessors: Option<usize>,
+}
+
+impl Options {
+    /// A negative id reads as zeros and is skipped by writes, where it would be an error.
+    pub fn padding(self, padding: bool) -> Self {
+        Self { padding, ..self }
+    }
+
+    /// Promises that no id of a scatter repeats, on any rank. If one does, its row may mix its sources.
+    pub fn unique(self, unique: bool) -> Self {
+        Self { unique, ..self }
+    }
+
+    /// A write to a Continuous or Chunked table involves no other rank. Ranks that write the same row
+    /// leave it undefined, and see each other's writes after a barrier.
+    pub fn one_sided(self, one_sided: bool) -> Self {
+        Self { one_sided, ..self }
+    }
+
+    /// The most multiprocessors that copying rows may occupy on a GPU.
+    pub fn multiprocessors(self, count: usize) -> Self {
+        Self { multiprocessors: Some(count.max(1)), ..self }
+    }
+
+    /// Queues the GPU work in this `CUstream`, not in the default stream.
+    ///
+    /// # Safety
+    /// The stream belongs to the primary context of the group's GPU, and outlives each call that gets it.
+    pub unsafe fn stream(self, stream: usize) -> Self {
+        Self { stream, ..self }
+    }
+}

@@ -1,0 +1,128 @@
+//! Writing a table's memory directly, between two collective calls.
+
+use super::{Access, Store, Table};
+use crate::array::windows;
+use crate::backend::Queue;
+use crate::backend::ops::{in_pieces, mix};
+use crate::group::{Request, Turn};
+use crate::transfer::{HostBuffer, WINDOW_BYTES};
+use crate::{Array, DType, Options, Result};
+use std::sync::atomic::Ordering::Relaxed;
+use wholemem_comm::{Call, ensure};
+
+/// A stretch in which each rank may write the table's memory: through its views, or with the methods here.
+/// Gathers read past the cache until an edit is finished.
+#[must_use = "call `finish`, which shows the writes to the other ranks"]
+pub struct Edit {
+    table: Table,
+    queue: Queue,
+}
+
+impl Table {
+    /// Starts an [`Edit`], after every rank's earlier gathers. Collective.
+    pub fn edit(&self) -> Result<Edit> {
+        self.edit_with(&Options::default())
+    }
+
+    /// As [`Table::edit`], for writes in the stream of `options`.
+    pub fn edit_with(&self, options: &Options) -> Result<Edit> {
+        self.rewrite(&mut self.group.turn(&Request::Other)?, "start an edit of", |_, _| {
+            self.core.editing.store(true, Relaxed);
+            Ok(Edit { table: self.clone(), queue: self.group.queue_for(options) })
+        })
+    }
+
+    /// Runs `work`, which may write any mapped shard, while no rank uses the table. It empties the cache.
+    pub(crate) fn rewrite<T>(&self, turn: &mut Turn, verb: &str, work: impl FnOnce(&Call, &Store) -> Result<T>) -> Result<T> {
+        let (what, queue) = (format!("{verb} {}", self.core.name), self.group.queue());
+        let store = self.hold_in(turn, &what, Access::Write)?;
+        let value = turn.call(what, |call, _| {
+            let ready = || {
+                store.own_shard()?;
+                ensure!(!self.core.cached || self.at_home(), Unsupported, "a cached table is written on its own group, not on a duplicate");
+                store.before_write(&queue.host())
+            };
+            call.settle(ready())?;
+            store.cache.iter().try_for_each(|cache| cache.clear(&queue, u64::MAX))?;
+            queue.drain()?;
+            let value = work(call, &store)?;
+            call.settle(queue.drain()).map(|()| value)
+        })?;
+        self.warm_together(turn, &store, &queue).map(|()| value)
+    }
+
+    /// Fills the table from a normal distribution. Each element depends on `seed` and its place in the
+    /// table alone, whatever the ranks and partition. Collective.
+    pub fn fill_normal(&self, seed: u64, mean: f32, deviation: f32) -> Result<()> {
+        let (dim, me, seed) = (self.core.dim, self.group.rank(), mix(seed));
+        let normal = |element: u64| {
+            let bits = mix(seed.wrapping_add(element.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+            let [u, v] = [bits >> 40, bits & 0xff_ffff].map(|bits| (bits as f32 + 0.5) / (1 << 24) as f32);
+            (-2.0 * u.min(1.0).ln()).sqrt() * (std::f32::consts::TAU * v).cos()
+        };
+        let what = format!("draw with seed {seed:x}, mean {mean} and deviation {deviation} the rows of");
+        self.fill_rows(&what, DType::F32, |rows, room| {
+            in_pieces(rows.len(), (1 << 14) / dim, |piece| {
+                for row in piece {
+                    let first = self.core.shards.id(me, (rows.start + row) as u64) * dim as u64;
+                    let row = room.bytes.cast::<f32>().rows(row..row + 1, dim);
+                    row.write(|row| (first..).zip(row).for_each(|(element, x)| *x = if deviation == 0.0 { mean } else { mean + deviation * normal(element) }));
+                }
+            });
+            Ok(())
+        })
+    }
+
+    /// Has `produce` write each window of this rank's rows, as `dtype`, into host memory. Collective.
+    pub(crate) fn fill_rows(&self, verb: &str, dtype: DType, produce: impl Fn(std::ops::Range<usize>, Array) -> Result<()>) -> Result<()> {
+        let (dim, queue, mut buffer) = (self.core.dim, self.group.queue(), HostBuffer::default());
+        self.rewrite(&mut self.group.turn(&Request::Other)?, verb, |call, store| {
+            let shard = store.own_shard()?;
+            let steps = windows(self.local_rows(), WINDOW_BYTES / (dim * dtype.size())).map(|rows| {
+                let to = shard.rows(rows.clone(), dim);
+                if store.on_host() && dtype.copies_as(to.dtype) {
+                    produce(rows, to)?;
+                } else {
+                    let room = buffer.room(to.len(), dtype)?;
+                    produce(rows, room).and_then(|()| queue.transfer(room, to, dim))?;
+                }
+                Ok(to.bytes.len() as u64)
+            });
+            self.group.in_step(call, "filling", shard.bytes.len() as u64, steps)
+        })
+    }
+}
+
+impl Edit {
+    /// Writes `values`, with a cast, to this rank's shard from its row `first` on.
+    pub fn write_local<'a>(&self, first: usize, values: impl Into<Array<'a>>) -> Result<()> {
+        let (values, table) = (values.into(), &self.table);
+        values.check_device("values", &self.queue)?;
+        let (count, store) = (table.check_local(first, &values)?, table.core.hold(Access::Write)?);
+        self.queue.transfer(values, store.own_shard()?.rows(first..first + count, table.dim()), table.dim())
+    }
+
+    /// Takes the rows with the ids from `first` on, and writes those that this rank owns.
+    pub fn write_rows<'a>(&self, first: u64, values: impl Into<Array<'a>>) -> Result<()> {
+        let (values, Table { core, group }) = (values.into(), &self.table);
+        let (count, rows) = (self.table.whole_rows(&values)? as u64, core.rows());
+        ensure!(first.saturating_add(count) <= rows, OutOfRange, "{count} rows from id {first} on exceed a table of {rows} rows");
+        let mut locals = core.shards.locals(group.rank(), first..first + count);
+        core.shards.runs(group.rank(), locals.clone()).try_for_each(|ids| {
+            let run = (ids.start - first) as usize..(ids.end - first) as usize;
+            self.write_local(locals.start, values.rows(run.clone(), core.dim))?;
+            locals.start += run.len();
+            Ok(())
+        })
+    }
+
+    /// Waits for this rank's writes, and then for every rank. Collective.
+    pub fn finish(self) -> Result<()> {
+        let (table, mut turn) = (&self.table, self.table.group.turn(&Request::Other)?);
+        turn.check("finish an edit", self.queue.drain())?;
+        table.rewrite(&mut turn, "finish an edit of", |_, _| {
+            table.core.editing.store(false, Relaxed);
+            Ok(())
+        })
+    }
+}
