@@ -1,0 +1,32 @@
+//! The native half of the `wholemem` Python package. It is private: the Python half checks and converts
+//! the arguments, and keeps alive every array whose address it passes.
+
+mod array;
+mod call;
+mod create;
+mod dlpack;
+mod group;
+mod table;
+mod train;
+mod transport;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        create::{Files, Plan},
+        dlpack::{Foreign, View},
+        group::{Group, Join, allocations, gpu_count},
+        table::{Edit, Prefetch, Table, gather_many},
+        train::{Checkpoint, Optimizer},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        wholemem_comm::set_interrupt(crate::call::interrupted);
+        Ok(())
+    }
+}

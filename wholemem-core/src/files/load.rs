@@ -1,6 +1,6 @@
 //! Several files as one sequence of rows, and its load into a table.
 
-use super::Part;
+use super::{Files, Part};
 use crate::{Array, DType, Result, Table};
 use std::ops::Range;
 use wholemem_comm::{ensure, error};
@@ -84,5 +84,18 @@ impl Parts {
     /// Each rank reads its own rows. Collective.
     pub fn load_into(&self, table: &Table) -> Result<()> {
         table.fill_rows("load files into", self.dtype(), |rows, room| self.read(table.core.shards.runs(table.group.rank(), rows), room))
+    }
+}
+
+impl Table {
+    /// Replaces the rows by those of `files`, with a cast. Each rank reads its own. Collective.
+    pub fn load_files(&self, files: &Files) -> Result<()> {
+        let parts = files.open(Some(self.dtype())).and_then(|parts| {
+            let (found, ours) = (parts.shape(), self.shape());
+            let fits = found[0] == ours[0] && (ours[0] == 0 || parts.parts[0].dim() == self.dim());
+            ensure!(fits, InvalidInput, "{} and its fellows hold the shape {found:?}, but the table has {ours:?}", parts.parts[0].path.display());
+            Ok(parts)
+        });
+        parts.map_err(|error| self.group.refuse(error))?.load_into(self)
     }
 }

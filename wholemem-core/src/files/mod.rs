@@ -27,12 +27,13 @@ pub struct Files {
     raw_row: Option<Vec<u64>>,
     raw_dtype: Option<DType>,
     names: Option<Vec<String>>,
+    format: Option<String>,
 }
 
 impl Files {
     /// These files, in this order. A path that does not exist is a glob, in which `part_10` follows `part_9`.
     pub fn new(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
-        Self { paths: paths.into_iter().map(Into::into).collect(), raw_row: None, raw_dtype: None, names: None }
+        Self { paths: paths.into_iter().map(Into::into).collect(), raw_row: None, raw_dtype: None, names: None, format: None }
     }
 
     /// The shape of one row: `[columns]`, or `[]` for a 1-D table. Raw files need it; others are checked against it.
@@ -48,6 +49,16 @@ impl Files {
     /// The Parquet columns to read, in order, or the one tensor of a safetensors file.
     pub fn select(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { names: Some(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Reads the files as if their names had this extension.
+    pub fn format(self, extension: &str) -> Self {
+        Self { format: Some(extension.into()), ..self }
+    }
+
+    /// The shape and dtype that the headers give.
+    pub fn describe(&self) -> Result<(Vec<u64>, DType)> {
+        self.open(None).map(|parts| (parts.shape(), parts.dtype()))
     }
 
     /// Reads the headers. `cast` is the dtype that the table is to have.

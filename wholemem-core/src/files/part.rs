@@ -27,7 +27,8 @@ impl Part {
     pub fn open(path: &Path, files: &Files, cast: Option<DType>) -> Result<Self> {
         // Opening a pipe would wait for its writer.
         ensure!(at(path, path.metadata())?.is_file(), InvalidInput, "{} is not a regular file: give a file, or a glob of files", path.display());
-        let (file, extension) = (at(path, File::open(path))?, path.extension().unwrap_or_default().to_ascii_lowercase());
+        let extension = files.format.as_ref().map(AsRef::as_ref).or(path.extension()).unwrap_or_default().to_ascii_lowercase();
+        let file = at(path, File::open(path))?;
         let (len, names) = (at(path, file.metadata())?.len(), files.names.as_deref());
         let parse = || {
             let (shape, dtype, body) = match extension.to_str() {

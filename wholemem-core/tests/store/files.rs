@@ -5,8 +5,8 @@ use std::fs;
 use wholemem_core::ErrorKind::*;
 use wholemem_core::{Device, *};
 
-pub const ON_EACH_RANK: crate::OnEachRank = crate::cases![exports_load_again_and_are_served_in_place, a_file_that_shrinks_while_open_is_an_error];
-pub const WHOLE: crate::Whole = crate::cases![no_damaged_header_panics];
+pub const ON_EACH_RANK: crate::OnEachRank = crate::cases![exports_load_again_and_are_served_in_place];
+pub const WHOLE: crate::Whole = crate::cases![a_file_that_shrinks_while_open_is_an_error, no_damaged_header_panics];
 
 fn exports_load_again_and_are_served_in_place(group: &Group) {
     let (values, ids) = (ramp(2000 * 3), zipf(group.rank() as u64, 2000, 3000));
@@ -30,15 +30,22 @@ fn exports_load_again_and_are_served_in_place(group: &Group) {
     });
 }
 
-fn a_file_that_shrinks_while_open_is_an_error(group: &Group) {
-    in_folder(group, |folder| {
-        let path = folder.join("rows.npy");
-        TableBuilder::new(&[5000], DType::F32).build(group).unwrap().export_npy(&path).unwrap();
-        let opened = TableBuilder::from_files(Files::new([&path])).location(Location::File).build(group).unwrap();
-        fs::OpenOptions::new().write(true).open(&path).unwrap().set_len(1000).unwrap();
-        fails(opened.gather::<f32>(&[4999]), Io, &["rows.npy", "too short"]);
-        assert_eq!(opened.gather::<f32>(&[3]).unwrap(), [0.0]);
-    });
+fn a_file_that_shrinks_while_open_is_an_error(device: Device) {
+    for nodes in TOPOLOGIES {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("rows.npy");
+        on_ranks(device, nodes, |group| {
+            TableBuilder::new(&[5000], DType::F32).build(group).unwrap().export_npy(&path).unwrap();
+            let opened = TableBuilder::from_files(Files::new([&path])).location(Location::File).build(group).unwrap();
+            fs::OpenOptions::new().write(true).open(&path).unwrap().set_len(1000).unwrap();
+            let error = opened.gather::<f32>(&[4999]).unwrap_err();
+            assert!(error.to_string().contains("rows.npy: the file is too short"), "{error}");
+            // Between nodes, the read fails in the middle of an exchange, which ends the group.
+            if opened.layout().is_one_sided() {
+                assert_eq!(opened.gather::<f32>(&[3]).unwrap(), [0.0]);
+            }
+        });
+    }
 }
 
 fn no_damaged_header_panics(device: Device) {

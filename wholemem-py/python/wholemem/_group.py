@@ -1,0 +1,100 @@
+"""Groups of ranks."""
+
+import atexit
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import NoReturn
+
+from . import _native
+from ._arguments import natural
+from ._errors import Error, InvalidInputError, kind_of
+
+_open: "weakref.WeakSet[Group]" = weakref.WeakSet()
+
+
+class Group:
+    """One rank's handle on a group of ranks; `wholemem.init` makes it.
+
+    Every rank makes the same collective calls in the same order.
+    """
+
+    rank: int
+    size: int
+    device: str
+    """"cpu", or "cuda:N"."""
+    nodes: list[list[int]]
+    """The ranks of each node."""
+
+    def __init__(self, native: _native.Group) -> None:
+        self._native = native
+        self.rank, self.size, self._gpu, self.nodes = native.describe()
+        self.device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
+        _open.add(self)
+        # Registered last, so it runs before a transport's own farewell.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
+
+    def barrier(self) -> None:
+        """Waits for the queued work on this group's tables, and then for every rank."""
+        self._native.barrier()
+
+    def split(self, color: int, key: int = 0) -> "Group":
+        """The group of the ranks that give the same `color`, ordered by `key` and then rank. Collective."""
+        with self._preparing():
+            color = natural(color, "the color")
+            if not isinstance(key, int) or abs(key) >= 2**63:
+                raise InvalidInputError(f"the key must be an int64, not {key!r}")
+        return Group(self._native.split(color, key))
+
+    def duplicate(self) -> "Group":
+        """The same ranks with an order of calls of their own, for another thread. See `Table.on`."""
+        return Group(self._native.duplicate())
+
+    @contextlib.contextmanager
+    def join(self) -> Iterator[None]:
+        """Lets ranks make different numbers of gathers, scatters and optimizer steps.
+
+        A rank that reaches the end of the block serves the others until all have.
+        """
+        join = self._native.join()
+        try:
+            yield
+        except BaseException:
+            join.end(False)
+            raise
+        join.end(True)
+
+    def close(self) -> None:
+        """Leaves the group without waiting for anyone. Later calls on it fail."""
+        _open.discard(self)
+        self._native.leave()
+
+    def _is_open(self) -> bool:
+        return self in _open
+
+    def _refuse(self, error: Exception) -> None:
+        """Takes the place of a collective call, which then fails with `error` on the other ranks."""
+        if self.size > 1:
+            message = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+            self._native.refuse(kind_of(error), message.encode(errors="replace").decode())
+
+    @contextlib.contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """For what one rank does on its way to a collective call: if that fails, the call does."""
+        try:
+            yield
+        except Exception as error:
+            self._refuse(error)
+            raise
+
+    def __repr__(self) -> str:
+        return f"Group(rank={self.rank}, size={self.size}, device={self.device!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInputError("a group belongs to its process, and cannot be pickled or copied")
+
+
+def _close_all() -> None:
+    for group in list(_open):
+        group.close()

@@ -1,0 +1,157 @@
+"""The array libraries, each behind the same few operations."""
+
+import functools
+import math
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _native
+from ._dtype import DTYPES, DType, as_dtype
+from ._errors import InvalidInputError, OutOfRangeError, UnsupportedError
+
+Raw = tuple[int, int, int, int | None]
+"""An address, a number of elements, the code of their dtype, and the GPU that holds them."""
+
+
+class Held(NamedTuple):
+    """Compact, aligned elements, with the object that keeps them alive."""
+
+    raw: Raw
+    shape: tuple[int, ...]
+    owner: Any
+
+
+class Library:
+    """numpy, and all that it can convert."""
+
+    #: Whether its memory may be reused while GPU work on it is still queued.
+    needs_wait = False
+
+    def convert(self, data: Any) -> Any:
+        """`data` as an array of a type that tables have."""
+        try:
+            array = np.asarray(data)
+        except (TypeError, ValueError) as cause:
+            raise InvalidInputError(f"not an array of numbers: {cause}") from cause
+        if array.dtype.kind == "u" and array.itemsize > 1:
+            if array.size and array.max() >= 2**63:
+                raise OutOfRangeError(f"{array.max()} is out of range for int64")
+            return array.astype(np.int64)
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+    def dtype(self, array: Any) -> DType:
+        return _cached_dtype(array.dtype)
+
+    def hold(self, array: Any) -> Held:
+        """Holds `array` itself if it is compact, and otherwise a copy."""
+        if not (array.flags.c_contiguous and array.flags.aligned):
+            array = array.copy()
+        address = array.__array_interface__["data"][0]
+        return Held((address, array.size, self.dtype(array).code, None), array.shape, array)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, gpu: int | None) -> Any:
+        return np.empty(shape, "float32" if dtype is DTYPES["bfloat16"] else str(dtype))
+
+    def is_writable(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray) and array.flags.writeable and array.dtype.isnative
+
+    def is_compact(self, array: Any) -> bool:
+        return bool(array.flags.c_contiguous and array.flags.aligned)
+
+    def copy(self, array: Any) -> Any:
+        return array.copy()
+
+    def widen(self, array: Any) -> Any:
+        return array.astype(np.int64)
+
+    def positions(self, mask: Any) -> Any:
+        return mask.nonzero()[0]
+
+    def broadcast(self, array: Any, shape: tuple[int, ...]) -> Any:
+        return np.broadcast_to(array, shape)
+
+    def to_numpy(self, array: Any) -> Any:
+        return np.asarray(array)
+
+
+class Foreign(Library):
+    """Any other library with DLPack, such as CuPy and JAX."""
+
+    needs_wait = True
+
+    @staticmethod
+    def _module(array: Any) -> Any:
+        if hasattr(array, "__array_namespace__"):
+            return array.__array_namespace__()
+        return sys.modules.get(type(array).__module__.partition(".")[0])
+
+    def convert(self, data: Any) -> Any:
+        return data
+
+    def dtype(self, array: Any) -> DType:
+        return as_dtype(_native.Foreign(array).dtype or getattr(array, "dtype", "of the array"))
+
+    def hold(self, array: Any) -> Held:
+        found = _native.Foreign(array)
+        if not found.compact:
+            return self.hold(self.copy(array))
+        if found.gpu is not None and current_stream(found.gpu):
+            # The array is ready for the default stream only; torch orders it for its own.
+            return library_of(tensor := sys.modules["torch"].from_dlpack(array)).hold(tensor)
+        raw = (found.address, math.prod(found.shape), self.dtype(array).code, found.gpu)
+        return Held(raw, tuple(found.shape), found)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, gpu: int | None) -> Any:
+        module = self._module(like)
+        if not hasattr(module, "empty_like"):
+            return super().empty(like, shape, dtype, gpu)
+        name = "float32" if dtype is DTYPES["bfloat16"] and not hasattr(module, "bfloat16") else str(dtype)
+        out = module.empty_like(like.reshape(-1), dtype=name, shape=shape)
+        if out.dtype != name:
+            raise UnsupportedError(f"{module.__name__} makes no {name} arrays: ask for another dtype")
+        return out
+
+    def is_writable(self, array: Any) -> bool:
+        return _native.Foreign(array).writable
+
+    def is_compact(self, array: Any) -> bool:
+        return _native.Foreign(array).compact
+
+    def copy(self, array: Any) -> Any:
+        return array.copy(order="C") if hasattr(array, "copy") else np.from_dlpack(array).copy()
+
+    def broadcast(self, array: Any, shape: tuple[int, ...]) -> Any:
+        return self._module(array).broadcast_to(array, shape)
+
+    def to_numpy(self, array: Any) -> Any:
+        held = self.hold(array)
+        if held.raw[3] is None:
+            return np.from_dlpack(array)
+        return array.get() if hasattr(array, "get") else np.asarray(array)
+
+
+_cached_dtype = functools.cache(as_dtype)
+
+
+@functools.cache
+def _library(kind: type) -> Library:
+    torch = sys.modules.get("torch")
+    if torch is not None and issubclass(kind, torch.Tensor):
+        from ._tensors import Torch
+
+        return Torch()
+    return Foreign() if hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray) else Library()
+
+
+def library_of(array: Any) -> Library:
+    return _library(type(array))  # type: ignore[arg-type]
+
+
+def current_stream(gpu: int | None) -> int:
+    """torch's current stream on `gpu`, if the program uses torch there, and otherwise the default one."""
+    torch = sys.modules.get("torch")
+    if gpu is None or torch is None or not torch.cuda._initialized:
+        return 0
+    return int(torch._C._cuda_getCurrentRawStream(gpu))

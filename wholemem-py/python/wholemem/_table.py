@@ -1,0 +1,272 @@
+"""Tables: making them, their shards, and their files."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, Self, Unpack
+
+import numpy as np
+import numpy.typing as npt
+
+from . import _native
+from ._access import Access
+from ._arguments import PathLike, as_path, as_shape, hold_array, natural
+from ._blocks import row_blocks, write_blocks
+from ._dtype import DTYPES, as_dtype
+from ._errors import InvalidInputError, MismatchError
+from ._group import Group
+from ._libraries import Library, current_stream
+from ._settings import Partition, RoundRobin, Settings, group_of, plan
+from ._views import as_array
+
+_BLOCK_BYTES = 32 << 20
+
+
+class Table(Access):
+    """A 1-D or 2-D table whose rows are spread over the ranks of a group. It starts as zeros.
+
+    Every constructor is collective, and takes these keywords.
+
+    Args:
+        dtype: "float32" by default, or else the source's, which is cast to any other.
+        layout: "auto", "continuous", "chunked", "distributed" or "hierarchy".
+        location: "device", "host" or "managed". By default, the GPU if the group has one.
+        partition: None for even shares, each rank's number of rows, or a `RoundRobin`.
+        cache: A `Cache` of hot rows.
+        wire: "bfloat16" or "float16": gathered float32 rows travel between islands as that.
+        group: By default, that of `wholemem.init()`.
+    """
+
+    def __init__(self, shape: int | Sequence[int], **settings: Unpack[Settings]) -> None:
+        group = group_of(settings)
+        with group._preparing():
+            sizes, planned = as_shape(shape), plan(group, settings)
+        self._adopt(planned.zeros(sizes), group)
+
+    @classmethod
+    def _over(cls, native: _native.Table, group: Group) -> Self:
+        table = cls.__new__(cls)
+        table._adopt(native, group)
+        return table
+
+    @classmethod
+    def from_array(cls, x: Any, **settings: Unpack[Settings]) -> Self:
+        """A copy of `x`, which is the whole table on every rank."""
+        group = group_of(settings)
+        with group._preparing():
+            held, planned = hold_array(x), plan(group, settings)
+        if held.raw[3] is None:
+            return cls._over(planned.array(list(held.shape), held.raw), group)
+        # Only an edit runs in the stream that may still be writing `x`.
+        return cls.from_blocks([x], **{"shape": held.shape, **_typed(settings, held.raw[2])})
+
+    @classmethod
+    def from_local(cls, x: Any, **settings: Unpack[Settings]) -> Self:
+        """A table of each rank's `x`, in rank order. A rank's rows stay with it, unless `partition` is given."""
+        group = group_of(settings)
+        with group._preparing():
+            held = hold_array(x)
+            if not held.shape:
+                raise InvalidInputError("a single number is no table")
+        all_parts = group._native.all_gather(json.dumps([held.raw[2], *held.shape]).encode())
+        parts = [json.loads(part) for part in all_parts]
+        # A rank without rows may not know their width.
+        kinds = {(code, *row): rank for rank, (code, rows, *row) in enumerate(parts) if rows}
+        if len(kinds) > 1:
+            names = list(DTYPES)
+            told = (f"rank {rank} has {names[code]} rows of shape {tuple(row)}" for (code, *row), rank in kinds.items())
+            raise MismatchError(f"the ranks disagree: {', and '.join(told)}")
+        code, *row = next(iter(kinds), (parts[0][0], *parts[0][2:]))
+        counts, settings = [part[1] for part in parts], _typed(settings, code)
+        moves = settings.get("partition") is not None
+        first: Settings = {"dtype": settings["dtype"], "location": "host", "group": group} if moves else settings
+        table = cls((sum(counts), *row), **{**first, "partition": counts})
+        with table._editing() as edit:
+            edit.write(0, held.raw, True)
+        return cls.from_table(table, **settings) if moves else table
+
+    @classmethod
+    def from_blocks(cls, blocks: Any, shape: Sequence[int] | None = None, **settings: Unpack[Settings]) -> Self:
+        """A table of `blocks`: arrays of rows, in order, of which it holds one at a time.
+
+        Every rank gives the whole sequence, and computes only those lazy blocks that hold rows of its own
+        or whose size is unknown. A Dask array stands for its blocks, and brings its shape and dtype.
+        """
+        with group_of(settings)._preparing():
+            if hasattr(blocks, "numblocks"):
+                shape = blocks.shape if shape is None else shape
+                settings = settings if settings.get("dtype") is not None else {**settings, "dtype": blocks.dtype}
+            if shape is None:
+                raise InvalidInputError("give the shape of the table that the blocks fill")
+            sequence = row_blocks(blocks)
+        table = cls(shape, **settings)
+        with table._editing() as edit:
+            write_blocks(edit, sequence, table.shape, table._owns)
+        return table
+
+    @classmethod
+    def from_table(cls, table: "Table", **settings: Unpack[Settings]) -> Self:
+        """A copy of `table`, on its group, in any layout, location and partition."""
+        group = settings.get("group") or table.group
+        with group._preparing():
+            planned = plan(group, settings)
+        return cls._over(planned.copy(table._native), group)
+
+    @classmethod
+    def from_files(
+        cls,
+        paths: PathLike | Sequence[PathLike],
+        *,
+        dim: int | None = None,
+        raw_dtype: Any = None,
+        columns: str | Sequence[str] | None = None,
+        **settings: Unpack[Settings],
+    ) -> Self:
+        """The rows of one file, a list of files or a glob. Each rank reads only its own.
+
+        The extension gives the format: `.npy`, `.safetensors`, `.parquet` or `.pq`, and raw rows for any other.
+
+        Args:
+            dim: The columns of raw files, or 0 for a 1-D table.
+            raw_dtype: The type of raw files' elements, where it is not `dtype`.
+            columns: The Parquet columns to read, or the name of the tensor in a safetensors file.
+        """
+        group = group_of(settings)
+        with group._preparing():
+            files, planned = as_files(paths, dim, raw_dtype, columns), plan(group, settings)
+        return cls._over(planned.files(files), group)
+
+    @classmethod
+    def open(cls, paths: PathLike | Sequence[PathLike], **arguments: Any) -> Self:
+        """As `from_files`, but the rows stay on disk, where gathers read them. The table is read-only."""
+        if arguments.pop("location", None) not in (None, "file"):
+            raise InvalidInputError("an opened table stays in its files: `from_files` loads them")
+        return cls.from_files(paths, location="file", **arguments)
+
+    @classmethod
+    def load(cls, folder: PathLike, name: str | None = None, **settings: Unpack[Settings]) -> Self:
+        """The table of a checkpoint, on any number of ranks. `name` picks one of several."""
+        group = group_of(settings)
+        with group._preparing():
+            path, planned = as_path(folder), plan(group, settings)
+        return cls._over(planned.checkpoint(path, name), group)
+
+    def save(self, folder: PathLike) -> None:
+        """Writes a checkpoint. Whatever happens, the folder holds the old one or the new one. Collective."""
+        with self.group._preparing():
+            path = as_path(folder)
+        self._native.save(path)
+
+    def export_npy(self, path: PathLike) -> None:
+        """Writes one `.npy` file, which every rank must be able to reach. Collective."""
+        self._export(path, False)
+
+    def export_parts(self, prefix: PathLike) -> None:
+        """Writes raw rows as WholeGraph does, to `{prefix}_part_{rank}_of_{ranks}`. Collective."""
+        self._export(prefix, True)
+
+    def _export(self, path: PathLike, parts: bool) -> None:
+        with self.group._preparing():
+            path = as_path(path)
+        self._native.export(path, parts)
+
+    @property
+    def partition(self) -> Partition:
+        """Which rank owns which row, as the constructors take it."""
+        counts, block = self._native.partition()
+        return counts if block is None else RoundRobin(block)
+
+    def local(self, kind: str | None = None) -> Any:
+        """This rank's shard, with no copy, after its queued work on the table. The view keeps the memory alive.
+
+        Args:
+            kind: "numpy", "torch" or "dlpack". By default, numpy where it can see the rows, and else torch.
+        """
+        return as_array(self._native.view(self.group.rank), self.dtype, kind)
+
+    def whole(self, kind: str | None = None) -> Any:
+        """All rows of a Continuous table. Otherwise as `local`."""
+        return as_array(self._native.view(None), self.dtype, kind)
+
+    def local_ids(self) -> npt.NDArray[np.int64]:
+        """The ids of the rows of `local()`."""
+        ids, (_, block) = np.arange(self._native.local_rows(), dtype=np.int64), self._native.partition()
+        if block is not None and block < len(self):
+            ids += ids // block * (block * (self.group.size - 1))
+        return ids + (self._native.first_id() or 0)
+
+    def _owns(self, start: int, end: int) -> bool:
+        first, (_, block) = self._native.first_id(), self._native.partition()
+        if first is None or start >= end:
+            return False
+        if block is None:
+            return start < first + self._native.local_rows() and first < end
+        return (start // block + (self.group.rank - start // block) % self.group.size) * block < end
+
+    def local_blocks(self, rows: int | None = None) -> Iterator[npt.NDArray[Any]]:
+        """Copies of this rank's rows as numpy arrays, `rows` at a time, or about 32 MiB."""
+        step = max(1, _BLOCK_BYTES // (4 * math.prod(self._row))) if rows is None else natural(rows, "rows")
+        if step == 0:
+            raise InvalidInputError("a block needs at least one row")
+        held = self._native.local_rows()
+        for first in range(0, held, step):
+            block, room = self._room(Library(), None, (min(step, held - first),), None)
+            self._native.read_local(first, room.raw)
+            yield block
+
+    @contextlib.contextmanager
+    def edit(self) -> Iterator[Self]:
+        """A block in which each rank may write views. It empties the cache, and ends in a barrier. Collective."""
+        with self._editing():
+            yield self
+
+    @contextlib.contextmanager
+    def _editing(self) -> Iterator[_native.Edit]:
+        edit = self._native.edit(current_stream(self._gpu))
+        with self.group._preparing():
+            yield edit
+        edit.finish()
+
+    def migrate(self, to: str, read_mostly: bool = False) -> None:
+        """Moves this rank's managed shard to the "device" or the "host", and advises the driver to keep it there."""
+        self._native.migrate(to, read_mostly)
+
+    def on(self, group: Group) -> Self:
+        """The same table, with its collective calls on a `group.duplicate()`, for another thread."""
+        return self._over(self._native.on(group._native), group)
+
+    def stats(self) -> dict[str, int]:
+        """This rank's running counts: `rows_requested`, `rows_from_other_nodes`, `cache_hits` and others."""
+        return dict(json.loads(self._native.stats()))
+
+    def synchronize(self) -> None:
+        """Waits for this rank's queued work on the table, and raises for a bad id that a one-sided call met."""
+        self._native.synchronize()
+
+    def close(self) -> None:
+        """Frees the memory, or leaves that to its last view. Collective; dropping a table is not."""
+        self._native.close()
+
+    def __repr__(self) -> str:
+        return f"Table({self.shape}, dtype={self.dtype!r}, layout={self.layout!r}, location={self.location!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInputError(
+            "a table belongs to its rank, and cannot be pickled, deep-copied or sent to a spawned worker: "
+            "gather in the main process, and use `save` to keep it"
+        )
+
+
+def _typed(settings: Settings, code: int) -> Settings:
+    """`settings`, with the source's dtype unless they have one."""
+    return settings if settings.get("dtype") is not None else {**settings, "dtype": list(DTYPES)[code]}
+
+
+def as_files(paths: Any, dim: Any, raw_dtype: Any, names: Any = None, format: str | None = None) -> _native.Files:
+    single = isinstance(paths, str | bytes | os.PathLike) or not np.iterable(paths)
+    row = None if dim is None else [natural(dim, "dim")] if dim else []
+    code = None if raw_dtype is None else as_dtype(raw_dtype).code
+    names = None if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
+    return _native.Files([as_path(path) for path in ([paths] if single else paths)], row, code, names, format)
