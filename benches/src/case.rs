@@ -30,7 +30,9 @@ pub enum Arm {
 impl Arm {
     pub fn apply(self, builder: TableBuilder) -> TableBuilder {
         use Layout::*;
-        builder.layout([Auto, Continuous, Chunked, Distributed, Hierarchy, Distributed][self as usize]).dedup(self != Self::Plain)
+        builder
+            .layout([Auto, Continuous, Chunked, Distributed, Hierarchy, Distributed][self as usize])
+            .dedup(self != Self::Plain)
     }
 }
 
@@ -94,19 +96,26 @@ pub struct Cases {
 impl Cases {
     /// The rows of the report, on rank 0.
     pub fn run(&self, operation: Operation) -> Result<Vec<Row>> {
-        ensure!(!self.no_dedup || self.layout.contains(&Arm::Distributed), "--no-dedup goes with --layout distributed");
+        ensure!(
+            !self.no_dedup || self.layout.contains(&Arm::Distributed),
+            "--no-dedup goes with --layout distributed"
+        );
         ensure!(operation != Operation::Step || self.dtype == DType::F32, "steps are verified in f32 only");
-        let workloads: Vec<Workload> = self.ids.iter().map(|name| Workload::new(name, self.rows, self.batch)).collect::<Result<_>>()?;
+        let workloads: Vec<Workload> =
+            self.ids.iter().map(|name| Workload::new(name, self.rows, self.batch)).collect::<Result<_>>()?;
         if self.stages {
             crate::stages::install()?;
         }
         self.cluster.run(|group| {
             let mut report = Report::new(group, self.json);
-            for (workload, &dim) in workloads.iter().flat_map(|workload| self.dim.iter().map(move |dim| (workload, dim))) {
+            for (workload, &dim) in
+                workloads.iter().flat_map(|workload| self.dim.iter().map(move |dim| (workload, dim)))
+            {
                 for &arm in &self.layout {
                     let arm = if arm == Arm::Distributed && self.no_dedup { Arm::Plain } else { arm };
                     let table = self.build(group, arm, workload, dim)?;
-                    let run = Run { cases: self, operation, workload, table: &table, dedup: arm != Arm::Plain };
+                    let run =
+                        Run { cases: self, operation, workload, table: &table, dedup: arm != Arm::Plain };
                     report.add(match self.dtype {
                         DType::F16 => run.measure::<f16>(),
                         DType::BF16 => run.measure::<bf16>(),
@@ -122,12 +131,29 @@ impl Cases {
                     table.close()?;
                 }
             }
-            report.finish(&["layout", "dedup", "device", "location", "ids", "dim", "median_ms", "gb_per_s", "rows_crossing_nodes", "graph_share", "hidden_share", "interface_bytes", "stages", "verified"])
+            report.finish(&[
+                "layout",
+                "dedup",
+                "device",
+                "location",
+                "ids",
+                "dim",
+                "median_ms",
+                "gb_per_s",
+                "rows_crossing_nodes",
+                "graph_share",
+                "hidden_share",
+                "interface_bytes",
+                "stages",
+                "verified",
+            ])
         })
     }
 
     fn build(&self, group: &Group, arm: Arm, workload: &Workload, dim: u64) -> Result<Table> {
-        let mut builder = arm.apply(TableBuilder::new(&[workload.rows, dim], self.dtype)).wire(self.wire.unwrap_or(self.dtype));
+        let mut builder = arm
+            .apply(TableBuilder::new(&[workload.rows, dim], self.dtype))
+            .wire(self.wire.unwrap_or(self.dtype));
         if let Some(location) = self.location {
             builder = builder.location(location);
         }

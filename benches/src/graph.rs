@@ -32,19 +32,34 @@ impl Graph {
 
     /// Reads the first two fields of each line. The first line may name them.
     pub fn read(path: &Path) -> Result<Self> {
-        let mut reader = csv::ReaderBuilder::new().has_headers(false).flexible(true).comment(Some(b'#')).trim(csv::Trim::All).from_path(path)?;
+        let mut reader = csv::ReaderBuilder::new()
+            .has_headers(false)
+            .flexible(true)
+            .comment(Some(b'#'))
+            .trim(csv::Trim::All)
+            .from_path(path)?;
         let mut ends = Vec::new();
         for (index, record) in reader.records().enumerate() {
             let record = record?;
             let line = record.position().map_or(0, csv::Position::line);
-            if record.iter().all(str::is_empty) || (index == 0 && record.len() > 1 && record.iter().all(|field| field.parse::<f64>().is_err())) {
+            if record.iter().all(str::is_empty)
+                || (index == 0
+                    && record.len() > 1
+                    && record.iter().all(|field| field.parse::<f64>().is_err()))
+            {
                 continue;
             }
             // pandas writes its index as a first column without a name, which would pass for a node.
-            ensure!(record.len() == 2, "line {line} has {} fields, not two node ids with a comma between them", record.len());
+            ensure!(
+                record.len() == 2,
+                "line {line} has {} fields, not two node ids with a comma between them",
+                record.len()
+            );
             for field in &record {
                 let node = field.parse().ok().filter(|&node: &u32| (node as u64) < MAX_NODES);
-                ends.push(node.with_context(|| format!("line {line}: {field:?} is no node id from 0 to {MAX_NODES}"))?);
+                ends.push(node.with_context(|| {
+                    format!("line {line}: {field:?} is no node id from 0 to {MAX_NODES}")
+                })?);
             }
         }
         Ok(Self::new(&ends, *ends.iter().max().context("it has no edges")? as usize + 1))
@@ -53,7 +68,8 @@ impl Graph {
     /// Preferential attachment, which gives power-law degrees, with the ids shuffled.
     pub fn generate(nodes: u64) -> Result<Self> {
         ensure!(nodes <= MAX_NODES, "a generated graph has at most {MAX_NODES} nodes");
-        let (mut random, mut ends, mut ids) = (Rng::with_seed(0), Vec::new(), (0..nodes as u32).collect::<Vec<_>>());
+        let (mut random, mut ends, mut ids) =
+            (Rng::with_seed(0), Vec::new(), (0..nodes as u32).collect::<Vec<_>>());
         ends.try_reserve_exact(2 * EDGES_PER_NODE * ids.len()).context("generating the graph")?;
         random.shuffle(&mut ids);
         for node in ids.into_iter().flat_map(|node| [node; EDGES_PER_NODE]) {
@@ -74,11 +90,18 @@ impl Graph {
     /// The distinct nodes within two sampled hops of random seeds.
     pub fn sample(&self, random: &mut Rng) -> Vec<i64> {
         let (mut seen, mut first) = (HashSet::new(), 0);
-        let mut nodes: Vec<u32> = (0..SEEDS).map(|_| random.u32(..self.nodes() as u32)).filter(|&node| seen.insert(node)).collect();
+        let mut nodes: Vec<u32> =
+            (0..SEEDS).map(|_| random.u32(..self.nodes() as u32)).filter(|&node| seen.insert(node)).collect();
         for fan_out in FAN_OUT {
             for i in std::mem::replace(&mut first, nodes.len())..nodes.len() {
-                let all = &self.neighbours[self.offsets[nodes[i] as usize]..self.offsets[nodes[i] as usize + 1]];
-                nodes.extend(random.choose_multiple(all.iter().copied(), fan_out).into_iter().filter(|&node| seen.insert(node)));
+                let all =
+                    &self.neighbours[self.offsets[nodes[i] as usize]..self.offsets[nodes[i] as usize + 1]];
+                nodes.extend(
+                    random
+                        .choose_multiple(all.iter().copied(), fan_out)
+                        .into_iter()
+                        .filter(|&node| seen.insert(node)),
+                );
             }
         }
         nodes.into_iter().map(i64::from).collect()

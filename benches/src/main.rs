@@ -52,12 +52,17 @@ fn demo() -> Result<()> {
     let common = "--rows 1000000 --dim 64 --ids zipf --batch 32768 --iters 10";
     println!("Four ranks on one node. Continuous and Chunked read every shard in place.");
     cases(&format!("{common} --ranks-per-node 4 --layout continuous,chunked")).run(Operation::Gather)?;
-    println!("\nTwo emulated nodes of four ranks. Nothing slows the link between them, so compare the rows that cross it.");
-    let rows = cases(&format!("{common} --nodes 2 --ranks-per-node 4 --layout plain,distributed,hierarchy")).run(Operation::Gather)?;
+    println!(
+        "\nTwo emulated nodes of four ranks. Nothing slows the link between them, so compare the rows that cross it."
+    );
+    let rows = cases(&format!("{common} --nodes 2 --ranks-per-node 4 --layout plain,distributed,hierarchy"))
+        .run(Operation::Gather)?;
     let crossing: Vec<f64> = rows.iter().filter_map(|row| row["rows_crossing_nodes"].as_f64()).collect();
     if let [plain, distributed, hierarchy] = crossing[..] {
         let (all, node) = (plain / hierarchy, distributed / hierarchy);
-        println!("\nHierarchy sent {all:.2}x fewer rows across nodes than the plain all-to-all, and {node:.2}x fewer than Distributed.");
+        println!(
+            "\nHierarchy sent {all:.2}x fewer rows across nodes than the plain all-to-all, and {node:.2}x fewer than Distributed."
+        );
     }
     Ok(())
 }
@@ -68,12 +73,28 @@ fn info(group: &Group) -> Result<()> {
         return Ok(());
     }
     let found = wholemem_core::system();
-    for (what, outcome) in [("GPUs", found.gpus.map(|names| names.join(", "))), ("CUDA driver", found.driver), ("NVRTC", found.nvrtc), ("NCCL", found.nccl)] {
+    for (what, outcome) in [
+        ("GPUs", found.gpus.map(|names| names.join(", "))),
+        ("CUDA driver", found.driver),
+        ("NVRTC", found.nvrtc),
+        ("NCCL", found.nccl),
+    ] {
         println!("{what}: {}", outcome.unwrap_or_else(|why| format!("none; {why}")));
     }
     println!("MPI: {}", if cfg!(feature = "mpi") { "built in" } else { "none; build with --features mpi" });
-    println!("Ranks: {}, on {}", group.size(), if group.gpu().is_some() { format!("the GPUs {:?}", gpus.iter().flatten().collect::<Vec<_>>()) } else { "CPUs".into() });
-    println!("Nodes: {:?} (ranks of one machine and network namespace, with the same WHOLEMEM_NODE_ID)", group.nodes());
+    println!(
+        "Ranks: {}, on {}",
+        group.size(),
+        if group.gpu().is_some() {
+            format!("the GPUs {:?}", gpus.iter().flatten().collect::<Vec<_>>())
+        } else {
+            "CPUs".into()
+        }
+    );
+    println!(
+        "Nodes: {:?} (ranks of one machine and network namespace, with the same WHOLEMEM_NODE_ID)",
+        group.nodes()
+    );
     let why = match group.gpu() {
         None => "the CPUs of a node share its memory",
         Some(_) if group.islands() == group.nodes() => "all GPUs of each node reach each other's memory",

@@ -37,8 +37,15 @@ struct Sample {
 /// The bytes through an interface, each counted once: loopback receives what it sends.
 fn interface_bytes(name: &str) -> Result<u64> {
     let text = std::fs::read_to_string("/proc/net/dev")?;
-    let line = text.lines().find_map(|line| line.trim().strip_prefix(name)?.strip_prefix(':')).with_context(|| format!("there is no interface {name}"))?;
-    line.split_whitespace().step_by(8).take(if name == "lo" { 1 } else { 2 }).map(|count| Ok(count.parse::<u64>()?)).sum()
+    let line = text
+        .lines()
+        .find_map(|line| line.trim().strip_prefix(name)?.strip_prefix(':'))
+        .with_context(|| format!("there is no interface {name}"))?;
+    line.split_whitespace()
+        .step_by(8)
+        .take(if name == "lo" { 1 } else { 2 })
+        .map(|count| Ok(count.parse::<u64>()?))
+        .sum()
 }
 
 /// For each row that has been stepped: how far it has moved, its two states, and its steps.
@@ -58,11 +65,12 @@ impl Trained {
                 _ => (0.999, 0.001),
             };
             (*m, *v, *t) = (0.9 * *m + 0.1 * g, keep * *v + take * g * g, *t + 1.0);
-            *moved -= LR * match method {
-                Method::Sgd => g,
-                Method::Adagrad | Method::RmsProp => g / v.sqrt(),
-                _ => *m / (1.0 - 0.9f64.powf(*t)) / (*v / (1.0 - keep.powf(*t))).sqrt(),
-            };
+            *moved -= LR
+                * match method {
+                    Method::Sgd => g,
+                    Method::Adagrad | Method::RmsProp => g / v.sqrt(),
+                    _ => *m / (1.0 - 0.9f64.powf(*t)) / (*v / (1.0 - keep.powf(*t))).sqrt(),
+                };
         }
     }
 }
@@ -71,7 +79,8 @@ impl Run<'_> {
     /// Times `work`, which all ranks start together.
     fn time(&self, ids: usize, work: impl FnOnce() -> wholemem_core::Result<()>) -> Result<Sample> {
         let (table, group) = (self.table, self.table.group());
-        let counts = || anyhow::Ok((table.stats()?, self.cases.interface.as_deref().map_or(Ok(0), interface_bytes)?));
+        let counts =
+            || anyhow::Ok((table.stats()?, self.cases.interface.as_deref().map_or(Ok(0), interface_bytes)?));
         group.barrier()?;
         let (before, link_before) = counts()?;
         group.barrier()?;
@@ -96,7 +105,10 @@ impl Run<'_> {
     fn gather<T: Value>(&self, ids: &[i64], pause: Option<Duration>) -> Result<Sample> {
         let (table, group, dim) = (self.table, self.table.group(), self.table.dim());
         // No row holds 255, so one that is left unwritten shows.
-        let (on_device, out) = (DeviceBuffer::from_slice(group, ids)?, DeviceBuffer::from_slice(group, &vec![T::of(255); ids.len() * dim])?);
+        let (on_device, out) = (
+            DeviceBuffer::from_slice(group, ids)?,
+            DeviceBuffer::from_slice(group, &vec![T::of(255); ids.len() * dim])?,
+        );
         let (mut arrays, mut kept) = (Some((on_device, out)), None);
         let sample = self.time(ids.len(), || match (pause, &mut arrays) {
             (None, Some((ids, out))) => table.gather_into(&*ids, out),
@@ -107,31 +119,63 @@ impl Run<'_> {
             }),
         })?;
         let rows = kept.or(arrays.map(|arrays| arrays.1)).context("no rows came")?.to_vec()?;
-        Ok(Sample { verified: values::verify(&rows, ids, dim, |x, id, column| x == element(id, column, 0)), ..sample })
+        Ok(Sample {
+            verified: values::verify(&rows, ids, dim, |x, id, column| x == element(id, column, 0)),
+            ..sample
+        })
     }
 
     fn scatter<T: Value>(&self, ids: &[i64], version: usize) -> Result<Sample> {
         let (table, group, dim) = (self.table, self.table.group(), self.table.dim());
-        let (on_device, rows) = (DeviceBuffer::from_slice(group, ids)?, DeviceBuffer::from_slice(group, &values::rows::<T>(ids, dim, version))?);
+        let (on_device, rows) = (
+            DeviceBuffer::from_slice(group, ids)?,
+            DeviceBuffer::from_slice(group, &values::rows::<T>(ids, dim, version))?,
+        );
         let sample = self.time(ids.len(), || table.scatter(&on_device, &rows))?;
-        Ok(Sample { verified: values::verify(&table.gather::<T>(ids)?, ids, dim, |x, id, column| x == element(id, column, version)), ..sample })
+        Ok(Sample {
+            verified: values::verify(&table.gather::<T>(ids)?, ids, dim, |x, id, column| {
+                x == element(id, column, version)
+            }),
+            ..sample
+        })
     }
 
-    fn step(&self, optimizer: &Optimizer, trained: &mut Trained, ids: &[i64], iteration: usize) -> Result<Sample> {
+    fn step(
+        &self,
+        optimizer: &Optimizer,
+        trained: &mut Trained,
+        ids: &[i64],
+        iteration: usize,
+    ) -> Result<Sample> {
         let (group, dim) = (self.table.group(), self.table.dim());
-        let (on_device, gradients) = (DeviceBuffer::from_slice(group, ids)?, DeviceBuffer::from_slice(group, &vec![1f32; ids.len() * dim])?);
-        let sample = self.time(ids.len(), || optimizer.step(&on_device, &gradients, &Step::new(LR as f32)))?;
-        let batches: Vec<_> = (0..group.size()).map(|rank| self.workload.ids(rank, iteration)).collect::<Result<_>>()?;
+        let (on_device, gradients) = (
+            DeviceBuffer::from_slice(group, ids)?,
+            DeviceBuffer::from_slice(group, &vec![1f32; ids.len() * dim])?,
+        );
+        let sample =
+            self.time(ids.len(), || optimizer.step(&on_device, &gradients, &Step::new(LR as f32)))?;
+        let batches: Vec<_> =
+            (0..group.size()).map(|rank| self.workload.ids(rank, iteration)).collect::<Result<_>>()?;
         trained.step(optimizer.method(), batches.into_iter().flatten());
-        let close = |x: f32, id, column| (x as f64 - element::<f64>(id, column, 0) - trained.0[&id][0]).abs() < 1e-2 + 1e-5 * x.abs() as f64;
+        let close = |x: f32, id, column| {
+            (x as f64 - element::<f64>(id, column, 0) - trained.0[&id][0]).abs()
+                < 1e-2 + 1e-5 * x.abs() as f64
+        };
         Ok(Sample { verified: values::verify(&self.table.gather::<f32>(ids)?, ids, dim, close), ..sample })
     }
 
     /// Every rank's samples of the timed iterations.
-    fn iterate(&self, first: usize, mut one: impl FnMut(&[i64], usize) -> Result<Sample>) -> Result<Vec<Vec<Sample>>> {
-        let (group, warmup, count) = (self.table.group(), self.cases.warmup, self.cases.warmup + self.cases.iters.get());
+    fn iterate(
+        &self,
+        first: usize,
+        mut one: impl FnMut(&[i64], usize) -> Result<Sample>,
+    ) -> Result<Vec<Vec<Sample>>> {
+        let (group, warmup, count) =
+            (self.table.group(), self.cases.warmup, self.cases.warmup + self.cases.iters.get());
         let mut samples = Vec::new();
-        for iteration in progress(group, &self.table.layout().to_string(), count).wrap_iter(first..first + count) {
+        for iteration in
+            progress(group, &self.table.layout().to_string(), count).wrap_iter(first..first + count)
+        {
             if samples.len() == warmup && group.rank() == 0 {
                 crate::stages::take(1);
             }
@@ -144,18 +188,27 @@ impl Run<'_> {
 
     pub fn measure<T: Value>(&self) -> Result<Row> {
         let (table, group, iters) = (self.table, self.table.group(), self.cases.iters.get());
-        values::fill(table, &progress(group, "filling", (table.local_rows() * table.dim()).div_ceil(4 << 20)))?;
+        values::fill(
+            table,
+            &progress(group, "filling", (table.local_rows() * table.dim()).div_ceil(4 << 20)),
+        )?;
         let mut ranks = match self.operation {
             Operation::Gather => self.iterate(0, |ids, _| self.gather::<T>(ids, None))?,
             Operation::Scatter => self.iterate(0, |ids, iteration| self.scatter::<T>(ids, iteration + 1))?,
             Operation::Step => {
-                let (optimizer, mut trained) = (Optimizer::new(table, self.cases.optimizer)?, Trained::default());
+                let (optimizer, mut trained) =
+                    (Optimizer::new(table, self.cases.optimizer)?, Trained::default());
                 self.iterate(0, |ids, iteration| self.step(&optimizer, &mut trained, ids, iteration))?
             }
         };
-        let slowest = |ranks: &[Vec<Sample>]| ranks.iter().map(|rank| median(rank.iter().map(|sample| sample.ms))).fold(0.0, f64::max);
-        let each_call = |ranks: &[Vec<Sample>], count: fn(&Sample) -> u64| (ranks.iter().flatten().map(count).sum::<u64>() as f64 / iters as f64).round() as u64;
-        let (ms, ids) = (slowest(&ranks), each_call(&ranks, |sample| sample.ids as u64) as f64 / group.size() as f64);
+        let slowest = |ranks: &[Vec<Sample>]| {
+            ranks.iter().map(|rank| median(rank.iter().map(|sample| sample.ms))).fold(0.0, f64::max)
+        };
+        let each_call = |ranks: &[Vec<Sample>], count: fn(&Sample) -> u64| {
+            (ranks.iter().flatten().map(count).sum::<u64>() as f64 / iters as f64).round() as u64
+        };
+        let (ms, ids) =
+            (slowest(&ranks), each_call(&ranks, |sample| sample.ids as u64) as f64 / group.size() as f64);
         let mut row = json!({
             "operation": format!("{:?}", self.operation).to_lowercase(),
             "layout": table.layout().to_string(),
@@ -187,7 +240,9 @@ impl Run<'_> {
             row["stages"] = crate::stages::take(iters);
         }
         if self.cases.overlap && self.operation == Operation::Gather {
-            let paused = self.iterate(self.cases.warmup + iters, |ids, _| self.gather::<T>(ids, Some(Duration::from_secs_f64(ms / 1e3))))?;
+            let paused = self.iterate(self.cases.warmup + iters, |ids, _| {
+                self.gather::<T>(ids, Some(Duration::from_secs_f64(ms / 1e3)))
+            })?;
             row["hidden_share"] = rounded(2.0 - slowest(&paused) / ms).into();
             ranks.extend(paused);
         }

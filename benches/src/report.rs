@@ -22,7 +22,8 @@ pub fn rounded(value: f64) -> f64 {
 
 pub fn progress(group: &Group, what: &str, steps: usize) -> ProgressBar {
     let bar = if group.rank() == 0 { ProgressBar::new(steps as u64) } else { ProgressBar::hidden() };
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}").unwrap_or_else(|_| ProgressStyle::default_bar());
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}")
+        .unwrap_or_else(|_| ProgressStyle::default_bar());
     bar.with_style(style).with_message(what.to_owned()).with_finish(ProgressFinish::AndClear)
 }
 
@@ -51,18 +52,29 @@ impl Report {
     /// Prints those of the `columns` that some row has. It fails if a row is not verified.
     pub fn finish(self, columns: &[&str]) -> Result<Vec<Row>> {
         if self.prints && !self.json {
-            let columns: Vec<_> = columns.iter().filter(|&&column| self.rows.iter().any(|row| !row[column].is_null())).collect();
+            let columns: Vec<_> = columns
+                .iter()
+                .filter(|&&column| self.rows.iter().any(|row| !row[column].is_null()))
+                .collect();
             let text = |value: &Value| match value {
                 Value::String(text) => text.clone(),
-                Value::Object(parts) => parts.iter().map(|(name, part)| format!("{name} {part}")).collect::<Vec<_>>().join("\n"),
+                Value::Object(parts) => {
+                    parts.iter().map(|(name, part)| format!("{name} {part}")).collect::<Vec<_>>().join("\n")
+                }
                 Value::Null => String::new(),
                 other => other.to_string(),
             };
             let mut table = comfy_table::Table::new();
-            table.load_preset(comfy_table::presets::ASCII_MARKDOWN).set_header(columns.iter().map(|column| column.replace("_per_", "/").replace('_', " ")));
+            table
+                .load_preset(comfy_table::presets::ASCII_MARKDOWN)
+                .set_header(columns.iter().map(|column| column.replace("_per_", "/").replace('_', " ")));
             table.add_rows(self.rows.iter().map(|row| columns.iter().map(|&&column| text(&row[column]))));
             let emulated = self.rows.iter().any(|row| row["emulated_nodes"] == true);
-            writeln!(std::io::stdout(), "{table}{}", if emulated { "\nThe nodes are emulated." } else { "" })?;
+            writeln!(
+                std::io::stdout(),
+                "{table}{}",
+                if emulated { "\nThe nodes are emulated." } else { "" }
+            )?;
         }
         ensure!(self.rows.iter().all(|row| row["verified"] != false), "some rows were wrong");
         Ok(self.rows)

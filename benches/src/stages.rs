@@ -22,7 +22,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Stages {
     }
 
     fn on_exit(&self, id: &Id, context: Context<S>) {
-        if let (Some(start), Some(span), true) = (ENTERED.with_borrow_mut(Vec::pop), context.metadata(id), RECORDING.get()) {
+        if let (Some(start), Some(span), true) =
+            (ENTERED.with_borrow_mut(Vec::pop), context.metadata(id), RECORDING.get())
+        {
             TOTALS.with_borrow_mut(|totals| {
                 let total = totals.entry(span.name()).or_default();
                 *total = (total.0 + 1, total.1 + start.elapsed());
@@ -45,5 +47,11 @@ pub fn record<T>(wanted: bool, work: impl FnOnce() -> T) -> T {
 /// Each stage's count and milliseconds for one of `calls`, since the last time. Stages nest.
 pub fn take(calls: usize) -> Value {
     let each = |total: f64| crate::report::rounded(total / calls as f64);
-    TOTALS.take().into_iter().map(|(name, (count, time))| (name, json!({"count": each(count.into()), "ms": each(time.as_secs_f64() * 1e3)}))).collect()
+    TOTALS
+        .take()
+        .into_iter()
+        .map(|(name, (count, time))| {
+            (name, json!({"count": each(count.into()), "ms": each(time.as_secs_f64() * 1e3)}))
+        })
+        .collect()
 }

@@ -31,18 +31,33 @@ pub fn element<T: Value>(id: i64, column: usize, version: usize) -> T {
 
 pub fn rows<T: Value>(ids: &[i64], dim: usize, version: usize) -> Vec<T> {
     let mut rows = vec![T::of(0); ids.len() * dim];
-    rows.par_chunks_mut(dim).zip(ids).for_each(|(row, &id)| row.iter_mut().enumerate().for_each(|(column, x)| *x = element(id, column, version)));
+    rows.par_chunks_mut(dim).zip(ids).for_each(|(row, &id)| {
+        row.iter_mut().enumerate().for_each(|(column, x)| *x = element(id, column, version))
+    });
     rows
 }
 
 /// Whether `rows` are those of `ids`, by `matches` for each element, its id and its column.
-pub fn verify<T: Value>(rows: &[T], ids: &[i64], dim: usize, matches: impl Fn(T, i64, usize) -> bool + Sync) -> bool {
-    rows.len() == ids.len() * dim && rows.par_chunks(dim).zip(ids).all(|(row, &id)| row.iter().enumerate().all(|(column, &x)| matches(x, id, column)))
+pub fn verify<T: Value>(
+    rows: &[T],
+    ids: &[i64],
+    dim: usize,
+    matches: impl Fn(T, i64, usize) -> bool + Sync,
+) -> bool {
+    rows.len() == ids.len() * dim
+        && rows
+            .par_chunks(dim)
+            .zip(ids)
+            .all(|(row, &id)| row.iter().enumerate().all(|(column, &x)| matches(x, id, column)))
 }
 
 /// Gives each row its first version.
 pub fn fill(table: &Table, progress: &indicatif::ProgressBar) -> Result<()> {
-    let (edit, mut ids, window) = (table.edit()?, table.local_ids().flatten().map(|id| id as i64), (4usize << 20).div_ceil(table.dim()));
+    let (edit, mut ids, window) = (
+        table.edit()?,
+        table.local_ids().flatten().map(|id| id as i64),
+        (4usize << 20).div_ceil(table.dim()),
+    );
     for first in progress.wrap_iter((0..table.local_rows()).step_by(window)) {
         let ids: Vec<i64> = ids.by_ref().take(window).collect();
         match table.dtype() {

@@ -42,7 +42,12 @@ impl Workload {
             ("replay", folder) if !folder.is_empty() => Kind::Replay(folder.into()),
             _ => bail!("--ids is uniform, zipf, graph, graph:EDGES.csv or replay:FOLDER, not {name}"),
         };
-        Ok(Self { name: name.into(), rows: if let Kind::Graph(graph) = &kind { graph.nodes() } else { rows }, batch, kind })
+        Ok(Self {
+            name: name.into(),
+            rows: if let Kind::Graph(graph) = &kind { graph.nodes() } else { rows },
+            batch,
+            kind,
+        })
     }
 
     pub fn is_graph(&self) -> bool {
@@ -58,7 +63,9 @@ impl Workload {
         let mut random = Rng::with_seed(crate::values::mix((rank as u64) << 32 | iteration as u64));
         Ok(match &self.kind {
             Kind::Uniform => (0..self.batch).map(|_| random.u64(..self.rows) as i64).collect(),
-            Kind::Zipf => (0..self.batch).map(|_| self.spread((self.rows as f64 + 1.0).powf(random.f64()) as u64 - 1) as i64).collect(),
+            Kind::Zipf => (0..self.batch)
+                .map(|_| self.spread((self.rows as f64 + 1.0).powf(random.f64()) as u64 - 1) as i64)
+                .collect(),
             Kind::Graph(graph) => graph.sample(&mut random),
             Kind::Replay(folder) => {
                 let path = folder.join(format!("rank{rank}.npy"));
@@ -76,7 +83,9 @@ impl Workload {
             Kind::Uniform => {}
             Kind::Zipf => (0..self.rows).for_each(|k| hotness[self.spread(k)] += 1.0 / (k + 1) as f32),
             Kind::Graph(graph) => hotness = graph.degrees(),
-            Kind::Replay(_) => bail!("replayed ids have no known hotness: leave out --hotness, and the cache learns"),
+            Kind::Replay(_) => {
+                bail!("replayed ids have no known hotness: leave out --hotness, and the cache learns")
+            }
         }
         Ok(hotness)
     }

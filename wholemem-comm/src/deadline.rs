@@ -54,7 +54,11 @@ impl Deadline {
     /// Fails if the user, or another thread of the call, has given up.
     pub fn check_interrupt(&self) -> Result<()> {
         let abandoned = self.abandoned.as_ref().is_some_and(|flag| flag.load(Relaxed));
-        ensure!(!abandoned && !INTERRUPT.get().is_some_and(|interrupted| interrupted()), Interrupted, "interrupted");
+        ensure!(
+            !abandoned && !INTERRUPT.get().is_some_and(|interrupted| interrupted()),
+            Interrupted,
+            "interrupted"
+        );
         Ok(())
     }
 

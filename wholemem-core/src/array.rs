@@ -1,9 +1,9 @@
 //! The caller's arrays, in host or device memory.
 
 use crate::backend::Queue;
+use crate::backend::ops::{Rows, Typed};
 use crate::memory::{Block, Span, check_available};
 use crate::{DType, Element, Group, Result};
-use crate::backend::ops::{Rows, Typed};
 use std::marker::PhantomData;
 use std::ops::Range;
 use wholemem_comm::{ensure, error};
@@ -14,7 +14,8 @@ pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
     if bytes >= 1 << 30 {
         check_available(bytes as u64)?;
     }
-    bytemuck::try_zeroed_vec(len).map_err(|()| error!(OutOfMemory, "cannot allocate {bytes} bytes of host memory"))
+    bytemuck::try_zeroed_vec(len)
+        .map_err(|()| error!(OutOfMemory, "cannot allocate {bytes} bytes of host memory"))
 }
 
 /// `0..len` in consecutive pieces of `size`.
@@ -85,9 +86,16 @@ impl Array<'_> {
     pub(crate) fn check_device(&self, what: &str, queue: &Queue) -> Result<()> {
         let Some(theirs) = self.gpu else { return Ok(()) };
         let Some(ours) = queue.stream().map(|stream| stream.gpu().ordinal) else {
-            return Err(error!(InvalidInput, "the {what} are on GPU {theirs}, but the group runs on the CPU"));
+            return Err(error!(
+                InvalidInput,
+                "the {what} are on GPU {theirs}, but the group runs on the CPU"
+            ));
         };
-        ensure!(ours == theirs, InvalidInput, "the {what} are on GPU {theirs}, but this rank uses GPU {ours}");
+        ensure!(
+            ours == theirs,
+            InvalidInput,
+            "the {what} are on GPU {theirs}, but this rank uses GPU {ours}"
+        );
         Ok(())
     }
 }

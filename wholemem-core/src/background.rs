@@ -19,8 +19,12 @@ impl<T: Send + 'static> Background<T> {
 
     /// The work's outcome. Its own waits have deadlines, so this one only listens for an interrupt.
     pub fn join(mut self) -> Result<T> {
-        Deadline::after(Duration::MAX).until(|| Ok(self.thread.as_ref().is_none_or(JoinHandle::is_finished)))?;
-        self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or_else(|| Err(error!(Poisoned, "a helper thread panicked")))
+        Deadline::after(Duration::MAX)
+            .until(|| Ok(self.thread.as_ref().is_none_or(JoinHandle::is_finished)))?;
+        self.thread
+            .take()
+            .and_then(|thread| thread.join().ok())
+            .unwrap_or_else(|| Err(error!(Poisoned, "a helper thread panicked")))
     }
 }
 

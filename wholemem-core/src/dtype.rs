@@ -41,7 +41,8 @@ impl DType {
 
     /// The name that numpy and torch use, such as `float32`.
     pub fn name(self) -> &'static str {
-        ["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"][self as usize]
+        ["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
+            [self as usize]
     }
 
     /// Whether copying the bytes gives a valid `to`. A stored bool may be any byte.
@@ -66,8 +67,11 @@ impl std::str::FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let found = Self::ALL.into_iter().find(|t| t.name() == name || format!("{t:?}").eq_ignore_ascii_case(name));
-        found.ok_or_else(|| error!(InvalidInput, "the dtype {name} is none of {}", Self::ALL.map(Self::name).join(", ")))
+        let found =
+            Self::ALL.into_iter().find(|t| t.name() == name || format!("{t:?}").eq_ignore_ascii_case(name));
+        found.ok_or_else(|| {
+            error!(InvalidInput, "the dtype {name} is none of {}", Self::ALL.map(Self::name).join(", "))
+        })
     }
 }
 

@@ -13,12 +13,24 @@ const MAX_TABLE_BYTES: u128 = 1 << 47;
 
 /// Checks a table's shape, and gives its rows and columns.
 pub(crate) fn check_shape(shape: &[u64], element_bytes: usize) -> Result<(u64, usize)> {
-    ensure!(matches!(shape.len(), 1 | 2), InvalidInput, "a table has one or two dimensions, not the shape {shape:?}");
+    ensure!(
+        matches!(shape.len(), 1 | 2),
+        InvalidInput,
+        "a table has one or two dimensions, not the shape {shape:?}"
+    );
     let (rows, columns) = (shape[0], shape.get(1).copied().unwrap_or(1));
     ensure!(rows <= MAX_ROWS, InvalidInput, "{rows} rows exceed the limit of {MAX_ROWS}");
-    ensure!((1..=MAX_COLUMNS).contains(&columns), InvalidInput, "a row has 1 to {MAX_COLUMNS} columns, not {columns}");
+    ensure!(
+        (1..=MAX_COLUMNS).contains(&columns),
+        InvalidInput,
+        "a row has 1 to {MAX_COLUMNS} columns, not {columns}"
+    );
     let bytes = rows as u128 * columns as u128 * element_bytes as u128;
-    ensure!(bytes <= MAX_TABLE_BYTES, OutOfMemory, "{bytes} bytes exceed a table's limit of {MAX_TABLE_BYTES}");
+    ensure!(
+        bytes <= MAX_TABLE_BYTES,
+        OutOfMemory,
+        "{bytes} bytes exceed a table's limit of {MAX_TABLE_BYTES}"
+    );
     Ok((rows, columns as usize))
 }
 

@@ -63,15 +63,33 @@ pub struct Step {
 impl Step {
     /// The defaults, with this learning rate.
     pub fn new(lr: f32) -> Self {
-        Self { lr, weight_decay: 0.0, betas: (0.9, 0.999), alpha: 0.99, eps: 1e-8, scale: 1.0, stochastic_rounding: true }
+        Self {
+            lr,
+            weight_decay: 0.0,
+            betas: (0.9, 0.999),
+            alpha: 0.99,
+            eps: 1e-8,
+            scale: 1.0,
+            stochastic_rounding: true,
+        }
     }
 
     fn check(&self) -> Result<()> {
-        for (name, value) in [("lr", self.lr), ("weight_decay", self.weight_decay), ("eps", self.eps), ("scale", self.scale)] {
-            ensure!(value.is_finite() && value >= 0.0, InvalidInput, "{name} must be finite and at least 0, not {value}");
+        for (name, value) in
+            [("lr", self.lr), ("weight_decay", self.weight_decay), ("eps", self.eps), ("scale", self.scale)]
+        {
+            ensure!(
+                value.is_finite() && value >= 0.0,
+                InvalidInput,
+                "{name} must be finite and at least 0, not {value}"
+            );
         }
         for (name, value) in [("beta1", self.betas.0), ("beta2", self.betas.1), ("alpha", self.alpha)] {
-            ensure!((0.0..1.0).contains(&value), InvalidInput, "{name} must be at least 0 and below 1, not {value}");
+            ensure!(
+                (0.0..1.0).contains(&value),
+                InvalidInput,
+                "{name} must be at least 0 and below 1, not {value}"
+            );
         }
         Ok(())
     }
@@ -93,36 +111,61 @@ pub(crate) struct OptimizerCore {
 impl Optimizer {
     /// An optimizer with fresh states. Collective.
     pub fn new(table: &Table, method: Method) -> Result<Self> {
-        let id = table.group.turn(&Request::Other)?.call(format!("create {method} for {}", table.core.name), |call, _| {
-            call.settle(match (table.dtype(), table.location()) {
-                (_, Location::File) => Err(error!(Unsupported, "a table that stays in its files cannot be trained")),
-                (DType::F32 | DType::F16 | DType::BF16, _) => Ok(call.number()),
-                (dtype, _) => Err(error!(InvalidInput, "only float32, float16 and bfloat16 tables are trained, not {dtype}")),
-            })
-        })?;
+        let id = table.group.turn(&Request::Other)?.call(
+            format!("create {method} for {}", table.core.name),
+            |call, _| {
+                call.settle(match (table.dtype(), table.location()) {
+                    (_, Location::File) => {
+                        Err(error!(Unsupported, "a table that stays in its files cannot be trained"))
+                    }
+                    (DType::F32 | DType::F16 | DType::BF16, _) => Ok(call.number()),
+                    (dtype, _) => Err(error!(
+                        InvalidInput,
+                        "only float32, float16 and bfloat16 tables are trained, not {dtype}"
+                    )),
+                })
+            },
+        )?;
         let state = |&name: &&str| {
             let powers = [table.rows(), 2];
-            let builder = TableBuilder::new(if name == "beta12t" { &powers } else { table.shape() }, DType::F32);
-            let state = builder.layout(table.layout()).location(table.location()).partition(table.partition().clone()).build(&table.group)?;
+            let builder =
+                TableBuilder::new(if name == "beta12t" { &powers } else { table.shape() }, DType::F32);
+            let state = builder
+                .layout(table.layout())
+                .location(table.location())
+                .partition(table.partition().clone())
+                .build(&table.group)?;
             if name == "beta12t" {
                 state.fill_normal(0, 1.0, 0.0)?;
             }
             Ok(state)
         };
         let states = method.state_names().iter().map(state).collect::<Result<_>>()?;
-        let core = Arc::new(OptimizerCore { id, table: table.clone(), method, states, steps: AtomicU64::new(0) });
+        let core =
+            Arc::new(OptimizerCore { id, table: table.clone(), method, states, steps: AtomicU64::new(0) });
         table.group.0.optimizers.add(id, &core);
         Ok(Self(core))
     }
 
     /// Sums the gradients of each row over all ranks, and updates it once. The same inputs on the same
     /// topology give the same bits. Collective.
-    pub fn step<'a, 'b>(&self, ids: impl Into<Array<'a>>, gradients: impl Into<Array<'b>>, step: &Step) -> Result<()> {
+    pub fn step<'a, 'b>(
+        &self,
+        ids: impl Into<Array<'a>>,
+        gradients: impl Into<Array<'b>>,
+        step: &Step,
+    ) -> Result<()> {
         self.step_with(ids, gradients, step, &Options::default())
     }
 
     /// As [`Optimizer::step`], with options.
-    pub fn step_with<'a, 'b>(&self, ids: impl Into<Array<'a>>, gradients: impl Into<Array<'b>>, step: &Step, options: &Options) -> Result<()> {
+    pub fn step_with<'a, 'b>(
+        &self,
+        ids: impl Into<Array<'a>>,
+        gradients: impl Into<Array<'b>>,
+        step: &Step,
+        options: &Options,
+    ) -> Result<()> {
         let mut turn = self.0.table.group.turn(&Request::Step(self.0.id, *step))?;
         self.0.step(&mut turn, Some((ids.into(), gradients.into())), *step, options)
     }
@@ -154,11 +197,19 @@ impl Optimizer {
 }
 
 impl OptimizerCore {
-    pub fn step(&self, turn: &mut Turn, arrays: Option<(Array, Array)>, step: Step, options: &Options) -> Result<()> {
+    pub fn step(
+        &self,
+        turn: &mut Turn,
+        arrays: Option<(Array, Array)>,
+        step: Step,
+        options: &Options,
+    ) -> Result<()> {
         let Step { lr, weight_decay, betas, alpha, eps, scale, stochastic_rounding } = step;
         let (method, name) = (self.method, &self.table.core.name);
         turn.check("step", step.check())?;
-        let what = format!("{method} step on {name} with lr {lr}, decay {weight_decay}, betas {betas:?}, alpha {alpha}, eps {eps:e}, scale {scale}");
+        let what = format!(
+            "{method} step on {name} with lr {lr}, decay {weight_decay}, betas {betas:?}, alpha {alpha}, eps {eps:e}, scale {scale}"
+        );
         let decoupled = method == Method::AdamW;
         let update = Update {
             formula: match method {
@@ -179,7 +230,11 @@ impl OptimizerCore {
             stochastic: stochastic_rounding.into(),
         };
         let (ids, values) = arrays.unwrap_or((Array::empty(DType::I64), Array::empty(DType::F32)));
-        self.table.write(turn, Write { what, update, unique: false, ids, values, states: &self.states }, options)?;
+        self.table.write(
+            turn,
+            Write { what, update, unique: false, ids, values, states: &self.states },
+            options,
+        )?;
         self.steps.fetch_add(1, Relaxed);
         Ok(())
     }

@@ -24,7 +24,11 @@ pub enum Partition {
 pub(crate) fn place(index: u64, block: u64, ranks: usize, start: impl Fn(usize) -> u64) -> (usize, u64) {
     if let Some(turn) = index.checked_div(block) {
         let (within, ranks) = (index - turn * block, ranks as u64);
-        return if turn < ranks { (turn as usize, within) } else { ((turn % ranks) as usize, turn / ranks * block + within) };
+        return if turn < ranks {
+            (turn as usize, within)
+        } else {
+            ((turn % ranks) as usize, turn / ranks * block + within)
+        };
     }
     let (mut low, mut len) = (0, ranks);
     while len > 1 {
@@ -54,7 +58,11 @@ impl Shards {
             Partition::Counts(ref counts) => {
                 let (given, sum) = (counts.len(), counts.iter().map(|&count| count as u128).sum::<u128>());
                 ensure!(given == ranks, InvalidInput, "the partition has {given} counts for {ranks} ranks");
-                ensure!(sum == rows as u128, InvalidInput, "the partition's counts add up to {sum}, not {rows} rows");
+                ensure!(
+                    sum == rows as u128,
+                    InvalidInput,
+                    "the partition's counts add up to {sum}, not {rows} rows"
+                );
                 0
             }
         };
@@ -114,7 +122,9 @@ impl Shards {
     pub fn locals(&self, rank: usize, ids: Range<u64>) -> Range<usize> {
         let below = |id: u64| match self.block * self.ranks() as u64 {
             0 => id.saturating_sub(self.starts[rank]),
-            lap => id / lap * self.block + (id % lap).saturating_sub(rank as u64 * self.block).min(self.block),
+            lap => {
+                id / lap * self.block + (id % lap).saturating_sub(rank as u64 * self.block).min(self.block)
+            }
         };
         (below(ids.start) as usize).min(self.count(rank))..(below(ids.end) as usize).min(self.count(rank))
     }
@@ -146,13 +156,18 @@ mod tests {
             let ranks = random.usize(1..7);
             let counts: Vec<u64> = (0..ranks).map(|_| random.u64(0..3) * random.u64(0..20)).collect();
             let rows = counts.iter().sum();
-            for partition in [Partition::Even, Partition::RoundRobin(random.u64(1..9)), Partition::Counts(counts)] {
+            for partition in
+                [Partition::Even, Partition::RoundRobin(random.u64(1..9)), Partition::Counts(counts)]
+            {
                 let shards = Shards::new(&partition, rows, ranks).unwrap();
                 let cut = random.u64(0..=rows);
                 for rank in 0..ranks {
                     let ids: Vec<u64> = shards.ranges(rank).flatten().collect();
                     assert_eq!(ids.len(), shards.count(rank));
-                    assert_eq!(shards.locals(rank, cut..rows), ids.partition_point(|&id| id < cut)..ids.len());
+                    assert_eq!(
+                        shards.locals(rank, cut..rows),
+                        ids.partition_point(|&id| id < cut)..ids.len()
+                    );
                     for (local, &id) in (0..).zip(&ids) {
                         assert_eq!(shards.place(id), (rank, local));
                         assert_eq!(shards.id_of_key(shards.starts[rank] + local), id);

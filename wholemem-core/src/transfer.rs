@@ -34,13 +34,20 @@ impl Queue {
             (a, b, false) if a == b => from.queue(self).copy_rows(from.dense(dim), to.dense(dim), rows, dim),
             // The cast happens on the host, so the GPU needs no room for it.
             (from_gpu, ..) => {
-                let (mut buffer, dtype) = (HostBuffer::default(), if from_gpu { from.dtype } else { to.dtype });
+                let (mut buffer, dtype) =
+                    (HostBuffer::default(), if from_gpu { from.dtype } else { to.dtype });
                 windows(rows, WINDOW_BYTES / (dim * dtype.size())).try_for_each(|window| {
-                    let (from, to, middle) = (from.rows(window.clone(), dim), to.rows(window.clone(), dim), buffer.room(window.len() * dim, dtype)?);
+                    let (from, to, middle) = (
+                        from.rows(window.clone(), dim),
+                        to.rows(window.clone(), dim),
+                        buffer.room(window.len() * dim, dtype)?,
+                    );
                     if from_gpu {
                         self.download(from.bytes, middle.bytes).and_then(|()| self.transfer(middle, to, dim))
                     } else {
-                        self.transfer(from, middle, dim).and_then(|()| self.upload(middle.bytes, to.bytes)).map(drop)
+                        self.transfer(from, middle, dim)
+                            .and_then(|()| self.upload(middle.bytes, to.bytes))
+                            .map(drop)
                     }
                 })
             }

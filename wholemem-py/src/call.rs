@@ -36,9 +36,11 @@ pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) ->
 
 pub fn exception(error: Error) -> PyErr {
     let arguments = (format!("{:?}", error.kind()), error.to_string(), error.rank());
-    Python::attach(|py| match py.import("wholemem._errors").and_then(|module| module.call_method1("build", arguments)) {
-        Ok(value) => PyErr::from_value(value),
-        Err(failure) => failure,
+    Python::attach(|py| {
+        match py.import("wholemem._errors").and_then(|module| module.call_method1("build", arguments)) {
+            Ok(value) => PyErr::from_value(value),
+            Err(failure) => failure,
+        }
     })
 }
 

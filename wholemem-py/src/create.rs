@@ -15,7 +15,13 @@ pub struct Files(pub wholemem_core::Files);
 #[pymethods]
 impl Files {
     #[new]
-    fn new(paths: Vec<PathBuf>, row: Option<Vec<u64>>, raw_dtype: Option<Code>, names: Option<Vec<String>>, format: Option<&str>) -> Self {
+    fn new(
+        paths: Vec<PathBuf>,
+        row: Option<Vec<u64>>,
+        raw_dtype: Option<Code>,
+        names: Option<Vec<String>>,
+        format: Option<&str>,
+    ) -> Self {
         let files = wholemem_core::Files::new(paths);
         let files = row.iter().fold(files, |files, row| files.row_shape(row));
         let files = raw_dtype.iter().fold(files, |files, dtype| files.raw_dtype(dtype.0));
@@ -72,14 +78,24 @@ impl Plan {
     fn new(py: Python, group: &Group, settings: Settings) -> PyResult<Self> {
         let cache = settings.cache.map(|(ratio, bytes, hotness, private)| {
             let cache = bytes.map_or(Cache::ratio(ratio), Cache::bytes).private(private);
-            PyResult::Ok(hotness.map(|hotness| hotness.to_vec(py)).transpose()?.into_iter().fold(cache, Cache::hotness))
+            PyResult::Ok(
+                hotness
+                    .map(|hotness| hotness.to_vec(py))
+                    .transpose()?
+                    .into_iter()
+                    .fold(cache, Cache::hotness),
+            )
         });
         Ok(Self {
             group: group.0.clone(),
             dtype: settings.dtype.map(|code| code.0),
             layout: parse(&settings.layout)?,
             location: settings.location.as_deref().map(parse).transpose()?,
-            partition: settings.counts.map(Partition::Counts).or(settings.block.map(Partition::RoundRobin)).unwrap_or(Partition::Even),
+            partition: settings
+                .counts
+                .map(Partition::Counts)
+                .or(settings.block.map(Partition::RoundRobin))
+                .unwrap_or(Partition::Even),
             cache: cache.transpose()?,
             wire: settings.wire.map(|code| code.0),
         })

@@ -1,7 +1,9 @@
 //! DLPack: a table's memory out, and other libraries' arrays in.
 
 use crate::call::exception;
-use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned};
+use dlpark::ffi::{
+    DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned,
+};
 use dlpark::python::{DlpackExporter, ExportRequest, ImportedDlpack, export_dlpack, from_dlpack};
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase, metadata::Dynamic};
 use pyo3::exceptions::PyBufferError;
@@ -27,7 +29,7 @@ fn buffer_error(cause: impl ToString) -> PyErr {
 }
 
 /// Rows of a table where they lie.
-#[pyclass(frozen, skip_from_py_object)]
+#[pyclass(frozen)]
 #[derive(Clone)]
 pub struct View {
     view: wholemem_core::View,
@@ -42,13 +44,20 @@ pub struct View {
 
 impl View {
     pub fn new(table: &wholemem_core::Table, view: wholemem_core::View) -> Self {
-        let shape = std::iter::once(view.rows() as i64).chain(table.shape()[1..].iter().map(|&n| n as i64)).collect();
+        let shape =
+            std::iter::once(view.rows() as i64).chain(table.shape()[1..].iter().map(|&n| n as i64)).collect();
         Self { dtype: table.dtype(), shape, gpu: view.gpu(), writable: view.is_writable(), view }
     }
 
-    fn export<M: ManagedTensorBase>(&self, flag: impl FnOnce(&mut dlpark::allocation::dynamic::Initialized<M>) -> PyResult<()>) -> PyResult<Managed<M>> {
-        let code = TYPES.iter().find(|known| known.0 == self.dtype).map_or(DLDataTypeCode::UINT, |known| known.1);
-        let mut tensor = Dynamic::compact(&self.shape[..]).initialize_as::<M>(Box::new(self.view.clone())).map_err(buffer_error)?;
+    fn export<M: ManagedTensorBase>(
+        &self,
+        flag: impl FnOnce(&mut dlpark::allocation::dynamic::Initialized<M>) -> PyResult<()>,
+    ) -> PyResult<Managed<M>> {
+        let code =
+            TYPES.iter().find(|known| known.0 == self.dtype).map_or(DLDataTypeCode::UINT, |known| known.1);
+        let mut tensor = Dynamic::compact(&self.shape[..])
+            .initialize_as::<M>(Box::new(self.view.clone()))
+            .map_err(buffer_error)?;
         tensor.set_data(self.view.address() as _).set_device(self.device());
         tensor.set_dtype(DLDataType::scalar(code, 8 * self.dtype.size() as u8));
         flag(&mut tensor)?;
@@ -146,9 +155,13 @@ impl Foreign {
         let gpu = match device_type {
             DLDeviceType::CPU | DLDeviceType::CUDAHOST => None,
             DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Some(device_id as usize),
-            other => return Err(exception(error!(Unsupported, "the array lies on a device of type {other:?}"))),
+            other => {
+                return Err(exception(error!(Unsupported, "the array lies on a device of type {other:?}")));
+            }
         };
-        let known = TYPES.iter().find(|(dtype, code)| (kind.code, kind.bits as usize, kind.lanes) == (*code, 8 * dtype.size(), 1));
+        let known = TYPES.iter().find(|(dtype, code)| {
+            (kind.code, kind.bits as usize, kind.lanes) == (*code, 8 * dtype.size(), 1)
+        });
         Ok(Self {
             address: tensor.data_ptr() as u64 + tensor.byte_offset(),
             shape: tensor.shape().into(),

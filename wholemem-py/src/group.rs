@@ -37,7 +37,10 @@ fn progress_bar() -> impl Fn(&str, u64, u64) + Send + Sync {
         if done >= total || total < BAR_FROM {
             return current.take().iter().for_each(ProgressBar::finish_and_clear);
         }
-        let style = || ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}").unwrap_or(ProgressStyle::default_bar());
+        let style = || {
+            ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")
+                .unwrap_or(ProgressStyle::default_bar())
+        };
         let bar = current.get_or_insert_with(|| ProgressBar::new(total).with_style(style()));
         bar.set_message(what.to_owned());
         bar.set_length(total);
@@ -65,7 +68,10 @@ impl Group {
             (None, None) => Device::Auto,
         };
         let transport = transport.map(PythonTransport::new).transpose()?;
-        let mut builder = wholemem_core::Group::builder().device(device).timeout(settings.timeout).buffer_bytes(settings.buffer_bytes);
+        let mut builder = wholemem_core::Group::builder()
+            .device(device)
+            .timeout(settings.timeout)
+            .buffer_bytes(settings.buffer_bytes);
         builder = builder.staging(if settings.pinned { Staging::Pinned } else { Staging::Pageable });
         if settings.progress && transport.as_ref().is_none_or(|transport| transport.rank() == 0) {
             builder = builder.progress(progress_bar());
@@ -107,11 +113,14 @@ impl Group {
     }
 
     fn supports(&self, layout: &str, location: &str) -> PyResult<bool> {
-        Ok(crate::call::parse::<wholemem_core::Layout>(layout)?.check(&self.0, crate::call::parse(location)?).is_ok())
+        Ok(crate::call::parse::<wholemem_core::Layout>(layout)?
+            .check(&self.0, crate::call::parse(location)?)
+            .is_ok())
     }
 
     fn refuse(&self, py: Python, kind: &str, message: String) -> PyResult<()> {
-        let kind: ErrorKind = serde_json::from_value(kind.into()).map_err(|cause| exception(error!(InvalidInput, "{cause}")))?;
+        let kind: ErrorKind = serde_json::from_value(kind.into())
+            .map_err(|cause| exception(error!(InvalidInput, "{cause}")))?;
         detached(py, || Ok(drop(self.0.refuse(Error::new(kind, message)))))
     }
 

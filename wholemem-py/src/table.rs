@@ -18,7 +18,12 @@ pub struct Table(pub wholemem_core::Table);
 impl Table {
     /// The shape, the dtype, the layout and the location.
     fn describe(&self) -> (Vec<u64>, String, String, String) {
-        (self.0.shape().into(), self.0.dtype().to_string(), self.0.layout().to_string(), self.0.location().to_string())
+        (
+            self.0.shape().into(),
+            self.0.dtype().to_string(),
+            self.0.layout().to_string(),
+            self.0.location().to_string(),
+        )
     }
 
     /// The explicit counts, and the size of the round-robin blocks.
@@ -43,28 +48,60 @@ impl Table {
         detached(py, || self.0.gather_with(&ids, &mut out, &options(stream, padding)))
     }
 
-    fn gather_ranges(&self, py: Python, starts: PyBuffer<i64>, ends: PyBuffer<i64>, mut out: Raw, stream: usize) -> PyResult<()> {
+    fn gather_ranges(
+        &self,
+        py: Python,
+        starts: PyBuffer<i64>,
+        ends: PyBuffer<i64>,
+        mut out: Raw,
+        stream: usize,
+    ) -> PyResult<()> {
         let (starts, ends) = (starts.to_vec(py)?, ends.to_vec(py)?);
         detached(py, || self.0.gather_ranges_with(&starts, &ends, &mut out, &options(stream, false)))
     }
 
     /// The flags are add, padding, unique and one-sided.
-    fn scatter(&self, py: Python, ids: Raw, values: Raw, stream: usize, flags: (bool, bool, bool, bool)) -> PyResult<()> {
+    fn scatter(
+        &self,
+        py: Python,
+        ids: Raw,
+        values: Raw,
+        stream: usize,
+        flags: (bool, bool, bool, bool),
+    ) -> PyResult<()> {
         let (add, padding, unique, one_sided) = flags;
         let options = options(stream, padding).unique(unique).one_sided(one_sided);
-        detached(py, || if add { self.0.scatter_add_with(&ids, &values, &options) } else { self.0.scatter_with(&ids, &values, &options) })
+        detached(py, || {
+            if add {
+                self.0.scatter_add_with(&ids, &values, &options)
+            } else {
+                self.0.scatter_with(&ids, &values, &options)
+            }
+        })
     }
 
-    /// `arrays` owns the memory of `ids` and `out`.
-    fn prefetch(&self, arrays: Bound<PyAny>, [ids, out]: [Raw; 2], stream: usize, padding: bool, multiprocessors: Option<usize>) -> PyResult<Prefetch> {
-        let options = multiprocessors.into_iter().fold(options(stream, padding), wholemem_core::Options::multiprocessors);
+    /// `arrays` owns the memory of `raw`: the ids and the output.
+    fn prefetch(
+        &self,
+        arrays: Bound<PyAny>,
+        raw: (Raw, Raw),
+        stream: usize,
+        padding: bool,
+        multiprocessors: Option<usize>,
+    ) -> PyResult<Prefetch> {
+        let (ids, out) = raw;
+        let options = multiprocessors
+            .into_iter()
+            .fold(options(stream, padding), wholemem_core::Options::multiprocessors);
         let flight = detached(arrays.py(), || self.0.prefetch_with(ids, out, &options))?;
         Ok(Prefetch { flight: Mutex::new(Some(flight)), _arrays: arrays.unbind() })
     }
 
     /// The shard of `rank`, or the whole table.
     fn view(&self, py: Python, rank: Option<usize>) -> PyResult<View> {
-        let view = || self.0.synchronize().and_then(|()| rank.map_or_else(|| self.0.whole(), |rank| self.0.shard(rank)));
+        let view = || {
+            self.0.synchronize().and_then(|()| rank.map_or_else(|| self.0.whole(), |rank| self.0.shard(rank)))
+        };
         detached(py, view).map(|view| View::new(&self.0, view))
     }
 
@@ -116,7 +153,13 @@ impl Table {
 }
 
 #[pyfunction]
-pub fn gather_many(py: Python, ids: Raw, targets: Vec<(Bound<Table>, Raw)>, stream: usize, padding: bool) -> PyResult<()> {
+pub fn gather_many(
+    py: Python,
+    ids: Raw,
+    targets: Vec<(Bound<Table>, Raw)>,
+    stream: usize,
+    padding: bool,
+) -> PyResult<()> {
     let mut targets: Vec<_> = targets.iter().map(|(table, out)| (&table.get().0, *out)).collect();
     detached(py, || {
         let targets = targets.iter_mut().map(|(table, out)| (*table, out.into())).collect();
@@ -133,7 +176,12 @@ pub struct Prefetch {
 #[pymethods]
 impl Prefetch {
     fn wait(&self, py: Python, stream: usize) -> PyResult<()> {
-        detached(py, || self.flight.lock().take().map_or(Ok(()), |flight| flight.wait_with(&options(stream, false)).map(drop)))
+        detached(py, || {
+            self.flight
+                .lock()
+                .take()
+                .map_or(Ok(()), |flight| flight.wait_with(&options(stream, false)).map(drop))
+        })
     }
 }
 
@@ -153,7 +201,9 @@ pub struct Edit(Mutex<Option<wholemem_core::Edit>>);
 impl Edit {
     /// `first` is a row of this rank's shard if `local`, and otherwise an id.
     fn write(&self, py: Python, first: u64, values: Raw, local: bool) -> PyResult<()> {
-        let write = |edit: &wholemem_core::Edit| if local { edit.write_local(first as usize, &values) } else { edit.write_rows(first, &values) };
+        let write = |edit: &wholemem_core::Edit| {
+            if local { edit.write_local(first as usize, &values) } else { edit.write_rows(first, &values) }
+        };
         detached(py, || self.0.lock().iter().try_for_each(write))
     }
 

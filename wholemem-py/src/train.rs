@@ -33,7 +33,8 @@ impl Optimizer {
     fn step(&self, py: Python, ids: Raw, gradients: Raw, stream: usize, given: Step) -> PyResult<()> {
         let mut step = wholemem_core::Step::new(given.lr);
         (step.weight_decay, step.betas, step.alpha) = (given.weight_decay, given.betas.into(), given.alpha);
-        (step.eps, step.scale, step.stochastic_rounding) = (given.eps, given.scale, given.stochastic_rounding);
+        (step.eps, step.scale, step.stochastic_rounding) =
+            (given.eps, given.scale, given.stochastic_rounding);
         detached(py, || self.0.step_with(&ids, &gradients, &step, &options(stream, true)))
     }
 
@@ -49,7 +50,11 @@ pub struct Checkpoint(wholemem_core::Checkpoint);
 impl Checkpoint {
     #[new]
     fn new(optimizers: Vec<(String, Bound<Optimizer>)>) -> Self {
-        Self(optimizers.iter().fold(Default::default(), |all, (name, optimizer)| all.optimizer(name, &optimizer.get().0)))
+        Self(
+            optimizers
+                .iter()
+                .fold(Default::default(), |all, (name, optimizer)| all.optimizer(name, &optimizer.get().0)),
+        )
     }
 
     fn save(&self, py: Python, folder: PathBuf, note: String) -> PyResult<()> {

@@ -14,7 +14,11 @@ pub struct PythonTransport {
 
 impl PythonTransport {
     pub fn new(object: Bound<PyAny>) -> PyResult<Self> {
-        Ok(Self { rank: object.getattr("rank")?.extract()?, size: object.getattr("size")?.extract()?, object: object.unbind() })
+        Ok(Self {
+            rank: object.getattr("rank")?.extract()?,
+            size: object.getattr("size")?.extract()?,
+            object: object.unbind(),
+        })
     }
 }
 
@@ -49,10 +53,16 @@ impl Transport for PythonTransport {
         let start = |py: Python| {
             let lend = |message: &Message| {
                 // SAFETY: the caller keeps the bytes valid until the transfers end, and for good if they fail.
-                let view = unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyMemoryView_FromMemory(message.address as _, message.len as _, WRITABLE)) };
+                let view = unsafe {
+                    Bound::from_owned_ptr_or_err(
+                        py,
+                        ffi::PyMemoryView_FromMemory(message.address as _, message.len as _, WRITABLE),
+                    )
+                };
                 Ok((message.peer, message.tag, view?))
             };
-            let [sends, receives] = [sends, receives].map(|messages| messages.iter().map(lend).collect::<PyResult<Vec<_>>>());
+            let [sends, receives] =
+                [sends, receives].map(|messages| messages.iter().map(lend).collect::<PyResult<Vec<_>>>());
             self.object.call_method1(py, "start", (sends?, receives?))
         };
         let mut awaited: Option<usize> = None;

@@ -96,7 +96,9 @@ impl Queue {
     pub fn copy<T: Pod>(&self, from: Span<T>, to: Span<T>) -> Result<()> {
         match &self.gpu {
             Some(gpu) => return gpu.copy(from.bytes(), to.bytes()),
-            None => in_pieces(from.len(), 1 << 18, |piece| to.slice(piece.clone()).copy_from(from.slice(piece))),
+            None => {
+                in_pieces(from.len(), 1 << 18, |piece| to.slice(piece.clone()).copy_from(from.slice(piece)))
+            }
         }
         Ok(())
     }

@@ -38,14 +38,24 @@ impl Folder {
     pub fn begin(path: &Path, tables: usize, ranks: usize) -> Result<Self> {
         let new: Vec<&Path> = path.ancestors().take_while(|folder| !folder.exists()).collect();
         at(path, fs::create_dir_all(path))?;
-        new.iter().filter_map(|folder| File::open(folder.join("..")).ok()).try_for_each(|parent| at(path, parent.sync_all()))?;
-        let folder = Self { path: path.into(), directory: at(path, File::open(path))?, save: super::unique_number() };
+        new.iter()
+            .filter_map(|folder| File::open(folder.join("..")).ok())
+            .try_for_each(|parent| at(path, parent.sync_all()))?;
+        let folder =
+            Self { path: path.into(), directory: at(path, File::open(path))?, save: super::unique_number() };
         // Some network file systems have no locks, and are left to the caller's care.
-        let locked = rustix::fs::flock(&folder.directory, rustix::fs::FlockOperation::NonBlockingLockExclusive);
-        ensure!(locked != Err(rustix::io::Errno::WOULDBLOCK), Busy, "{}: another job is saving to this folder", path.display());
+        let locked =
+            rustix::fs::flock(&folder.directory, rustix::fs::FlockOperation::NonBlockingLockExclusive);
+        ensure!(
+            locked != Err(rustix::io::Errno::WOULDBLOCK),
+            Busy,
+            "{}: another job is saving to this folder",
+            path.display()
+        );
         folder.clear_up();
 
-        let shards = (0..tables).flat_map(|table| (0..ranks).map(move |rank| shard_name(folder.save, table, rank)));
+        let shards =
+            (0..tables).flat_map(|table| (0..ranks).map(move |rank| shard_name(folder.save, table, rank)));
         let old = Manifest::read(path).unwrap_or_default();
         let names: Vec<String> = shards.chain([folder.name(".json")]).chain(old.files().cloned()).collect();
         folder.write(&folder.name(JOURNAL), names.join("\n").as_bytes())?;
@@ -59,14 +69,22 @@ impl Folder {
     /// Writes a new file, and makes it and all other names in the folder durable.
     fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let path = self.path.join(name);
-        at(&path, File::create_new(&path).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all())))?;
+        at(
+            &path,
+            File::create_new(&path).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all())),
+        )?;
         at(&self.path, self.directory.sync_all())
     }
 
     /// Makes `manifest`, whose shards are durable, the folder's checkpoint.
     pub fn commit(&self, manifest: Manifest) -> Result<()> {
         for file in manifest.files().map(|file| self.path.join(file)) {
-            ensure!(file.exists(), Io, "{}: rank 0 cannot see it; all ranks must save to one shared folder", file.display());
+            ensure!(
+                file.exists(),
+                Io,
+                "{}: rank 0 cannot see it; all ranks must save to one shared folder",
+                file.display()
+            );
         }
         self.write(&self.name(".json"), &manifest.into_text()?)?;
         let current = self.path.join(manifest::NAME);
@@ -82,15 +100,28 @@ impl Folder {
     fn clear_up(&self) {
         let current = match Manifest::read(&self.path) {
             Ok(manifest) => manifest,
-            Err(_) if self.path.join(manifest::NAME).try_exists().is_ok_and(|exists| !exists) => Manifest::default(),
+            Err(_) if self.path.join(manifest::NAME).try_exists().is_ok_and(|exists| !exists) => {
+                Manifest::default()
+            }
             Err(_) => return,
         };
         let used: HashSet<&str> = current.files().map(String::as_str).collect();
-        let names = fs::read_dir(&self.path).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok());
-        for journal in names.filter(|name| is_ours(name) && name.ends_with(JOURNAL)).map(|name| self.path.join(name)) {
+        let names = fs::read_dir(&self.path)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok());
+        for journal in
+            names.filter(|name| is_ours(name) && name.ends_with(JOURNAL)).map(|name| self.path.join(name))
+        {
             let Ok(listed) = fs::read_to_string(&journal) else { continue };
-            let remains = |name: &&str| fs::remove_file(self.path.join(name)).is_err_and(|cause| cause.kind() != std::io::ErrorKind::NotFound);
-            if listed.lines().filter(|name| is_ours(name) && !used.contains(name)).filter(remains).count() == 0 {
+            let remains = |name: &&str| {
+                fs::remove_file(self.path.join(name))
+                    .is_err_and(|cause| cause.kind() != std::io::ErrorKind::NotFound)
+            };
+            if listed.lines().filter(|name| is_ours(name) && !used.contains(name)).filter(remains).count()
+                == 0
+            {
                 _ = fs::remove_file(journal);
             }
         }

@@ -39,7 +39,9 @@ struct Block {
 impl Saved {
     pub fn open(folder: &Path, name: Option<&str>) -> Result<Self> {
         let mut manifest = Manifest::read(folder)?;
-        let is_state = |name: &str| name.rsplit_once('/').is_some_and(|(owner, _)| manifest.optimizers.contains_key(owner));
+        let is_state = |name: &str| {
+            name.rsplit_once('/').is_some_and(|(owner, _)| manifest.optimizers.contains_key(owner))
+        };
         let names: Vec<String> = manifest.tables.keys().filter(|name| !is_state(name)).cloned().collect();
         match (name, &names[..]) {
             (Some(name), _) => Self::take(folder, &mut manifest, name),
@@ -49,14 +51,30 @@ impl Saved {
     }
 
     fn take(folder: &Path, manifest: &mut Manifest, name: &str) -> Result<Self> {
-        let entry = manifest.tables.remove(name).ok_or_else(|| error!(InvalidInput, "{} has no table {name:?}", folder.join(manifest::NAME).display()))?;
+        let entry = manifest.tables.remove(name).ok_or_else(|| {
+            error!(InvalidInput, "{} has no table {name:?}", folder.join(manifest::NAME).display())
+        })?;
         let shards = entry.shards()?;
         let open = |(rank, shard): (usize, &manifest::Shard)| {
             let path = folder.join(&shard.file);
-            let part = Part::open(&path, &Files::new([&path]).select(["rows"]), None).map_err(|error| error!(Io, "{error}"))?;
+            let part = Part::open(&path, &Files::new([&path]).select(["rows"]), None)
+                .map_err(|error| error!(Io, "{error}"))?;
             let shape = [&[shards.count(rank) as u64], &entry.shape[1..]].concat();
-            let offset = part.plain().filter(|_| (&part.shape, part.dtype) == (&shape, entry.dtype)).map(|plain| plain.offset);
-            Ok((path, offset.ok_or_else(|| error!(Io, "{}: it does not hold {shape:?} of {}, as the manifest says", part.path.display(), entry.dtype))?))
+            let offset = part
+                .plain()
+                .filter(|_| (&part.shape, part.dtype) == (&shape, entry.dtype))
+                .map(|plain| plain.offset);
+            Ok((
+                path,
+                offset.ok_or_else(|| {
+                    error!(
+                        Io,
+                        "{}: it does not hold {shape:?} of {}, as the manifest says",
+                        part.path.display(),
+                        entry.dtype
+                    )
+                })?,
+            ))
         };
         let files = entry.shards.iter().enumerate().map(open).collect::<Result<_>>()?;
         Ok(Self { entry, shards, files })
@@ -73,15 +91,26 @@ impl Saved {
     /// The blocks that may hold rows of this rank.
     fn blocks(&self, table: &Table) -> Vec<Block> {
         let (theirs, ours, me) = (&self.shards, &table.core.shards, table.group.rank());
-        let all = (0..theirs.ranks()).flat_map(|shard| windows(theirs.count(shard), self.entry.block_rows).map(move |rows| (shard, rows)));
+        let all = (0..theirs.ranks()).flat_map(|shard| {
+            windows(theirs.count(shard), self.entry.block_rows).map(move |rows| (shard, rows))
+        });
         let block = |(shard, rows): (usize, Range<usize>)| {
             if theirs == ours {
-                return (shard == me).then(|| Block { shard, wanted: Some((0..rows.len(), rows.start)), rows });
+                return (shard == me).then(|| Block {
+                    shard,
+                    wanted: Some((0..rows.len(), rows.start)),
+                    rows,
+                });
             }
             let ids = theirs.id(shard, rows.start as u64)..theirs.id(shard, rows.end as u64 - 1) + 1;
             let locals = Some(ours.locals(me, ids.clone())).filter(|locals| !locals.is_empty())?;
             let first = (ours.id(me, locals.start as u64) - ids.start) as usize;
-            Some(Block { shard, rows, wanted: (theirs.in_id_order() && ours.in_id_order()).then(|| (first..first + locals.len(), locals.start)) })
+            Some(Block {
+                shard,
+                rows,
+                wanted: (theirs.in_id_order() && ours.in_id_order())
+                    .then(|| (first..first + locals.len(), locals.start)),
+            })
         };
         all.filter_map(block).collect()
     }
@@ -89,39 +118,73 @@ impl Saved {
     fn read(&self, Block { shard, rows, .. }: &Block, to: Array) -> Result<()> {
         let ((path, start), row_bytes) = (&self.files[*shard], to.bytes.len() / rows.len());
         to.bytes.write(|bytes| {
-            at(path, File::open(path).and_then(|file| file.read_exact_at(bytes, start + (rows.start * row_bytes) as u64)))?;
-            let whole = checksum(bytes) == self.entry.shards[*shard].checksums[rows.start / self.entry.block_rows];
-            ensure!(whole, Io, "{}: the file is damaged: the checksum of its rows {rows:?} does not match", path.display());
+            at(
+                path,
+                File::open(path)
+                    .and_then(|file| file.read_exact_at(bytes, start + (rows.start * row_bytes) as u64)),
+            )?;
+            let whole =
+                checksum(bytes) == self.entry.shards[*shard].checksums[rows.start / self.entry.block_rows];
+            ensure!(
+                whole,
+                Io,
+                "{}: the file is damaged: the checksum of its rows {rows:?} does not match",
+                path.display()
+            );
             Ok(())
         })
     }
 
     /// Reads and checks this rank's rows, and writes them to `store` if there is one.
     fn pass(&self, call: &Call, table: &Table, store: Option<&Store>) -> Result<()> {
-        let (blocks, dim, dtype, queue) = (self.blocks(table), table.dim(), self.dtype(), table.group.queue());
+        let (blocks, dim, dtype, queue) =
+            (self.blocks(table), table.dim(), self.dtype(), table.group.queue());
         let (shard, mut buffer) = (store.map(Store::own_shard).transpose()?, HostBuffer::default());
         let in_place = |block: &Block| {
             let (rows, first) = block.wanted.clone().filter(|(rows, _)| rows.len() == block.rows.len())?;
-            Some(shard.filter(|shard| shard.gpu.is_none() && dtype.copies_as(shard.dtype))?.rows(first..first + rows.len(), dim))
+            Some(
+                shard
+                    .filter(|shard| shard.gpu.is_none() && dtype.copies_as(shard.dtype))?
+                    .rows(first..first + rows.len(), dim),
+            )
         };
         // Blocks that go straight to their place need no room, so more of them are read at once.
         let alike = blocks.chunk_by(|a, b| in_place(a).is_some() == in_place(b).is_some());
-        let steps = alike.flat_map(|blocks| blocks.chunks(if in_place(&blocks[0]).is_some() { 32 } else { WINDOW_BYTES / BLOCK_BYTES })).map(|blocks| {
-            let each_rows = self.entry.block_rows.min(table.rows() as usize);
-            let room = buffer.room(if in_place(&blocks[0]).is_some() { 0 } else { blocks.len() * each_rows * dim }, dtype)?;
-            let place = |(i, block)| (block, in_place(block).unwrap_or_else(|| room.rows(i * each_rows..i * each_rows + block.rows.len(), dim)));
-            let read = each(blocks.iter().enumerate().map(place).collect(), |(block, to)| self.read(block, to).map(|()| (block, to)))?;
-            for &(block, rows) in &read {
-                match (store.zip(shard), &block.wanted) {
-                    (Some((_, shard)), Some((wanted, first))) if in_place(block).is_none() => {
-                        queue.transfer(rows.rows(wanted.clone(), dim), shard.rows(*first..first + wanted.len(), dim), dim)?
+        let steps = alike
+            .flat_map(|blocks| {
+                blocks.chunks(if in_place(&blocks[0]).is_some() { 32 } else { WINDOW_BYTES / BLOCK_BYTES })
+            })
+            .map(|blocks| {
+                let each_rows = self.entry.block_rows.min(table.rows() as usize);
+                let room = buffer.room(
+                    if in_place(&blocks[0]).is_some() { 0 } else { blocks.len() * each_rows * dim },
+                    dtype,
+                )?;
+                let place = |(i, block)| {
+                    (
+                        block,
+                        in_place(block).unwrap_or_else(|| {
+                            room.rows(i * each_rows..i * each_rows + block.rows.len(), dim)
+                        }),
+                    )
+                };
+                let read = each(blocks.iter().enumerate().map(place).collect(), |(block, to)| {
+                    self.read(block, to).map(|()| (block, to))
+                })?;
+                for &(block, rows) in &read {
+                    match (store.zip(shard), &block.wanted) {
+                        (Some((_, shard)), Some((wanted, first))) if in_place(block).is_none() => queue
+                            .transfer(
+                                rows.rows(wanted.clone(), dim),
+                                shard.rows(*first..first + wanted.len(), dim),
+                                dim,
+                            )?,
+                        (Some((store, _)), None) => self.deal(table, store, block, rows)?,
+                        _ => {}
                     }
-                    (Some((store, _)), None) => self.deal(table, store, block, rows)?,
-                    _ => {}
                 }
-            }
-            Ok(read.iter().map(|(_, rows)| rows.bytes.len() as u64).sum())
-        });
+                Ok(read.iter().map(|(_, rows)| rows.bytes.len() as u64).sum())
+            });
         let total = blocks.iter().map(|block| (block.rows.len() * dim * dtype.size()) as u64).sum();
         table.group.in_step(call, if store.is_some() { "loading" } else { "checking" }, total, steps)
     }
@@ -131,12 +194,14 @@ impl Saved {
         let (ours, dim, mover) = (&table.core.shards, table.dim(), table.group.queue());
         let queue = if store.on_host() { mover.host() } else { mover };
         windows(block.rows.len(), SCATTER_ROWS).try_for_each(|window| {
-            let key = |row: usize| match ours.place(self.shards.id(block.shard, (block.rows.start + row) as u64)) {
-                (owner, local) if owner == table.group.rank() => ours.starts[owner] + local,
-                _ => NO_KEY,
-            };
+            let key =
+                |row: usize| match ours.place(self.shards.id(block.shard, (block.rows.start + row) as u64)) {
+                    (owner, local) if owner == table.group.rank() => ours.starts[owner] + local,
+                    _ => NO_KEY,
+                };
             let (keys, rows): (Vec<u64>, _) = (window.clone().map(key).collect(), rows.rows(window, dim));
-            let (_scratch, (list, room)) = table.group.0.scratch.borrow(&queue, |c| (c.take(keys.len()), c.take(rows.bytes.len())))?;
+            let (_scratch, (list, room)) =
+                table.group.0.scratch.borrow(&queue, |c| (c.take(keys.len()), c.take(rows.bytes.len())))?;
             let from = Array::in_queue(queue.upload(rows.bytes, room)?, rows.dtype, &queue);
             queue.copy_rows(from.dense(dim), store.own_rows(queue.put(&keys, list)?), keys.len(), dim)
         })
@@ -157,13 +222,26 @@ impl Checkpoint {
         let open = || {
             let mut manifest = Manifest::read(folder)?;
             for (name, optimizer) in &self.optimizers {
-                let (saved, method) = (manifest.optimizers.get(name).map(|saved| saved.method), optimizer.method());
+                let (saved, method) =
+                    (manifest.optimizers.get(name).map(|saved| saved.method), optimizer.method());
                 let described = saved.map_or("no optimizer".into(), |saved| saved.to_string());
-                ensure!(saved.map(|saved| saved.state_names()) == Some(method.state_names()), InvalidInput, "{} has {described} for {name:?}, not {method}", folder.display());
+                ensure!(
+                    saved.map(|saved| saved.state_names()) == Some(method.state_names()),
+                    InvalidInput,
+                    "{} has {described} for {name:?}, not {method}",
+                    folder.display()
+                );
             }
             let take = |(name, table): &(String, Table)| {
                 let saved = Saved::take(folder, &mut manifest, name)?;
-                ensure!(saved.shape() == table.shape(), InvalidInput, "{} has {name:?} in the shape {:?}, not {:?}", folder.display(), saved.shape(), table.shape());
+                ensure!(
+                    saved.shape() == table.shape(),
+                    InvalidInput,
+                    "{} has {name:?} in the shape {:?}, not {:?}",
+                    folder.display(),
+                    saved.shape(),
+                    table.shape()
+                );
                 Ok(saved)
             };
             Ok((self.tables.iter().map(take).collect::<Result<Vec<_>>>()?, manifest))
@@ -172,7 +250,9 @@ impl Checkpoint {
         let pairs = || saved.iter().zip(self.tables.iter().map(|named| &named.1));
         turn.call(what, |call, _| pairs().try_for_each(|(saved, table)| saved.pass(call, table, None)))?;
         pairs().try_for_each(|(saved, table)| saved.load_into(&mut turn, table))?;
-        self.optimizers.iter().for_each(|(name, optimizer)| optimizer.0.steps.store(manifest.optimizers[name].steps, Relaxed));
+        self.optimizers
+            .iter()
+            .for_each(|(name, optimizer)| optimizer.0.steps.store(manifest.optimizers[name].steps, Relaxed));
         Ok(manifest.note)
     }
 }

@@ -72,11 +72,20 @@ impl Entry {
     pub fn shards(&self) -> Result<Shards> {
         let (rows, dim) = check_shape(&self.shape, self.dtype.size())?;
         ensure!((1..=MAX_RANKS).contains(&self.shards.len()), Io, "it lists {} shards", self.shards.len());
-        ensure!((1..=BLOCK_BYTES / (dim * self.dtype.size())).contains(&self.block_rows), Io, "it has blocks of {} rows", self.block_rows);
+        ensure!(
+            (1..=BLOCK_BYTES / (dim * self.dtype.size())).contains(&self.block_rows),
+            Io,
+            "it has blocks of {} rows",
+            self.block_rows
+        );
         let shards = Shards::new(&self.partition, rows, self.shards.len())?;
         for (rank, Shard { file, checksums }) in self.shards.iter().enumerate() {
             ensure!(super::folder::is_ours(file), Io, "{file:?} is not the name of a shard");
-            ensure!(checksums.len() == shards.count(rank).div_ceil(self.block_rows), Io, "{file} has the wrong number of checksums");
+            ensure!(
+                checksums.len() == shards.count(rank).div_ceil(self.block_rows),
+                Io,
+                "{file} has the wrong number of checksums"
+            );
         }
         Ok(shards)
     }
@@ -88,16 +97,27 @@ impl Manifest {
     }
 
     pub fn into_text(self) -> Result<Vec<u8>> {
-        let envelope = Envelope { format: FORMAT.into(), version: VERSION, checksum: self.checksum()?, content: self };
+        let envelope =
+            Envelope { format: FORMAT.into(), version: VERSION, checksum: self.checksum()?, content: self };
         let text = serde_json::to_vec(&envelope).context(ErrorKind::InvalidInput, NAME)?;
-        ensure!(text.len() as u64 <= MAX_BYTES, InvalidInput, "the manifest would take {} bytes, over the limit of {MAX_BYTES}", text.len());
+        ensure!(
+            text.len() as u64 <= MAX_BYTES,
+            InvalidInput,
+            "the manifest would take {} bytes, over the limit of {MAX_BYTES}",
+            text.len()
+        );
         Ok(text)
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(NAME);
         let file = at(&path, path.metadata())?;
-        ensure!(file.is_file() && file.len() <= MAX_BYTES, Io, "{} is no file within a manifest's limit of {MAX_BYTES} bytes", path.display());
+        ensure!(
+            file.is_file() && file.len() <= MAX_BYTES,
+            Io,
+            "{} is no file within a manifest's limit of {MAX_BYTES} bytes",
+            path.display()
+        );
         Self::parse(&at(&path, std::fs::read(&path))?).map_err(|error| error.prefixed(path.display()))
     }
 
@@ -105,10 +125,19 @@ impl Manifest {
         let damaged = "the manifest is damaged";
         let Head { format, version } = serde_json::from_slice(text).context(ErrorKind::Io, damaged)?;
         ensure!(format == FORMAT && version > 0, Io, "this is no wholemem checkpoint");
-        ensure!(version <= VERSION, Unsupported, "it has format version {version}, and this release reads up to {VERSION}: upgrade wholemem");
-        let Envelope { checksum, content, .. } = serde_json::from_slice(text).context(ErrorKind::Io, damaged)?;
+        ensure!(
+            version <= VERSION,
+            Unsupported,
+            "it has format version {version}, and this release reads up to {VERSION}: upgrade wholemem"
+        );
+        let Envelope { checksum, content, .. } =
+            serde_json::from_slice(text).context(ErrorKind::Io, damaged)?;
         ensure!(checksum == content.checksum()?, Io, "{damaged}: its checksum does not match");
-        content.tables.values().try_for_each(|entry| entry.shards().map(drop)).context(ErrorKind::Io, damaged)?;
+        content
+            .tables
+            .values()
+            .try_for_each(|entry| entry.shards().map(drop))
+            .context(ErrorKind::Io, damaged)?;
         Ok(content)
     }
 
@@ -126,19 +155,32 @@ mod tests {
     fn no_entry_panics_and_an_accepted_one_covers_its_rows() {
         let (mut random, mut accepted) = (fastrand::Rng::with_seed(3), 0);
         for _ in 0..20_000 {
-            let mut number = || if random.u8(..4) > 0 { random.u64(..4) } else { u64::MAX >> random.u32(..64) };
-            let shard = |count: u64| Shard { file: super::super::folder::shard_name(1, 0, 0), checksums: vec![String::new(); count as usize % 3] };
+            let mut number =
+                || if random.u8(..4) > 0 { random.u64(..4) } else { u64::MAX >> random.u32(..64) };
+            let shard = |count: u64| Shard {
+                file: super::super::folder::shard_name(1, 0, 0),
+                checksums: vec![String::new(); count as usize % 3],
+            };
             let entry = Entry {
                 shape: (0..number() % 4).map(|_| number()).collect(),
                 dtype: DType::ALL[number() as usize % 10],
-                partition: [Partition::Even, Partition::RoundRobin(number()), Partition::Counts(vec![number(), number()])][number() as usize % 3].clone(),
+                partition: [
+                    Partition::Even,
+                    Partition::RoundRobin(number()),
+                    Partition::Counts(vec![number(), number()]),
+                ][number() as usize % 3]
+                    .clone(),
                 block_rows: number() as usize,
                 shards: (0..number() % 3).map(|_| shard(number())).collect(),
             };
-            let text = Manifest { tables: [("t".into(), entry)].into(), ..Manifest::default() }.into_text().unwrap();
+            let text =
+                Manifest { tables: [("t".into(), entry)].into(), ..Manifest::default() }.into_text().unwrap();
             if let Ok(manifest) = Manifest::parse(&text) {
                 let entry = &manifest.tables["t"];
-                assert!(entry.shards.iter().map(|s| s.checksums.len() * entry.block_rows).sum::<usize>() as u64 >= entry.shape[0]);
+                assert!(
+                    entry.shards.iter().map(|s| s.checksums.len() * entry.block_rows).sum::<usize>() as u64
+                        >= entry.shape[0]
+                );
                 accepted += 1;
             }
         }

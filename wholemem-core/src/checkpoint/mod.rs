@@ -40,7 +40,9 @@ impl Checkpoint {
     /// Adds an optimizer's table as `name`, and each of its states as `name/state`.
     pub fn optimizer(mut self, name: &str, optimizer: &Optimizer) -> Self {
         self.optimizers.push((name.into(), optimizer.clone()));
-        optimizer.states().fold(self.table(name, optimizer.table()), |all, (state, table)| all.table(&format!("{name}/{state}"), table))
+        optimizer.states().fold(self.table(name, optimizer.table()), |all, (state, table)| {
+            all.table(&format!("{name}/{state}"), table)
+        })
     }
 
     /// Adds a text of the caller's, such as the epoch. That of rank 0 is saved.
@@ -49,17 +51,25 @@ impl Checkpoint {
     }
 
     fn group(&self) -> Result<&Group> {
-        let group = self.tables.first().ok_or_else(|| error!(InvalidInput, "a checkpoint needs a table"))?.1.group();
+        let group =
+            self.tables.first().ok_or_else(|| error!(InvalidInput, "a checkpoint needs a table"))?.1.group();
         for (i, (name, table)) in self.tables.iter().enumerate() {
-            ensure!(Arc::ptr_eq(&table.group.0, &group.0), InvalidInput, "the tables of a checkpoint must share one group");
-            let twin = self.tables[..i].iter().any(|other| other.0 == *name || Arc::ptr_eq(&other.1.core, &table.core));
+            ensure!(
+                Arc::ptr_eq(&table.group.0, &group.0),
+                InvalidInput,
+                "the tables of a checkpoint must share one group"
+            );
+            let twin = self.tables[..i]
+                .iter()
+                .any(|other| other.0 == *name || Arc::ptr_eq(&other.1.core, &table.core));
             ensure!(!twin, InvalidInput, "the table {name:?} is in the checkpoint twice");
         }
         Ok(group)
     }
 
     fn describe(&self, verb: &str) -> String {
-        let tables: Vec<String> = self.tables.iter().map(|(name, table)| format!("{} as {name:?}", table.core.name)).collect();
+        let tables: Vec<String> =
+            self.tables.iter().map(|(name, table)| format!("{} as {name:?}", table.core.name)).collect();
         format!("{verb} {}", tables.join(", "))
     }
 }

@@ -57,7 +57,10 @@ pub(super) fn key_capacity(bytes: usize) -> usize {
 /// of each member for each owner that it serves.
 pub(super) fn fan(islands: &Grouping) -> usize {
     let sizes = || islands.sets().iter().map(Vec::len);
-    sizes().map(|members| members * sizes().map(|other| other.div_ceil(members)).sum::<usize>()).max().unwrap_or(1)
+    sizes()
+        .map(|members| members * sizes().map(|other| other.div_ceil(members)).sum::<usize>())
+        .max()
+        .unwrap_or(1)
 }
 
 impl Buffers {
@@ -65,7 +68,11 @@ impl Buffers {
     pub fn create(call: &Call, queue: &Queue, bytes: usize) -> Result<Self> {
         let (comm, keys) = (call.comm().clone(), key_capacity(bytes));
         let islands = &comm.topology().islands;
-        let mapped = |c: &mut Carver| Mapped { outbox: c.take(keys), slots: [c.take(keys), c.take(keys)], rows: c.take(bytes) };
+        let mapped = |c: &mut Carver| Mapped {
+            outbox: c.take(keys),
+            slots: [c.take(keys), c.take(keys)],
+            rows: c.take(bytes),
+        };
         let private = |c: &mut Carver| Private {
             pulled: c.take(keys),
             asked: [c.take(keys), c.take(keys)],
@@ -81,8 +88,17 @@ impl Buffers {
         };
         let block = call.settle(Block::new(queue.space(), Carver::measure(private)))?;
         let region = Region::create(call, queue, queue.space(), islands, |_| Carver::measure(mapped), false)?;
-        let mapped = (0..islands.members(comm.rank()).len()).map(|position| Carver::cut(region.part(position), mapped)).collect();
-        Ok(Self { keys, bytes, own: Carver::cut(block.bytes(), private), mapped, memory: Some((region, block)), comm })
+        let mapped = (0..islands.members(comm.rank()).len())
+            .map(|position| Carver::cut(region.part(position), mapped))
+            .collect();
+        Ok(Self {
+            keys,
+            bytes,
+            own: Carver::cut(block.bytes(), private),
+            mapped,
+            memory: Some((region, block)),
+            comm,
+        })
     }
 
     /// What `rank`, a member of this rank's island, shows.

@@ -3,11 +3,11 @@
 use super::link::Link;
 use super::route::Round;
 use super::{Buffers, Target};
+use crate::Result;
 use crate::backend::ops::Rows;
 use crate::backend::{Mark, Queue};
 use crate::background::Background;
 use crate::memory::Span;
-use crate::Result;
 use std::sync::Arc;
 use wholemem_comm::Call;
 
@@ -41,7 +41,8 @@ impl Fetch {
     fn run(&self) -> Result<()> {
         let _span = tracing::debug_span!("fetch").entered();
         let (queue, own, me) = (&self.queue, &self.buffers.own, self.call.comm().rank());
-        let (Round { asked, outgoing, incoming, .. }, link) = (&*self.round, Link { call: &self.call, queue });
+        let (Round { asked, outgoing, incoming, .. }, link) =
+            (&*self.round, Link { call: &self.call, queue });
         let incoming = incoming.without(me);
         let inbox = own.inbox.first(incoming.total());
         link.swap((asked.keys.bytes(), outgoing), (inbox.bytes(), &incoming), size_of::<u64>())?;
@@ -53,9 +54,20 @@ impl Fetch {
             link.swap_rows((own.packed, &incoming), (landing, outgoing), row_bytes, &table.counters)?;
             // Rows of its own shard come this way where that is slow memory, to be read once per island.
             let from_itself = outgoing.0[me].clone();
-            store.read(queue, asked.keys.slice(from_itself.clone()), rows(landing.rows(from_itself, row_bytes)))?;
+            store.read(
+                queue,
+                asked.keys.slice(from_itself.clone()),
+                rows(landing.rows(from_itself, row_bytes)),
+            )?;
             if !target.private_cache {
-                target.cache.admit(queue, store.map(queue), asked.keys, rows(landing), table.dtype, own.addresses)?;
+                target.cache.admit(
+                    queue,
+                    store.map(queue),
+                    asked.keys,
+                    rows(landing),
+                    table.dtype,
+                    own.addresses,
+                )?;
             }
         }
         Ok(())

@@ -2,8 +2,8 @@
 
 use super::fetch::{Fetch, Flight};
 use super::route::{Capacity, Round, Route};
-use crate::backend::ops::{CacheIndex, DedupSpace, Distinct, Ids, Locate, Rows, Segment, SortSpace, Typed};
 use crate::backend::Queue;
+use crate::backend::ops::{CacheIndex, DedupSpace, Distinct, Ids, Locate, Rows, Segment, SortSpace, Typed};
 use crate::group::Lane;
 use crate::memory::{Lease, Span};
 use crate::table::{Batch, Core, Store};
@@ -61,7 +61,14 @@ const ALIGN: usize = 256;
 
 impl Gather {
     /// Runs every round but the last, and launches that. `more_to_do` says that the caller would rather not wait for it.
-    pub fn start(call: &Arc<Call>, group: &Group, lane: &Lane, batch: &Batch, targets: Vec<Target>, more_to_do: bool) -> Result<Self> {
+    pub fn start(
+        call: &Arc<Call>,
+        group: &Group,
+        lane: &Lane,
+        batch: &Batch,
+        targets: Vec<Target>,
+        more_to_do: bool,
+    ) -> Result<Self> {
         let (queue, len, first) = (batch.queue, batch.ids.len(), &targets[0]);
         let borrowed = group.0.scratch.borrow(&queue, |c| Work {
             bad: c.take(1),
@@ -79,7 +86,8 @@ impl Gather {
         let limits = Capacity { whole: capacity, round: capacity / 2, posts_rows: false };
         let route = Route::new(call, queue, lane, &first.table, &first.store, limits)?;
         let (link, targets) = (group.link(&queue), targets.into());
-        let mut gather = Self { flight: None, route, link, targets, work, capacity, near_pending: true, _scratch };
+        let mut gather =
+            Self { flight: None, route, link, targets, work, capacity, near_pending: true, _scratch };
 
         gather.locate(batch.ids)?;
         let keys = gather.dedup()?;
@@ -116,7 +124,16 @@ impl Gather {
         for (Target { store, cache, .. }, &addresses) in self.targets.iter().zip(&self.work.addresses) {
             store.uses.before_read(queue)?;
             let (table, hits) = (store.near(queue), store.hits());
-            queue.run(&Locate { ids, table, cache: *cache, keys: *keys, addresses, bad: *bad, hits, ..Locate::default() })?;
+            queue.run(&Locate {
+                ids,
+                table,
+                cache: *cache,
+                keys: *keys,
+                addresses,
+                bad: *bad,
+                hits,
+                ..Locate::default()
+            })?;
         }
         Ok(())
     }
@@ -138,14 +155,16 @@ impl Gather {
     /// For each target, where in a relay's buffer the rows of `round` land.
     fn offsets(&self, round: &Round) -> Vec<usize> {
         let place = |end: &mut usize, target: &Target| {
-            let start = std::mem::replace(end, (*end + self.capacity * target.wire_bytes()).next_multiple_of(ALIGN));
+            let start =
+                std::mem::replace(end, (*end + self.capacity * target.wire_bytes()).next_multiple_of(ALIGN));
             Some(start + round.parity * (self.capacity / 2) * target.wire_bytes())
         };
         self.targets.iter().scan(0, place).collect()
     }
 
     fn fetch(&self, round: &Arc<Round>) -> Fetch {
-        let (call, buffers, targets) = (self.route.call.clone(), self.route.buffers.clone(), self.targets.clone());
+        let (call, buffers, targets) =
+            (self.route.call.clone(), self.route.buffers.clone(), self.targets.clone());
         Fetch { call, queue: self.link, buffers, targets, round: round.clone(), offsets: self.offsets(round) }
     }
 
@@ -156,10 +175,17 @@ impl Gather {
     /// Where the rows of this rank's keys have landed, `offset` bytes into their relays' buffers.
     fn segments(&self, round: &Round, offset: usize, row_bytes: usize) -> Vec<Segment> {
         let (route, me) = (&self.route, self.route.me());
-        let segment = |owner: usize, slots, base| Segment { first: round.mine.0[owner].start, end: round.mine.0[owner].end, slots, base };
+        let segment = |owner: usize, slots, base| Segment {
+            first: round.mine.0[owner].start,
+            end: round.mine.0[owner].end,
+            slots,
+            base,
+        };
         let landing = |relay: usize| route.buffers.of(relay).rows.address() + offset as u64;
         if !route.relayed() {
-            let base = |(owner, part): (usize, &std::ops::Range<usize>)| segment(owner, Span::default(), landing(me) + (part.start * row_bytes) as u64);
+            let base = |(owner, part): (usize, &std::ops::Range<usize>)| {
+                segment(owner, Span::default(), landing(me) + (part.start * row_bytes) as u64)
+            };
             return round.outgoing.0.iter().enumerate().map(base).filter(|s| s.first < s.end).collect();
         }
         let through = |&relay: &usize| {
@@ -174,7 +200,12 @@ impl Gather {
 
     fn copy(&self, target: &Target, addresses: Span<u64>, dtype: DType) -> Result<()> {
         let (dim, queue) = (target.table.dim, &self.route.queue);
-        queue.copy_rows(Rows::by_address(addresses, 0, dim * dtype.size()).of(dtype), target.out, addresses.len(), dim)
+        queue.copy_rows(
+            Rows::by_address(addresses, 0, dim * dtype.size()).of(dtype),
+            target.out,
+            addresses.len(),
+            dim,
+        )
     }
 
     fn copy_near(&mut self) -> Result<()> {
@@ -195,8 +226,11 @@ impl Gather {
         if self.targets.iter().any(|Target { table, .. }| table.wire != table.dtype || !table.dedup) {
             self.copy_near()?;
         }
-        let (queue, work, with_near) = (&self.route.queue, &self.work, std::mem::take(&mut self.near_pending));
-        for ((target, &addresses), offset) in self.targets.iter().zip(&work.addresses).zip(self.offsets(round)) {
+        let (queue, work, with_near) =
+            (&self.route.queue, &self.work, std::mem::take(&mut self.near_pending));
+        for ((target, &addresses), offset) in
+            self.targets.iter().zip(&work.addresses).zip(self.offsets(round))
+        {
             let (Target { table, store, cache, .. }, row_bytes) = (target, target.wire_bytes());
             let segments = queue.put(&self.segments(round, offset, row_bytes), work.segments)?;
             queue.resolve(work.distinct.inverse, segments, row_bytes, with_near, addresses)?;

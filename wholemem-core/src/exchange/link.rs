@@ -43,8 +43,15 @@ impl Link<'_> {
     /// Both lie in the group's buffers.
     pub fn swap(&self, from: (Span<u8>, &Parts), to: (Span<u8>, &Parts), item_bytes: usize) -> Result<()> {
         let messages = |(bytes, parts): (Span<u8>, &Parts)| -> Vec<Message> {
-            let others = parts.0.iter().enumerate().filter(|(peer, part)| *peer != self.call.comm().rank() && !part.is_empty());
-            others.map(|(peer, part)| (peer, bytes.rows(part.clone(), item_bytes))).map(|(peer, b)| Message::new(peer, b.address(), b.len())).collect()
+            let others = parts
+                .0
+                .iter()
+                .enumerate()
+                .filter(|(peer, part)| *peer != self.call.comm().rank() && !part.is_empty());
+            others
+                .map(|(peer, part)| (peer, bytes.rows(part.clone(), item_bytes)))
+                .map(|(peer, b)| Message::new(peer, b.address(), b.len()))
+                .collect()
         };
         let (sends, receives) = (messages(from), messages(to));
         if sends.is_empty() && receives.is_empty() {
@@ -55,10 +62,21 @@ impl Link<'_> {
     }
 
     /// As [`Link::swap`], counting the rows that cross nodes.
-    pub fn swap_rows(&self, from: (Span<u8>, &Parts), to: (Span<u8>, &Parts), row_bytes: usize, counters: &Counters) -> Result<()> {
+    pub fn swap_rows(
+        &self,
+        from: (Span<u8>, &Parts),
+        to: (Span<u8>, &Parts),
+        row_bytes: usize,
+        counters: &Counters,
+    ) -> Result<()> {
         let (nodes, me) = (&self.call.comm().topology().nodes, self.call.comm().rank());
         let crossing = |parts: &Parts| {
-            parts.counts().enumerate().filter(|&(peer, _)| nodes.index(peer) != nodes.index(me)).map(|(_, count)| count).sum()
+            parts
+                .counts()
+                .enumerate()
+                .filter(|&(peer, _)| nodes.index(peer) != nodes.index(me))
+                .map(|(_, count)| count)
+                .sum()
         };
         self.swap(from, to, row_bytes)?;
         counters.crossed(crossing(from.1), crossing(to.1), row_bytes);

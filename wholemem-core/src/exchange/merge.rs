@@ -55,15 +55,33 @@ impl MergeSpace {
 
     /// For any merge of lists that are each distinct.
     pub fn for_short_runs(carver: &mut Carver, len: usize) -> Self {
-        Self { winners: [carver.take(len), carver.take(len)], sort: SortSpace::carve(carver, len), ..Self::default() }
+        Self {
+            winners: [carver.take(len), carver.take(len)],
+            sort: SortSpace::carve(carver, len),
+            ..Self::default()
+        }
     }
 
     /// Groups `rows` by `inverse`, the result of a dedup. Among rows that are not summed, the greatest of
     /// the `priorities` wins if there are any, and then the last.
-    pub fn merge(&self, queue: &Queue, combine: Combine, inverse: Span<u32>, rows: Typed, priorities: Option<Span<u64>>) -> Result<Merged> {
+    pub fn merge(
+        &self,
+        queue: &Queue,
+        combine: Combine,
+        inverse: Span<u32>,
+        rows: Typed,
+        priorities: Option<Span<u64>>,
+    ) -> Result<Merged> {
         let _span = tracing::debug_span!("merge").entered();
         let how = if combine.sums() {
-            How::Sum(Grouped::new(queue, rows, self.sort.run(queue, inverse)?, combine.dim, combine.carried, self.partials)?)
+            How::Sum(Grouped::new(
+                queue,
+                rows,
+                self.sort.run(queue, inverse)?,
+                combine.dim,
+                combine.carried,
+                self.partials,
+            )?)
         } else {
             How::Last(rows, queue.pick(inverse, priorities.map(|p| (p, self.winners[1])), self.winners[0])?)
         };
@@ -86,7 +104,12 @@ pub(crate) struct Merged {
 impl Merged {
     fn write(&self, indices: Range<usize>, to: Typed, update: Update) -> Result<()> {
         match &self.how {
-            How::Last(rows, winners) => self.queue.copy_rows(rows.via(winners.slice(indices.clone())), to, indices.len(), self.combine.dim),
+            How::Last(rows, winners) => self.queue.copy_rows(
+                rows.via(winners.slice(indices.clone())),
+                to,
+                indices.len(),
+                self.combine.dim,
+            ),
             How::Sum(grouped) => grouped.reduce(&self.queue, indices, to, update),
         }
     }

@@ -15,7 +15,8 @@ use wholemem_comm::{Call, Error, Grouping, Vote, ensure, error};
 /// Checks that every round can take at least one row of `row_bytes` for each owner.
 pub(crate) fn min_capacity(islands: &Grouping, buffer_bytes: usize, row_bytes: usize) -> Result<()> {
     let rows = 2 * fan(islands);
-    let needed = (rows * row_bytes + 1024).max(if rows > key_capacity(buffer_bytes) { 128 * rows } else { 0 });
+    let needed =
+        (rows * row_bytes + 1024).max(if rows > key_capacity(buffer_bytes) { 128 * rows } else { 0 });
     ensure!(
         needed <= buffer_bytes,
         InvalidInput,
@@ -70,14 +71,37 @@ pub(super) struct Route {
 }
 
 impl Route {
-    pub fn new(call: &Arc<Call>, queue: Queue, lane: &crate::group::Lane, table: &Arc<Core>, store: &Store, capacity: Capacity) -> Result<Self> {
+    pub fn new(
+        call: &Arc<Call>,
+        queue: Queue,
+        lane: &crate::group::Lane,
+        table: &Arc<Core>,
+        store: &Store,
+        capacity: Capacity,
+    ) -> Result<Self> {
         let buffers = lane.buffers.clone().ok_or_else(|| error!(Poisoned, "the group has no buffers"))?;
         // Peers learn that this rank has finished with their buffers from its next wait.
         queue.follow(&lane.done)?;
-        let capacity = Capacity { whole: capacity.whole.min(buffers.keys), round: capacity.round.min(buffers.keys), ..capacity };
+        let capacity = Capacity {
+            whole: capacity.whole.min(buffers.keys),
+            round: capacity.round.min(buffers.keys),
+            ..capacity
+        };
         let (starts, report, keys) = (store.map(&queue).starts, lane.report.words, (Span::default(), queue));
         let (call, table) = (call.clone(), table.clone());
-        Ok(Self { call, queue, buffers, table, capacity, starts, report, keys, rest: Parts(Vec::new()), listed: None, rounds: 0 })
+        Ok(Self {
+            call,
+            queue,
+            buffers,
+            table,
+            capacity,
+            starts,
+            report,
+            keys,
+            rest: Parts(Vec::new()),
+            listed: None,
+            rounds: 0,
+        })
     }
 
     pub fn me(&self) -> usize {
@@ -94,11 +118,21 @@ impl Route {
     }
 
     fn outbox(&self) -> Span<u64> {
-        if self.relayed() { self.buffers.of(self.me()).outbox } else { self.buffers.own.asked[self.rounds % 2] }
+        if self.relayed() {
+            self.buffers.of(self.me()).outbox
+        } else {
+            self.buffers.own.asked[self.rounds % 2]
+        }
     }
 
     /// Waits for the queue, and reads how the sorted `keys` divide among the owners, and the word `bad`.
-    fn bucket(&self, queue: &Queue, keys: Span<u64>, starts: Span<u64>, bad: Span<u32>) -> Result<(Parts, u32)> {
+    fn bucket(
+        &self,
+        queue: &Queue,
+        keys: Span<u64>,
+        starts: Span<u64>,
+        bad: Span<u32>,
+    ) -> Result<(Parts, u32)> {
         queue.run(&Bucket { keys, starts, bad, report: self.report })?;
         self.queue.mark()?.reached(&self.call)?;
         let bound = |rank| self.report.get(rank) as usize;
@@ -108,7 +142,13 @@ impl Route {
 
     /// Posts the sorted `keys`, which `source` has made, or as many as fit. If `bad` holds a position,
     /// `blame` turns it into the error that every rank gets.
-    pub fn post(&mut self, source: &Queue, keys: Span<u64>, bad: Span<u32>, blame: impl FnOnce(usize) -> Error) -> Result<()> {
+    pub fn post(
+        &mut self,
+        source: &Queue,
+        keys: Span<u64>,
+        bad: Span<u32>,
+        blame: impl FnOnce(usize) -> Error,
+    ) -> Result<()> {
         let _span = tracing::debug_span!("post").entered();
         let (first, on_host) = (keys.first(keys.len().min(self.buffers.keys)), source.gpu().is_none());
         let starts = if on_host { Span::of(&self.table.shards.starts) } else { self.starts };
@@ -141,11 +181,17 @@ impl Route {
 
     /// Takes each owner's keys below a threshold that all ranks share, so that equal keys meet in one round.
     fn cut(&mut self) -> Result<(Parts, bool)> {
-        let (keys, quota) = (self.listed.as_deref().unwrap_or_default(), self.capacity.round / fan(&self.table.islands));
-        let first_left_out = |rest: &std::ops::Range<usize>| keys[rest.clone()].get(quota).copied().unwrap_or(NO_KEY);
+        let (keys, quota) =
+            (self.listed.as_deref().unwrap_or_default(), self.capacity.round / fan(&self.table.islands));
+        let first_left_out =
+            |rest: &std::ops::Range<usize>| keys[rest.clone()].get(quota).copied().unwrap_or(NO_KEY);
         let thresholds = self.call.minimum(self.rest.0.iter().map(first_left_out).collect())?;
         let take = |(rest, &threshold): (&mut std::ops::Range<usize>, &u64)| {
-            let below = if self.table.dedup { keys[rest.clone()].partition_point(|&key| key < threshold) } else { quota.min(rest.len()) };
+            let below = if self.table.dedup {
+                keys[rest.clone()].partition_point(|&key| key < threshold)
+            } else {
+                quota.min(rest.len())
+            };
             rest.start += below;
             rest.start - below..rest.start
         };
@@ -163,8 +209,14 @@ impl Route {
 
     /// The lists that `relay` pulls, in order: for each owner that it serves, each member's.
     pub fn pulls<'a>(&'a self, relay: usize, posted: &'a [Parts]) -> impl Iterator<Item = Pull> + 'a {
-        let owners = (0..self.call.comm().size()).filter(move |&owner| self.table.islands.relay(relay, owner) == relay);
-        let lists = owners.flat_map(move |owner| self.members().iter().zip(posted).map(move |(&member, parts)| (owner, member, parts.0[owner].clone())));
+        let owners = (0..self.call.comm().size())
+            .filter(move |&owner| self.table.islands.relay(relay, owner) == relay);
+        let lists = owners.flat_map(move |owner| {
+            self.members()
+                .iter()
+                .zip(posted)
+                .map(move |(&member, parts)| (owner, member, parts.0[owner].clone()))
+        });
         lists.filter(|list| !list.2.is_empty()).scan(0, |end, (owner, member, from)| {
             let to = std::mem::replace(end, *end + from.len())..*end;
             Some(Pull { owner, member, from, to })
@@ -182,12 +234,21 @@ impl Route {
             let counts = self.call.meet(Ok(mine.counts().collect::<Vec<_>>()))?;
             let _span = tracing::debug_span!("relay").entered();
             let nodes = &self.call.comm().topology().nodes;
-            posted = self.members().iter().map(|&member| Parts::of_counts(counts[nodes.position(member)].clone())).collect();
+            posted = self
+                .members()
+                .iter()
+                .map(|&member| Parts::of_counts(counts[nodes.position(member)].clone()))
+                .collect();
             let pulls: Vec<_> = self.pulls(me, &posted).collect();
             let pulled = pulls.last().map_or(0, |pull| pull.to.end);
             fits &= posted.iter().map(Parts::total).chain([pulled]).all(|count| count <= self.buffers.keys);
             if fits {
-                let piece = |pull: Pull| Piece::new(self.buffers.of(pull.member).outbox.slice(pull.from), own.pulled.slice(pull.to));
+                let piece = |pull: Pull| {
+                    Piece::new(
+                        self.buffers.of(pull.member).outbox.slice(pull.from),
+                        own.pulled.slice(pull.to),
+                    )
+                };
                 self.queue.copy_batch(pulls.into_iter().map(piece).collect(), own.pieces)?;
                 asked = own.dedup.run(&self.queue, own.pulled.first(pulled), self.table.rows(), asked)?;
                 outgoing = self.bucket(&self.queue, asked.keys, self.starts, Span::default())?.0;

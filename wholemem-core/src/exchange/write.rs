@@ -39,14 +39,27 @@ impl RoutedWrite<'_> {
     pub fn run(self, call: &Arc<Call>, group: &Group, lane: &Lane, queue: Queue) -> Result<()> {
         let Self { table, store, combine, batch, values } = self;
         let (source, len, half) = (batch.queue, batch.ids.len(), group.0.settings.buffer_bytes / 512 * 256);
-        let (capacity, staged) = (half / combine.row_bytes(), source.gpu().is_none() && queue.gpu().is_some());
+        let (capacity, staged) =
+            (half / combine.row_bytes(), source.gpu().is_none() && queue.gpu().is_some());
         let borrowed = group.0.scratch.borrow(&source, |c| {
             let staging = c.take(if staged { len.min(capacity) * combine.row_bytes() } else { 0 });
-            let spaces = (Distinct::carve(c, len), DedupSpace::carve(c, &source, len), MergeSpace::carve(c, len, &combine));
+            let spaces = (
+                Distinct::carve(c, len),
+                DedupSpace::carve(c, &source, len),
+                MergeSpace::carve(c, len, &combine),
+            );
             (c.take(1), c.take(len), spaces, if staged { staging } else { Span::default() })
         });
-        let (_scratch, (bad, keys, (distinct, dedup, merge), staging)) = borrowed.or_else(|error| call.settle(Err(error)))?;
-        let mut route = Route::new(call, queue, lane, table, store, Capacity { whole: capacity, round: capacity, posts_rows: true })?;
+        let (_scratch, (bad, keys, (distinct, dedup, merge), staging)) =
+            borrowed.or_else(|error| call.settle(Err(error)))?;
+        let mut route = Route::new(
+            call,
+            queue,
+            lane,
+            table,
+            store,
+            Capacity { whole: capacity, round: capacity, posts_rows: true },
+        )?;
 
         source.fill(bad, 0xff)?;
         source.run(&Locate { ids: batch.ids, table: store.map(&source), keys, bad, ..Locate::default() })?;
@@ -78,8 +91,10 @@ impl Rounds<'_> {
         queue.mark()?.reached(call)?;
         tracing::debug_span!("fence").in_scope(|| call.fence())?;
 
-        let (pulls, row_bytes): (Vec<Pull>, _) = (self.route.pulls(self.route.me(), &round.posted).collect(), self.combine.row_bytes());
-        let posted_at = |pull: &Pull| buffers.of(pull.member).rows.address() + (pull.from.start * row_bytes) as u64;
+        let (pulls, row_bytes): (Vec<Pull>, _) =
+            (self.route.pulls(self.route.me(), &round.posted).collect(), self.combine.row_bytes());
+        let posted_at =
+            |pull: &Pull| buffers.of(pull.member).rows.address() + (pull.from.start * row_bytes) as u64;
         let addresses = self.per_pulled_key(&pulls, posted_at, row_bytes, buffers.own.addresses)?;
         let rows = Rows::by_address(addresses, 0, row_bytes).of(self.combine.carried);
         let merged = buffers.own.merge.merge(queue, self.combine, round.asked.inverse, rows, None)?;
@@ -101,7 +116,8 @@ impl Rounds<'_> {
     /// Writes this rank's merged rows of `parts` back to back.
     fn emit_own(&self, parts: &Parts, to: Span<u8>) -> Result<()> {
         let _span = tracing::debug_span!("emit").entered();
-        let (room, row_bytes) = (if self.staging.is_null() { to } else { self.staging }, self.combine.row_bytes());
+        let (room, row_bytes) =
+            (if self.staging.is_null() { to } else { self.staging }, self.combine.row_bytes());
         let mut runs = parts.0.clone();
         runs.dedup_by(|next, run| (run.end == next.start).then(|| run.end = next.end).is_some());
         for (run, place) in runs.iter().zip(Parts::of_counts(runs.iter().map(|run| run.len())).0) {
@@ -114,10 +130,22 @@ impl Rounds<'_> {
     }
 
     /// Lists a number for each pulled key: `first` of its list, plus `step` for each key before it there.
-    fn per_pulled_key(&self, pulls: &[Pull], first: impl Fn(&Pull) -> u64, step: usize, room: Span<u64>) -> Result<Span<u64>> {
+    fn per_pulled_key(
+        &self,
+        pulls: &[Pull],
+        first: impl Fn(&Pull) -> u64,
+        step: usize,
+        room: Span<u64>,
+    ) -> Result<Span<u64>> {
         let (queue, list) = (&self.route.queue, room.first(pulls.last().map_or(0, |pull| pull.to.end)));
-        let segment = |pull: &Pull| Segment { first: pull.to.start, end: pull.to.end, slots: Span::default(), base: first(pull) };
-        let segments = queue.put(&pulls.iter().map(segment).collect::<Vec<_>>(), self.route.buffers.own.segments)?;
+        let segment = |pull: &Pull| Segment {
+            first: pull.to.start,
+            end: pull.to.end,
+            slots: Span::default(),
+            base: first(pull),
+        };
+        let segments =
+            queue.put(&pulls.iter().map(segment).collect::<Vec<_>>(), self.route.buffers.own.segments)?;
         queue.resolve(Span::default(), segments, step, false, list).map(|()| list)
     }
 
@@ -125,8 +153,11 @@ impl Rounds<'_> {
     fn deliver(&self, round: &Round, ranked: bool) -> Result<()> {
         let Route { queue, buffers, call, table, .. } = &self.route;
         let (Round { asked, outgoing, incoming, .. }, own, me) = (round, &buffers.own, self.route.me());
-        let (span, link, count) = (tracing::debug_span!("deliver").entered(), Link { call, queue }, incoming.total());
-        let to_itself = |from: Span<u8>, to: Span<u8>, bytes| queue.copy(from.rows(outgoing.0[me].clone(), bytes), to.rows(incoming.0[me].clone(), bytes));
+        let (span, link, count) =
+            (tracing::debug_span!("deliver").entered(), Link { call, queue }, incoming.total());
+        let to_itself = |from: Span<u8>, to: Span<u8>, bytes| {
+            queue.copy(from.rows(outgoing.0[me].clone(), bytes), to.rows(incoming.0[me].clone(), bytes))
+        };
         let lists = [(asked.keys, own.inbox), (own.priorities[0], own.priorities[1])];
         for (from, to) in lists.into_iter().take(1 + ranked as usize) {
             to_itself(from.bytes(), to.bytes(), size_of::<u64>())?;
@@ -140,7 +171,13 @@ impl Rounds<'_> {
         drop(span);
 
         let distinct = own.dedup.run(queue, own.inbox.first(count), table.rows(), own.distinct)?;
-        let merged = own.merge.merge(queue, self.combine, distinct.inverse, self.combine.dense(to), ranked.then_some(own.priorities[1]))?;
+        let merged = own.merge.merge(
+            queue,
+            self.combine,
+            distinct.inverse,
+            self.combine.dense(to),
+            ranked.then_some(own.priorities[1]),
+        )?;
         merged.apply(count, self.store.own_rows(distinct.keys))
     }
 }

@@ -33,8 +33,17 @@ impl Table {
     pub fn export_npy(&self, path: impl AsRef<Path>) -> Result<()> {
         let header = || {
             let (code, mut header) = (NPY_TYPES[self.dtype() as usize], Vec::new());
-            ensure!(!code.is_empty(), Unsupported, ".npy has no {}: convert the table, or save a checkpoint", self.dtype());
-            let dtype = npyz::DType::Plain(format!("{}{code}", if self.dtype().size() == 1 { '|' } else { '<' }).parse().context(ErrorKind::InvalidInput, code)?);
+            ensure!(
+                !code.is_empty(),
+                Unsupported,
+                ".npy has no {}: convert the table, or save a checkpoint",
+                self.dtype()
+            );
+            let dtype = npyz::DType::Plain(
+                format!("{}{code}", if self.dtype().size() == 1 { '|' } else { '<' })
+                    .parse()
+                    .context(ErrorKind::InvalidInput, code)?,
+            );
             let options = npyz::WriteOptions::new_header_only().dtype(dtype).shape(self.shape());
             options.writer(&mut header).write_header_only().context(ErrorKind::Io, "an .npy header")?;
             Ok(vec![Output { path: path.as_ref().into(), header, ids: 0..self.rows() }])
@@ -45,13 +54,26 @@ impl Table {
     /// Writes raw rows as WholeGraph does: rank i of n writes `{prefix}_part_{i}_of_{n}`. Collective.
     pub fn export_parts(&self, prefix: impl AsRef<Path>) -> Result<()> {
         let (ranks, own) = (self.group.size(), &self.core.shards);
-        let shards = if own.in_id_order() { Ok(own.clone()) } else { Shards::new(&Partition::Even, self.rows(), ranks) };
-        let part = |(rank, ends): (usize, &[u64])| Output { path: with_suffix(prefix.as_ref(), &format!("_part_{rank}_of_{ranks}")), header: Vec::new(), ids: ends[0]..ends[1] };
+        let shards = if own.in_id_order() {
+            Ok(own.clone())
+        } else {
+            Shards::new(&Partition::Even, self.rows(), ranks)
+        };
+        let part = |(rank, ends): (usize, &[u64])| Output {
+            path: with_suffix(prefix.as_ref(), &format!("_part_{rank}_of_{ranks}")),
+            header: Vec::new(),
+            ids: ends[0]..ends[1],
+        };
         self.export(shards.map(|shards| shards.starts.windows(2).enumerate().map(part).collect()))
     }
 
     /// Lends `rows` of this rank's shard in host memory: where they lie, or else in `buffer`.
-    pub(crate) fn local_on_host<'a>(&self, store: &Store, rows: Range<usize>, buffer: &'a mut HostBuffer) -> Result<Array<'a>> {
+    pub(crate) fn local_on_host<'a>(
+        &self,
+        store: &Store,
+        rows: Range<usize>,
+        buffer: &'a mut HostBuffer,
+    ) -> Result<Array<'a>> {
         if store.on_host() && store.files.is_none() {
             return Ok(store.own_shard()?.rows(rows, self.dim()));
         }
@@ -66,10 +88,13 @@ impl Table {
         let (me, row_bytes, mut buffer) = (self.group.rank(), self.core.row_bytes(), HostBuffer::default());
         turn.call(what, |call, _| {
             call.settle(store.uses.before_write(&self.group.queue().host()))?;
-            let suffix = call.all_gather(&format!(".{:016x}.partial", crate::checkpoint::unique_number()))?.swap_remove(0);
+            let suffix = call
+                .all_gather(&format!(".{:016x}.partial", crate::checkpoint::unique_number()))?
+                .swap_remove(0);
             let (own, partial) = (outputs.get(me), |output: &Output| with_suffix(&output.path, &suffix));
             let steps = windows(self.local_rows(), WINDOW_BYTES / row_bytes).map(|rows| {
-                let (bytes, mut open) = (self.local_on_host(&store, rows.clone(), &mut buffer)?.bytes, None::<(usize, File)>);
+                let (bytes, mut open) =
+                    (self.local_on_host(&store, rows.clone(), &mut buffer)?.bytes, None::<(usize, File)>);
                 let mut rest = bytes;
                 for mut ids in self.core.shards.runs(me, rows) {
                     while !ids.is_empty() {
@@ -80,19 +105,27 @@ impl Table {
                             None => at(&output.path, OpenOptions::new().write(true).open(partial(output)))?,
                         };
                         ids.start = ids.end.min(output.ids.end);
-                        let (len, offset) = ((ids.start - first) as usize * row_bytes, output.header.len() as u64 + (first - output.ids.start) * row_bytes as u64);
+                        let (len, offset) = (
+                            (ids.start - first) as usize * row_bytes,
+                            output.header.len() as u64 + (first - output.ids.start) * row_bytes as u64,
+                        );
                         at(&output.path, rest.first(len).read(|rows| file.write_all_at(rows, offset)))?;
                         (rest, open) = (rest.slice(len..rest.len()), Some((index, file)));
                     }
                 }
                 Ok(bytes.len() as u64)
             });
-            let on_own = |work: &dyn Fn(&Output) -> std::io::Result<()>| call.settle(own.map_or(Ok(()), |output| at(&output.path, work(output))));
+            let on_own = |work: &dyn Fn(&Output) -> std::io::Result<()>| {
+                call.settle(own.map_or(Ok(()), |output| at(&output.path, work(output))))
+            };
             let outcome = on_own(&|output| std::fs::write(partial(output), &output.header))
-                .and_then(|()| self.group.in_step(call, "exporting", (self.local_rows() * row_bytes) as u64, steps))
+                .and_then(|()| {
+                    self.group.in_step(call, "exporting", (self.local_rows() * row_bytes) as u64, steps)
+                })
                 .and_then(|()| on_own(&|output| File::open(partial(output))?.sync_all()))
                 .and_then(|()| on_own(&|output| std::fs::rename(partial(output), &output.path)));
-            outcome.inspect_err(|_| own.into_iter().for_each(|output| _ = std::fs::remove_file(partial(output))))
+            outcome
+                .inspect_err(|_| own.into_iter().for_each(|output| _ = std::fs::remove_file(partial(output))))
         })
     }
 }

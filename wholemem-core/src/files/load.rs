@@ -23,23 +23,45 @@ impl Parts {
     pub(super) fn new(mut parts: Vec<Part>) -> Result<Self> {
         ensure!(!parts.is_empty(), InvalidInput, "no file is given");
         for pair in parts.windows(2) {
-            if let (Some((prefix, _, count)), Some((other, _, other_count))) = (numbered(&pair[0]), numbered(&pair[1])) {
-                ensure!(prefix != other || count == other_count, InvalidInput, "{prefix} has parts of {count} and parts of {other_count}: choose one set");
+            if let (Some((prefix, _, count)), Some((other, _, other_count))) =
+                (numbered(&pair[0]), numbered(&pair[1]))
+            {
+                ensure!(
+                    prefix != other || count == other_count,
+                    InvalidInput,
+                    "{prefix} has parts of {count} and parts of {other_count}: choose one set"
+                );
             }
         }
         // An empty part says nothing reliable about its columns.
-        if parts.iter().any(|part| part.rows() > 0) { parts.retain(|part| part.rows() > 0) } else { parts.truncate(1) }
+        if parts.iter().any(|part| part.rows() > 0) {
+            parts.retain(|part| part.rows() > 0)
+        } else {
+            parts.truncate(1)
+        }
         let first = &parts[0];
         let kind = |part: &Part| (part.dim(), part.dtype);
         if let Some(odd) = parts.iter().find(|part| kind(part) != kind(first)) {
-            let describe = |part: &Part| format!("{} has {} columns of {}", part.path.display(), part.dim(), part.dtype);
-            return Err(error!(InvalidInput, "the parts disagree: {}, but {}", describe(odd), describe(first)));
+            let describe =
+                |part: &Part| format!("{} has {} columns of {}", part.path.display(), part.dim(), part.dtype);
+            return Err(error!(
+                InvalidInput,
+                "the parts disagree: {}, but {}",
+                describe(odd),
+                describe(first)
+            ));
         }
         #[cfg(feature = "parquet")]
         for part in &parts {
-            if let (super::part::Body::Parquet(ours), super::part::Body::Parquet(theirs)) = (&part.body, &first.body) {
+            if let (super::part::Body::Parquet(ours), super::part::Body::Parquet(theirs)) =
+                (&part.body, &first.body)
+            {
                 let [a, b] = [part, first].map(|part| part.path.display());
-                ensure!(ours.names() == theirs.names(), InvalidInput, "the parts disagree: the columns of {a} are named or ordered unlike those of {b}: select them by name");
+                ensure!(
+                    ours.names() == theirs.names(),
+                    InvalidInput,
+                    "the parts disagree: the columns of {a} are named or ordered unlike those of {b}: select them by name"
+                );
             }
         }
         let mut starts = vec![0u64];
@@ -75,7 +97,8 @@ impl Parts {
             }
         }
         by_part.into_iter().try_for_each(|(part, runs)| {
-            let (part, count) = (&self.parts[part], runs.iter().map(|run| (run.end - run.start) as usize).sum::<usize>());
+            let (part, count) =
+                (&self.parts[part], runs.iter().map(|run| (run.end - run.start) as usize).sum::<usize>());
             filled += count;
             part.read(&runs, out.rows(filled - count..filled, part.dim()))
         })
@@ -83,7 +106,9 @@ impl Parts {
 
     /// Each rank reads its own rows. Collective.
     pub fn load_into(&self, table: &Table) -> Result<()> {
-        table.fill_rows("load files into", self.dtype(), |rows, room| self.read(table.core.shards.runs(table.group.rank(), rows), room))
+        table.fill_rows("load files into", self.dtype(), |rows, room| {
+            self.read(table.core.shards.runs(table.group.rank(), rows), room)
+        })
     }
 }
 
@@ -93,7 +118,12 @@ impl Table {
         let parts = files.open(Some(self.dtype())).and_then(|parts| {
             let (found, ours) = (parts.shape(), self.shape());
             let fits = found[0] == ours[0] && (ours[0] == 0 || parts.parts[0].dim() == self.dim());
-            ensure!(fits, InvalidInput, "{} and its fellows hold the shape {found:?}, but the table has {ours:?}", parts.parts[0].path.display());
+            ensure!(
+                fits,
+                InvalidInput,
+                "{} and its fellows hold the shape {found:?}, but the table has {ours:?}",
+                parts.parts[0].path.display()
+            );
             Ok(parts)
         });
         parts.map_err(|error| self.group.refuse(error))?.load_into(self)

@@ -33,7 +33,13 @@ pub struct Files {
 impl Files {
     /// These files, in this order. A path that does not exist is a glob, in which `part_10` follows `part_9`.
     pub fn new(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
-        Self { paths: paths.into_iter().map(Into::into).collect(), raw_row: None, raw_dtype: None, names: None, format: None }
+        Self {
+            paths: paths.into_iter().map(Into::into).collect(),
+            raw_row: None,
+            raw_dtype: None,
+            names: None,
+            format: None,
+        }
     }
 
     /// The shape of one row: `[columns]`, or `[]` for a 1-D table. Raw files need it; others are checked against it.
@@ -88,13 +94,22 @@ fn expand(path: &Path) -> Result<Vec<PathBuf>> {
 /// Names `path` in the error of an operation on it.
 pub(crate) fn at<T>(path: &Path, outcome: std::io::Result<T>) -> Result<T> {
     outcome.map_err(|cause| match cause.kind() {
-        std::io::ErrorKind::UnexpectedEof => wholemem_comm::error!(Io, "{}: the file is too short", path.display()),
+        std::io::ErrorKind::UnexpectedEof => {
+            wholemem_comm::error!(Io, "{}: the file is too short", path.display())
+        }
         _ => wholemem_comm::error!(Io, "{}: {cause}", path.display()),
     })
 }
 
 /// Maps `items`, in parallel where this thread may.
-pub(crate) fn each<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> Result<R> + Send + Sync) -> Result<Vec<R>> {
+pub(crate) fn each<T: Send, R: Send>(
+    items: Vec<T>,
+    work: impl Fn(T) -> Result<R> + Send + Sync,
+) -> Result<Vec<R>> {
     use rayon::prelude::*;
-    if crate::backend::ops::may_fan_out() { items.into_par_iter().map(work).collect() } else { items.into_iter().map(work).collect() }
+    if crate::backend::ops::may_fan_out() {
+        items.into_par_iter().map(work).collect()
+    } else {
+        items.into_iter().map(work).collect()
+    }
 }

@@ -26,8 +26,19 @@ pub(crate) struct Part {
 impl Part {
     pub fn open(path: &Path, files: &Files, cast: Option<DType>) -> Result<Self> {
         // Opening a pipe would wait for its writer.
-        ensure!(at(path, path.metadata())?.is_file(), InvalidInput, "{} is not a regular file: give a file, or a glob of files", path.display());
-        let extension = files.format.as_ref().map(AsRef::as_ref).or(path.extension()).unwrap_or_default().to_ascii_lowercase();
+        ensure!(
+            at(path, path.metadata())?.is_file(),
+            InvalidInput,
+            "{} is not a regular file: give a file, or a glob of files",
+            path.display()
+        );
+        let extension = files
+            .format
+            .as_ref()
+            .map(AsRef::as_ref)
+            .or(path.extension())
+            .unwrap_or_default()
+            .to_ascii_lowercase();
         let file = at(path, File::open(path))?;
         let (len, names) = (at(path, file.metadata())?.len(), files.names.as_deref());
         let parse = || {
@@ -37,7 +48,9 @@ impl Part {
                 #[cfg(feature = "parquet")]
                 Some("parquet" | "pq") => super::parquet::Columns::open(path, &file, names, cast)?,
                 #[cfg(not(feature = "parquet"))]
-                Some("parquet" | "pq") => return Err(error!(Unsupported, "reading Parquet needs the crate's `parquet` feature")),
+                Some("parquet" | "pq") => {
+                    return Err(error!(Unsupported, "reading Parquet needs the crate's `parquet` feature"));
+                }
                 _ => Plain::raw(&file, len, files.raw_row.as_deref(), files.raw_dtype.or(cast))?,
             };
             let part = Self { path: path.into(), shape, dtype, body };
@@ -46,10 +59,20 @@ impl Part {
             }
             if let Some(plain) = part.plain() {
                 let needed = plain.offset.saturating_add(part.rows() * part.row_bytes() as u64);
-                ensure!(len >= needed, Io, "the file is too short: it has {len} bytes, and its shape {:?} needs {needed}", part.shape);
+                ensure!(
+                    len >= needed,
+                    Io,
+                    "the file is too short: it has {len} bytes, and its shape {:?} needs {needed}",
+                    part.shape
+                );
             }
             let given = files.raw_row.as_ref().map_or(part.dim() as u64, |row| row.iter().product());
-            ensure!(part.rows() == 0 || given == part.dim() as u64, InvalidInput, "its rows have {} columns, not {given}", part.dim());
+            ensure!(
+                part.rows() == 0 || given == part.dim() as u64,
+                InvalidInput,
+                "its rows have {} columns, not {given}",
+                part.dim()
+            );
             Ok(part)
         };
         contained(parse).map_err(|error| error.prefixed(path.display()))
@@ -80,12 +103,15 @@ impl Part {
         match &self.body {
             Body::Plain(plain) => plain.read(self, runs, out),
             #[cfg(feature = "parquet")]
-            Body::Parquet(columns) => contained(|| columns.read(self, runs, out)).map_err(|e| e.prefixed(self.path.display())),
+            Body::Parquet(columns) => {
+                contained(|| columns.read(self, runs, out)).map_err(|e| e.prefixed(self.path.display()))
+            }
         }
     }
 }
 
 /// The formats' libraries panic on some damaged files.
 fn contained<T>(parse: impl FnOnce() -> Result<T>) -> Result<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(parse)).unwrap_or_else(|_| Err(error!(Io, "the file is damaged")))
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(parse))
+        .unwrap_or_else(|_| Err(error!(Io, "the file is damaged")))
 }

@@ -44,7 +44,8 @@ fn unsupported(dtype: impl std::fmt::Display) -> crate::Error {
 pub(crate) fn safetensors_header(shape: &[u64], dtype: DType) -> Result<Vec<u8>> {
     let shape: Vec<usize> = shape.iter().map(|&len| len as usize).collect();
     let data_offsets = (0, shape.iter().product::<usize>() * dtype.size());
-    let tensors = vec![("rows".into(), TensorInfo { dtype: SAFETENSORS_TYPES[dtype as usize], shape, data_offsets })];
+    let tensors =
+        vec![("rows".into(), TensorInfo { dtype: SAFETENSORS_TYPES[dtype as usize], shape, data_offsets })];
     let metadata = Metadata::new(None, tensors).context(ErrorKind::InvalidInput, "a safetensors header")?;
     let mut text = serde_json::to_vec(&metadata).context(ErrorKind::InvalidInput, "a safetensors header")?;
     // Rows then start on a page.
@@ -55,14 +56,25 @@ pub(crate) fn safetensors_header(shape: &[u64], dtype: DType) -> Result<Vec<u8>>
 impl Plain {
     pub(super) fn npy(file: &File) -> Result<Header> {
         let mut start = file.take(MAX_NPY_HEADER);
-        let header = npyz::NpyHeader::from_reader(&mut start).context(ErrorKind::InvalidInput, "not a valid .npy header")?;
-        ensure!(!header.uses_pickled_array(), InvalidInput, "it holds pickled objects, which are never loaded");
-        let npyz::DType::Plain(code) = header.dtype() else { return Err(unsupported(header.dtype().descr())) };
-        let found = NPY_TYPES.iter().position(|name| code.to_string().get(1..) == Some(name)).ok_or_else(|| unsupported(&code))?;
+        let header = npyz::NpyHeader::from_reader(&mut start)
+            .context(ErrorKind::InvalidInput, "not a valid .npy header")?;
+        ensure!(
+            !header.uses_pickled_array(),
+            InvalidInput,
+            "it holds pickled objects, which are never loaded"
+        );
+        let npyz::DType::Plain(code) = header.dtype() else {
+            return Err(unsupported(header.dtype().descr()));
+        };
+        let found = NPY_TYPES
+            .iter()
+            .position(|name| code.to_string().get(1..) == Some(name))
+            .ok_or_else(|| unsupported(&code))?;
         let plain = Self {
             offset: MAX_NPY_HEADER - start.limit(),
             big_endian: code.endianness() == npyz::Endianness::Big,
-            by_column: header.order() == npyz::Order::Fortran && header.shape().iter().filter(|&&len| len > 1).count() > 1,
+            by_column: header.order() == npyz::Order::Fortran
+                && header.shape().iter().filter(|&&len| len > 1).count() > 1,
         };
         Ok((header.shape().into(), DType::ALL[found], Body::Plain(plain)))
     }
@@ -72,26 +84,50 @@ impl Plain {
         file.read_exact(&mut len).context(ErrorKind::Io, invalid)?;
         let len = u64::from_le_bytes(len);
         ensure!(len <= MAX_SAFETENSORS_HEADER, Io, "{invalid}: it claims {len} bytes");
-        let metadata: Metadata = serde_json::from_reader(std::io::BufReader::new(file.take(len))).context(ErrorKind::Io, invalid)?;
+        let metadata: Metadata = serde_json::from_reader(std::io::BufReader::new(file.take(len)))
+            .context(ErrorKind::Io, invalid)?;
         let all = metadata.offset_keys();
-        let [name] = names.unwrap_or(&all) else { return Err(error!(InvalidInput, "it holds the tensors {all:?}: select one")) };
-        let tensor = metadata.info(name).ok_or_else(|| error!(InvalidInput, "it has no tensor {name:?}, only {all:?}"))?;
-        let found = SAFETENSORS_TYPES.iter().position(|&dtype| dtype == tensor.dtype).ok_or_else(|| unsupported(tensor.dtype))?;
-        let plain = Self { offset: (8 + len).saturating_add(tensor.data_offsets.0 as u64), ..Self::default() };
+        let [name] = names.unwrap_or(&all) else {
+            return Err(error!(InvalidInput, "it holds the tensors {all:?}: select one"));
+        };
+        let tensor = metadata
+            .info(name)
+            .ok_or_else(|| error!(InvalidInput, "it has no tensor {name:?}, only {all:?}"))?;
+        let found = SAFETENSORS_TYPES
+            .iter()
+            .position(|&dtype| dtype == tensor.dtype)
+            .ok_or_else(|| unsupported(tensor.dtype))?;
+        let plain =
+            Self { offset: (8 + len).saturating_add(tensor.data_offsets.0 as u64), ..Self::default() };
         Ok((tensor.shape.iter().map(|&len| len as u64).collect(), DType::ALL[found], Body::Plain(plain)))
     }
 
     pub(super) fn raw(file: &File, len: u64, row: Option<&[u64]>, dtype: Option<DType>) -> Result<Header> {
         let (Some(row), Some(dtype)) = (row, dtype) else {
-            return Err(error!(InvalidInput, "its extension is none of .npy, .safetensors and .parquet; to read it as raw rows, give their dtype and width"));
+            return Err(error!(
+                InvalidInput,
+                "its extension is none of .npy, .safetensors and .parquet; to read it as raw rows, give their dtype and width"
+            ));
         };
         let mut start = Vec::new();
         file.take(6).read_to_end(&mut start).context(ErrorKind::Io, "reading")?;
-        for (magic, format) in [(&b"\x93NUMPY"[..], "an .npy file"), (b"PAR1\x15", "a Parquet file"), (b"PK\x03\x04", "a zip archive, such as .npz or .pt")] {
-            ensure!(!start.starts_with(magic), InvalidInput, "its name says raw rows, but it starts like {format}");
+        for (magic, format) in [
+            (&b"\x93NUMPY"[..], "an .npy file"),
+            (b"PAR1\x15", "a Parquet file"),
+            (b"PK\x03\x04", "a zip archive, such as .npz or .pt"),
+        ] {
+            ensure!(
+                !start.starts_with(magic),
+                InvalidInput,
+                "its name says raw rows, but it starts like {format}"
+            );
         }
         let row_bytes = (check_shape(&[&[0], row].concat(), 1)?.1 * dtype.size()) as u64;
-        ensure!(len.is_multiple_of(row_bytes), Io, "its {len} bytes are not whole rows of {row_bytes} bytes: it is cut short, or the dtype or width is wrong");
+        ensure!(
+            len.is_multiple_of(row_bytes),
+            Io,
+            "its {len} bytes are not whole rows of {row_bytes} bytes: it is cut short, or the dtype or width is wrong"
+        );
         Ok(([&[len / row_bytes], row].concat(), dtype, Body::Plain(Self::default())))
     }
 
@@ -103,15 +139,21 @@ impl Plain {
     }
 
     pub(super) fn read(&self, part: &Part, runs: &[Range<u64>], out: Array) -> Result<()> {
-        let (file, dim, size, mut filled) = (at(&part.path, File::open(&part.path))?, part.dim(), part.dtype.size(), 0);
+        let (file, dim, size, mut filled) =
+            (at(&part.path, File::open(&part.path))?, part.dim(), part.dtype.size(), 0);
         // Columns are read one by one, so their tasks take more rows.
         let grain = if self.by_column { 4 * TASK_BYTES } else { TASK_BYTES } / part.row_bytes();
-        let tasks = runs.iter().flat_map(|run| windows((run.end - run.start) as usize, grain).map(|rows| (run.start + rows.start as u64, rows.len())));
+        let tasks = runs.iter().flat_map(|run| {
+            windows((run.end - run.start) as usize, grain)
+                .map(|rows| (run.start + rows.start as u64, rows.len()))
+        });
         let tasks = tasks.map(|(first, count)| {
             filled += count;
             (first, count, out.rows(filled - count..filled, dim).bytes)
         });
-        let read = |element: u64, to: &mut [u8]| at(&part.path, file.read_exact_at(to, self.offset + element * size as u64));
+        let read = |element: u64, to: &mut [u8]| {
+            at(&part.path, file.read_exact_at(to, self.offset + element * size as u64))
+        };
         each(tasks.collect(), |(first, count, to)| {
             to.write(|to| {
                 if !self.by_column {
@@ -121,7 +163,9 @@ impl Plain {
                 (0..dim).try_for_each(|column| {
                     read(column as u64 * part.rows() + first, &mut values)?;
                     let places = to.chunks_exact_mut(size).skip(column).step_by(dim);
-                    places.zip(values.chunks_exact(size)).for_each(|(place, value)| place.copy_from_slice(value));
+                    places
+                        .zip(values.chunks_exact(size))
+                        .for_each(|(place, value)| place.copy_from_slice(value));
                     Ok(())
                 })
             })?;

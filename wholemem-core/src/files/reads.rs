@@ -25,7 +25,9 @@ type Outcome = Result<(), (usize, io::Error)>;
 
 impl Read {
     fn run(&self, files: &[File]) -> Outcome {
-        self.to.write(|to| files[self.file].read_exact_at(to, self.offset)).map_err(|cause| (self.file, cause))
+        self.to
+            .write(|to| files[self.file].read_exact_at(to, self.offset))
+            .map_err(|cause| (self.file, cause))
     }
 }
 
@@ -47,10 +49,16 @@ fn spread<W: Send>(reads: &[Read], workers: Vec<W>, work: impl Fn(W, &[Read]) ->
     let mut shares = reads.chunks(reads.len().div_ceil(workers.len().max(1)).max(1)).zip(workers);
     let (own, work) = (shares.next(), &work);
     std::thread::scope(|scope| {
-        let start = |(reads, worker)| std::thread::Builder::new().spawn_scoped(scope, move || work(worker, reads)).map_err(|cause| (0, cause));
+        let start = |(reads, worker)| {
+            std::thread::Builder::new()
+                .spawn_scoped(scope, move || work(worker, reads))
+                .map_err(|cause| (0, cause))
+        };
         let threads: Vec<_> = shares.map(start).collect::<Result<_, _>>()?;
         own.map_or(Ok(()), |(reads, worker)| work(worker, reads))?;
-        threads.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|_| Err((0, io::Error::other("a reader panicked")))))
+        threads.into_iter().try_for_each(|thread| {
+            thread.join().unwrap_or_else(|_| Err((0, io::Error::other("a reader panicked"))))
+        })
     })
 }
 
@@ -58,9 +66,15 @@ fn on_ring(mut ring: IoUring, files: &[File], reads: &[Read]) -> Outcome {
     let (mut next, mut in_flight, mut incomplete) = (0, 0, Vec::new());
     while next < reads.len() || in_flight > 0 {
         while let Some(read) = reads.get(next).filter(|_| in_flight < DEPTH) {
-            let entry = opcode::Read::new(Fd(files[read.file].as_raw_fd()), read.to.address() as *mut u8, read.to.len() as u32);
+            let entry = opcode::Read::new(
+                Fd(files[read.file].as_raw_fd()),
+                read.to.address() as *mut u8,
+                read.to.len() as u32,
+            );
             // SAFETY: the file and the memory outlive this loop, which ends only when no read is in flight.
-            if unsafe { ring.submission().push(&entry.offset(read.offset).build().user_data(next as u64)) }.is_err() {
+            if unsafe { ring.submission().push(&entry.offset(read.offset).build().user_data(next as u64)) }
+                .is_err()
+            {
                 break;
             }
             (next, in_flight) = (next + 1, in_flight + 1);
@@ -88,13 +102,16 @@ mod tests {
 
     #[test]
     fn rings_and_threads_read_alike_and_report_a_short_file() {
-        let (mut file, bytes): (_, Vec<u8>) = (tempfile::tempfile().unwrap(), (0..9000).map(|i| (i % 251) as u8).collect());
+        let (mut file, bytes): (_, Vec<u8>) =
+            (tempfile::tempfile().unwrap(), (0..9000).map(|i| (i % 251) as u8).collect());
         file.write_all(&bytes).unwrap();
         let files = [file];
         for method in [read_all, on_threads] {
             let mut out = vec![0u8; bytes.len()];
             let room = Span::of_mut(&mut out);
-            let mut reads: Vec<_> = (0..3000).map(|i| Read { file: 0, offset: 3 * i as u64, to: room.rows(i..i + 1, 3) }).collect();
+            let mut reads: Vec<_> = (0..3000)
+                .map(|i| Read { file: 0, offset: 3 * i as u64, to: room.rows(i..i + 1, 3) })
+                .collect();
             method(&files, &reads).unwrap();
             assert_eq!(out, bytes);
             reads[7].offset = 8999;

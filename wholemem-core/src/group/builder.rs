@@ -87,15 +87,23 @@ impl GroupBuilder {
 
     /// The `size` ranks of a group inside this process, each to be given to a thread.
     pub fn threads(self, size: usize) -> Result<Vec<Group>> {
-        ensure!((1..=MAX_RANKS).contains(&size), InvalidInput, "a group has 1 to {MAX_RANKS} ranks, not {size}");
+        ensure!(
+            (1..=MAX_RANKS).contains(&size),
+            InvalidInput,
+            "a group has 1 to {MAX_RANKS} ranks, not {size}"
+        );
         std::thread::scope(|scope| {
             let start = |end: InProcess| {
                 let builder = self.clone();
-                let thread = std::thread::Builder::new().spawn_scoped(scope, move || builder.over(Arc::new(end)));
+                let thread =
+                    std::thread::Builder::new().spawn_scoped(scope, move || builder.over(Arc::new(end)));
                 thread.context(ErrorKind::Io, "starting a thread")
             };
             let threads: Vec<_> = InProcess::mesh(size).into_iter().map(start).collect::<Result<_>>()?;
-            threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+            threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
         })
     }
 
@@ -111,13 +119,18 @@ impl GroupBuilder {
     #[doc(hidden)]
     pub fn over(self, transport: Arc<dyn Transport>) -> Result<Group> {
         let bytes = self.settings.buffer_bytes;
-        ensure!(BUFFER_RANGE.contains(&bytes), InvalidInput, "buffers take 4 KiB to 1 GiB, not {bytes} bytes");
+        ensure!(
+            BUFFER_RANGE.contains(&bytes),
+            InvalidInput,
+            "buffers take 4 KiB to 1 GiB, not {bytes} bytes"
+        );
         ensure!(!self.timeout.is_zero(), InvalidInput, "the timeout must be above zero");
         let no_compiler = || wholemem_comm::cuda::gpu_count().is_ok() && nvrtc_version().is_err();
         let device = if self.device == Device::Auto && no_compiler() { Device::Cpu } else { self.device };
         let node = self.node.map(|node| node(transport.rank()).to_string());
         let node = node.or_else(|| std::env::var("WHOLEMEM_NODE_ID").ok());
-        let comm = Communicator::new(transport, wholemem_comm::Options { device, timeout: self.timeout, node })?;
+        let comm =
+            Communicator::new(transport, wholemem_comm::Options { device, timeout: self.timeout, node })?;
         Group::over(comm, self.settings, Arc::default())
     }
 }

@@ -30,7 +30,11 @@ impl Group {
     pub fn join(&self) -> Result<Join> {
         let mut turn = self.turn(&Request::Other)?;
         turn.call("start a join", |call, lane| {
-            call.settle(if lane.joining { Err(error!(InvalidInput, "this group is in a join already")) } else { Ok(()) })?;
+            call.settle(if lane.joining {
+                Err(error!(InvalidInput, "this group is in a join already"))
+            } else {
+                Ok(())
+            })?;
             lane.joining = true;
             Ok(Join(Some(self.clone())))
         })
@@ -62,15 +66,21 @@ impl Turn<'_> {
     /// Says what this rank does next, and learns what one of the working ranks does.
     pub(super) fn announce(&mut self, request: Option<&Request>) -> Result<Option<Request>> {
         self.call("go on with a join", |call, _| {
-            let notice = request.map(postcard::to_stdvec).transpose().context(ErrorKind::InvalidInput, "a request");
+            let notice =
+                request.map(postcard::to_stdvec).transpose().context(ErrorKind::InvalidInput, "a request");
             let verdict = call.agree(notice.map(|notice| Vote { notice, ..Vote::default() }))?;
-            verdict.notice.map(|bytes| postcard::from_bytes(&bytes)).transpose().context(ErrorKind::Mismatch, "a request")
+            verdict
+                .notice
+                .map(|bytes| postcard::from_bytes(&bytes))
+                .transpose()
+                .context(ErrorKind::Mismatch, "a request")
         })
     }
 
     fn serve(&mut self, request: Request) -> Result<()> {
         let (group, options) = (self.group, Options::default());
-        let gone = |what, id| error!(InvalidInput, "{what} {id} was dropped by a rank that has finished its join");
+        let gone =
+            |what, id| error!(InvalidInput, "{what} {id} was dropped by a rank that has finished its join");
         let table = |id: u64| {
             let core = group.0.tables.find(id).ok_or_else(|| gone("table", id))?;
             Ok(Table { core, group: group.clone() })
@@ -84,12 +94,14 @@ impl Turn<'_> {
             }
             Request::Write(id, write) => self.check("join", table(id))?.serve_write(self, write),
             Request::Step(id, step) => {
-                let optimizer: Arc<_> = self.check("join", group.0.optimizers.find(id).ok_or_else(|| gone("optimizer", id)))?;
+                let optimizer: Arc<_> =
+                    self.check("join", group.0.optimizers.find(id).ok_or_else(|| gone("optimizer", id)))?;
                 optimizer.step(self, None, step, &options)
             }
-            Request::Other => {
-                Err(self.refuse(error!(Unsupported, "a rank that has finished its join serves only gathers, scatters, steps and barriers")))
-            }
+            Request::Other => Err(self.refuse(error!(
+                Unsupported,
+                "a rank that has finished its join serves only gathers, scatters, steps and barriers"
+            ))),
         }
     }
 }

@@ -18,8 +18,8 @@ use crate::{Error, Options, Result};
 use builder::Settings;
 use parking_lot::Mutex;
 use std::sync::{Arc, Weak};
-use wholemem_comm::cuda::{OwnedStream, Stream};
 use std::time::{Duration, Instant};
+use wholemem_comm::cuda::{OwnedStream, Stream};
 use wholemem_comm::{Call, Communicator, Vote};
 
 const AGREE_EVERY: Duration = Duration::from_secs(5);
@@ -75,11 +75,19 @@ impl Group {
     fn over(comm: Arc<Communicator>, settings: Settings, family: Arc<()>) -> Result<Self> {
         let prepare = || {
             let gpu = comm.gpu().map(|gpu| {
-                let (stream, resources, Settings { staging, bulk_copy, .. }) = (Stream::legacy(gpu), Resources::of(gpu)?, &settings);
-                Ok::<_, Error>(GpuQueue { stream, resources, max_blocks: i32::MAX as usize, staging: *staging, bulk_copy: *bulk_copy })
+                let (stream, resources, Settings { staging, bulk_copy, .. }) =
+                    (Stream::legacy(gpu), Resources::of(gpu)?, &settings);
+                Ok::<_, Error>(GpuQueue {
+                    stream,
+                    resources,
+                    max_blocks: i32::MAX as usize,
+                    staging: *staging,
+                    bulk_copy: *bulk_copy,
+                })
             });
             let queue = Queue::new(gpu.transpose()?, comm.deadline().limit());
-            let streams = comm.gpu().map(|gpu| Ok::<_, Error>([OwnedStream::new(gpu)?, OwnedStream::new(gpu)?]));
+            let streams =
+                comm.gpu().map(|gpu| Ok::<_, Error>([OwnedStream::new(gpu)?, OwnedStream::new(gpu)?]));
             Ok((queue, streams.transpose()?, Lane::new(HostWords::new(&queue, comm.size() + 2)?)))
         };
         let call = comm.begin(format!("start a group with buffers of {} bytes", settings.buffer_bytes))?;
@@ -197,7 +205,13 @@ impl Group {
 
     /// Runs long `work`, which yields the bytes of each step, `total` in all. The ranks agree every few
     /// seconds, so that the quick do not time out on the slow, and an error stops them all.
-    pub(crate) fn in_step(&self, call: &Call, what: &str, total: u64, work: impl Iterator<Item = Result<u64>>) -> Result<()> {
+    pub(crate) fn in_step(
+        &self,
+        call: &Call,
+        what: &str,
+        total: u64,
+        work: impl Iterator<Item = Result<u64>>,
+    ) -> Result<()> {
         let (mut work, mut done, stretch) = (work.fuse(), 0, AGREE_EVERY.min(call.deadline().limit() / 4));
         let mut advance = || {
             let start = Instant::now();
@@ -218,6 +232,10 @@ impl Group {
 
 impl std::fmt::Debug for Group {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Group").field("rank", &self.rank()).field("size", &self.size()).field("gpu", &self.gpu()).finish()
+        f.debug_struct("Group")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("gpu", &self.gpu())
+            .finish()
     }
 }

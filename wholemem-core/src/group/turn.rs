@@ -53,8 +53,13 @@ impl Group {
             error!(Busy, "another thread is in a collective call on this group: give each thread table.on(group.duplicate())")
         })?;
         // A prefetch that still holds the lane has deadlines of its own.
-        let lane = self.0.comm.deadline().wait(|| Ok(self.0.lane.try_lock_arc_for(Duration::from_millis(20))));
-        Ok(Turn { group: self, lane: lane.map_err(|e| e.prefixed("waiting for a prefetch"))?, _caller: caller })
+        let lane =
+            self.0.comm.deadline().wait(|| Ok(self.0.lane.try_lock_arc_for(Duration::from_millis(20))));
+        Ok(Turn {
+            group: self,
+            lane: lane.map_err(|e| e.prefixed("waiting for a prefetch"))?,
+            _caller: caller,
+        })
     }
 }
 
@@ -69,7 +74,11 @@ impl Turn<'_> {
     }
 
     /// Runs one call. `body` starts with an agreement.
-    pub fn call<T>(&mut self, what: impl Into<String>, body: impl FnOnce(&Arc<Call>, &mut Lane) -> Result<T>) -> Result<T> {
+    pub fn call<T>(
+        &mut self,
+        what: impl Into<String>,
+        body: impl FnOnce(&Arc<Call>, &mut Lane) -> Result<T>,
+    ) -> Result<T> {
         let call = self.begin(what)?;
         let outcome = body(&call, &mut self.lane);
         call.finish(outcome)
@@ -106,7 +115,8 @@ impl Turn<'_> {
         self.call("set up the exchange", |call, lane| {
             call.settle(Ok(()))?;
             if lane.buffers.is_none() {
-                lane.buffers = Some(Arc::new(Buffers::create(call, &group.queue(), group.0.settings.buffer_bytes)?));
+                lane.buffers =
+                    Some(Arc::new(Buffers::create(call, &group.queue(), group.0.settings.buffer_bytes)?));
             }
             if link {
                 call.connect_devices()?;

@@ -59,7 +59,11 @@ impl Space {
     pub(super) fn attempt<T>(self, len: usize, allocate: impl Fn() -> Result<T>) -> Result<T> {
         let releasing = PENDING_RELEASES.load(Acquire) > 0;
         let again = |error: Error| match error.kind() {
-            ErrorKind::OutOfMemory if releasing && await_releases(&Deadline::after(100 * DROP_PATIENCE)).is_ok() => allocate(),
+            ErrorKind::OutOfMemory
+                if releasing && await_releases(&Deadline::after(100 * DROP_PATIENCE)).is_ok() =>
+            {
+                allocate()
+            }
             _ => Err(error),
         };
         let kind = match self {
@@ -68,7 +72,9 @@ impl Space {
             Self::Device(_) => "device",
             Self::Managed(_) => "managed",
         };
-        allocate().or_else(again).map_err(|e| e.prefixed(format_args!("cannot allocate {len} bytes of {kind} memory")))
+        allocate()
+            .or_else(again)
+            .map_err(|e| e.prefixed(format_args!("cannot allocate {len} bytes of {kind} memory")))
     }
 }
 
@@ -109,7 +115,9 @@ impl Block {
     pub(super) fn of_parts(space: Space, len: usize, parts: &[(Range<usize>, OwnedFd)]) -> Result<Self> {
         let memory = match space {
             Space::Host | Space::Pinned(_) => Memory::Host(Mapping::of_parts(len, parts)?),
-            Space::Device(gpu) | Space::Managed(gpu) => Memory::Device(DeviceRange::of_parts(gpu, len, parts)?),
+            Space::Device(gpu) | Space::Managed(gpu) => {
+                Memory::Device(DeviceRange::of_parts(gpu, len, parts)?)
+            }
         };
         Ok(Self::holding(memory, space, len))
     }

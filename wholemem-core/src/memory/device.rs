@@ -69,7 +69,8 @@ impl DeviceRange {
         // SAFETY: the calls write to the locals. The descriptor is new, and holds the memory by itself.
         unsafe {
             cu!(cuMemCreate(&mut handle, len, &shareable_on(gpu), 0))?;
-            let exported = cu!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0));
+            let exported =
+                cu!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0));
             let descriptor = exported.map(|()| OwnedFd::from_raw_fd(descriptor));
             cu!(cuMemRelease(handle)).and(descriptor)
         }
@@ -88,7 +89,11 @@ impl DeviceRange {
             // SAFETY: the part lies in our reservation, and the mapping holds the memory by itself.
             // Granting access to this GPU is all the peer access that a virtual range needs.
             unsafe {
-                cu!(cuMemImportFromShareableHandle(&mut handle, descriptor.as_raw_fd() as usize as _, DESCRIPTOR))?;
+                cu!(cuMemImportFromShareableHandle(
+                    &mut handle,
+                    descriptor.as_raw_fd() as usize as _,
+                    DESCRIPTOR
+                ))?;
                 let mapped = cu!(cuMemMap(start, part.len(), 0, handle, 0));
                 range.parts.get_or_insert_default().extend(mapped.is_ok().then(|| part.clone()));
                 mapped.and(cu!(cuMemRelease(handle)))?;
@@ -112,7 +117,11 @@ impl Drop for DeviceRange {
 }
 
 fn managed_location(gpu: &Gpu, on_gpu: bool) -> sys::CUmemLocation {
-    if on_gpu { location(gpu) } else { sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST, id: 0 } }
+    if on_gpu {
+        location(gpu)
+    } else {
+        sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST, id: 0 }
+    }
 }
 
 /// Queues the move of managed pages to the GPU or the host.

@@ -30,7 +30,12 @@ impl Mapping {
         // SAFETY: a new mapping at an address of the kernel's choice.
         let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), reserved, READ_WRITE, flags) }
             .context(ErrorKind::OutOfMemory, "mmap")? as u64;
-        Ok(Self { address: start.next_multiple_of(align as u64), len, reserved: (start, reserved), pinned_by: None })
+        Ok(Self {
+            address: start.next_multiple_of(align as u64),
+            len,
+            reserved: (start, reserved),
+            pinned_by: None,
+        })
     }
 
     /// Memory of this process alone, in huge pages where the system gives them.
@@ -79,13 +84,18 @@ impl Mapping {
         if let Some(node) = gpu.and_then(Gpu::numa_node).filter(|&node| node < 63) {
             let (start, mask) = (self.at(part.start), 1u64 << node);
             // SAFETY: the part is ours, and the mask is as long as we say. A refusal only costs speed.
-            unsafe { libc::syscall(libc::SYS_mbind, start, part.len(), libc::MPOL_PREFERRED, &mask, 64usize, 0) };
+            unsafe {
+                libc::syscall(libc::SYS_mbind, start, part.len(), libc::MPOL_PREFERRED, &mask, 64usize, 0)
+            };
         }
         in_pieces(part.len().div_ceil(HUGE_PAGE), 8, |pages| {
             for start in pages.map(|page| part.start + page * HUGE_PAGE) {
                 let page = start..part.end.min(start + HUGE_PAGE);
                 // Shared memory gets a huge page only when asked to collapse one that it has begun.
-                if shared && page.len() == HUGE_PAGE && self.advise(start..start + 1, libc::MADV_POPULATE_WRITE) {
+                if shared
+                    && page.len() == HUGE_PAGE
+                    && self.advise(start..start + 1, libc::MADV_POPULATE_WRITE)
+                {
                     self.advise(page.clone(), MADV_COLLAPSE);
                 }
                 self.advise(page, libc::MADV_POPULATE_WRITE);
@@ -131,14 +141,20 @@ fn number_in(path: impl AsRef<Path>, key: &str) -> Option<u64> {
 /// the mapping, and kill the process when it is touched.
 pub(crate) fn check_available(bytes: u64) -> Result<()> {
     let own = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = Path::new("/sys/fs/cgroup").join(own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
+    let own = Path::new("/sys/fs/cgroup")
+        .join(own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
     let under_limit = |group: &Path| {
         let cached = |key| number_in(group.join("memory.stat"), key).unwrap_or(0);
-        let limit = number_in(group.join("memory.max"), "")? + cached("active_file ") + cached("inactive_file ");
+        let limit =
+            number_in(group.join("memory.max"), "")? + cached("active_file ") + cached("inactive_file ");
         Some(limit.saturating_sub(number_in(group.join("memory.current"), "")?))
     };
     let machine = number_in("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
     let available = own.ancestors().filter_map(under_limit).chain(machine).min().unwrap_or(u64::MAX);
-    ensure!(bytes <= available, OutOfMemory, "this machine needs {bytes} bytes and has {available} available");
+    ensure!(
+        bytes <= available,
+        OutOfMemory,
+        "this machine needs {bytes} bytes and has {available} available"
+    );
     Ok(())
 }

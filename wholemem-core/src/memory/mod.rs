@@ -7,8 +7,8 @@ mod region;
 mod scratch;
 mod span;
 
-pub(crate) use block::{Block, Space, await_releases};
 pub use block::{Allocations, allocations};
+pub(crate) use block::{Block, Space, await_releases};
 pub(crate) use device::{advise_managed, prefetch_managed};
 pub(crate) use host::{Mapping, check_available};
 pub(crate) use region::{Region, page_bytes};

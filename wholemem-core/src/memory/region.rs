@@ -60,15 +60,18 @@ impl Region {
         }))?;
 
         let anyone_shares = islands.sets().iter().any(|set| set.len() > 1);
-        let mut handles = if anyone_shares { call.share_handle(mine.as_ref().map(AsFd::as_fd))? } else { Vec::new() };
+        let mut handles =
+            if anyone_shares { call.share_handle(mine.as_ref().map(AsFd::as_fd))? } else { Vec::new() };
         let (total, own) = (parts.last().map_or(0, |part| part.end), parts[position].clone());
-        let files = members.iter().zip(&parts).filter(|(_, part)| shared && !part.is_empty()).map(|(&rank, part)| {
-            let handle = handles[topology.nodes.position(rank)].take();
-            Ok((part.clone(), handle.ok_or_else(|| error!(PeerLost, "rank {rank} sent no memory"))?))
-        });
+        let files =
+            members.iter().zip(&parts).filter(|(_, part)| shared && !part.is_empty()).map(|(&rank, part)| {
+                let handle = handles[topology.nodes.position(rank)].take();
+                Ok((part.clone(), handle.ok_or_else(|| error!(PeerLost, "rank {rank} sent no memory"))?))
+            });
         let files: Vec<_> = files.collect::<Result<_>>()?;
         let mut block = call.settle(space.attempt(len(me), || {
-            let block = if shared { Block::of_parts(space, total, &files)? } else { Block::unpinned(space, total)? };
+            let block =
+                if shared { Block::of_parts(space, total, &files)? } else { Block::unpinned(space, total)? };
             if !space.is_host() {
                 queue.fill(block.bytes().slice(own.clone()), 0)?;
                 queue.drain()?;

@@ -67,7 +67,9 @@ impl ScratchPool {
         let found = self.0.try_lock_for(queue.deadline().limit()).and_then(|mut idle| {
             // The smallest that fits, or else the largest, which is replaced.
             let size = |i: &usize| idle[*i].block.bytes().len();
-            let best = (0..idle.len()).filter(|&i| free(&idle[i])).min_by_key(|i| (size(i) < len, size(i).abs_diff(len)));
+            let best = (0..idle.len())
+                .filter(|&i| free(&idle[i]))
+                .min_by_key(|i| (size(i) < len, size(i).abs_diff(len)));
             best.map(|i| idle.swap_remove(i))
         });
         let mut scratch = match found.filter(|scratch| scratch.block.bytes().len() >= len) {
@@ -92,7 +94,10 @@ impl ScratchPool {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(scratch) = self.scratch.take().filter(|scratch| scratch.block.bytes().len() <= KEEP_BYTES) else { return };
+        let Some(scratch) = self.scratch.take().filter(|scratch| scratch.block.bytes().len() <= KEEP_BYTES)
+        else {
+            return;
+        };
         if scratch.last.iter().all(|(stream, end)| stream.record(end).is_ok()) {
             self.pool.0.lock().push(scratch);
         }

@@ -134,7 +134,11 @@ impl<T: Pod> Span<T> {
     #[inline(always)]
     pub fn read<R>(self, work: impl FnOnce(&[T]) -> R) -> R {
         // SAFETY: the whole span, and the slice does not outlive the call.
-        work(if self.len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.pointer(0), self.len) } })
+        work(if self.len == 0 {
+            &[]
+        } else {
+            unsafe { std::slice::from_raw_parts(self.pointer(0), self.len) }
+        })
     }
 
     /// Lends the values as a slice. Nobody else may touch them meanwhile.

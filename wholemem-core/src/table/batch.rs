@@ -28,7 +28,11 @@ impl<'a> Staged<'a> {
 
     /// Room for what is to end up in `array`.
     pub fn room(group: &Group, queue: &Queue, array: Array<'a>) -> Result<Self> {
-        if array.is_in(queue) { Ok(Self { array, scratch: None }) } else { Self::new(group, queue, array.len(), array.dtype) }
+        if array.is_in(queue) {
+            Ok(Self { array, scratch: None })
+        } else {
+            Self::new(group, queue, array.len(), array.dtype)
+        }
     }
 
     /// The content of `array`. `mover` is the caller's queue, which `queue` is or is the host of.
@@ -60,10 +64,21 @@ pub(crate) struct Batch<'a> {
 impl Table {
     /// Checks that `rows` has one row for each of `ids`, and that both lie where the group can use them.
     pub(super) fn check_arrays(&self, queue: &Queue, ids: &Array, rows: &Array, what: &str) -> Result<()> {
-        ensure!(matches!(ids.dtype, DType::I32 | DType::I64), InvalidInput, "ids are int32 or int64, not {}", ids.dtype);
+        ensure!(
+            matches!(ids.dtype, DType::I32 | DType::I64),
+            InvalidInput,
+            "ids are int32 or int64, not {}",
+            ids.dtype
+        );
         check_batch(ids.len())?;
         let (count, dim) = (ids.len(), self.core.dim);
-        ensure!(rows.len() == count * dim, InvalidInput, "the {what} have {} elements, but {count} ids of {dim} columns need {}", rows.len(), count * dim);
+        ensure!(
+            rows.len() == count * dim,
+            InvalidInput,
+            "the {what} have {} elements, but {count} ids of {dim} columns need {}",
+            rows.len(),
+            count * dim
+        );
         ids.check_device("ids", queue)?;
         rows.check_device(what, queue)
     }
@@ -73,7 +88,11 @@ impl<'a> Batch<'a> {
     /// `mover` is the caller's queue, which `queue` is or is the host of.
     pub fn new(table: &Table, mover: &Queue, queue: Queue, array: Array<'a>, padding: bool) -> Result<Self> {
         let (group, rows) = (&table.group, table.rows());
-        let first = if queue.gpu().is_none() { Staged::copy(group, mover, &queue, array)? } else { Staged { array, scratch: None } };
+        let first = if queue.gpu().is_none() {
+            Staged::copy(group, mover, &queue, array)?
+        } else {
+            Staged { array, scratch: None }
+        };
         let checked = first.array.gpu.is_none();
         if checked {
             let ids = Ids::new(first.array.bytes, array.dtype, padding);
@@ -82,18 +101,34 @@ impl<'a> Batch<'a> {
             }
         }
         let Staged { array, scratch } = Staged::copy(group, mover, &queue, first.array)?;
-        Ok(Self { queue, ids: Ids::new(array.bytes, array.dtype, padding), checked, array, rows, _scratch: [first.scratch, scratch] })
+        Ok(Self {
+            queue,
+            ids: Ids::new(array.bytes, array.dtype, padding),
+            checked,
+            array,
+            rows,
+            _scratch: [first.scratch, scratch],
+        })
     }
 
     /// Some of the ids. It lives no longer than `self`.
     pub(super) fn window(&self, positions: std::ops::Range<usize>) -> Batch<'_> {
         let array = self.array.rows(positions, 1);
-        Batch { ids: Ids::new(array.bytes, array.dtype, !self.ids.forbids(-1)), array, _scratch: [None, None], ..*self }
+        Batch {
+            ids: Ids::new(array.bytes, array.dtype, !self.ids.forbids(-1)),
+            array,
+            _scratch: [None, None],
+            ..*self
+        }
     }
 
     pub fn bad_id(&self, position: usize) -> Error {
         let mut id = [0i64];
-        let copied = self.queue.transfer(self.array.rows(position..position + 1, 1), crate::ArrayMut::from(&mut id[..]).0, 1);
+        let copied = self.queue.transfer(
+            self.array.rows(position..position + 1, 1),
+            crate::ArrayMut::from(&mut id[..]).0,
+            1,
+        );
         copied.err().unwrap_or_else(|| bad_id(id[0], position, self.rows))
     }
 
@@ -101,12 +136,25 @@ impl<'a> Batch<'a> {
     /// and, if given, an id in `fault`.
     pub(super) fn check(&self, store: &super::Store, bad: Span<u32>, fault: Span<u64>) -> Result<()> {
         self.queue.fill(bad, 0xff)?;
-        self.queue.run(&Locate { ids: self.ids, table: store.map(&self.queue), bad, fault, ..Locate::default() })
+        self.queue.run(&Locate {
+            ids: self.ids,
+            table: store.map(&self.queue),
+            bad,
+            fault,
+            ..Locate::default()
+        })
     }
 
     /// Waits for the queue as it stands, and agrees that no rank's word `bad` holds a position.
     /// What `meanwhile` queues keeps the GPU busy during the wait.
-    pub(super) fn agree(&self, call: &Call, lane: &Lane, store: &super::Store, bad: Span<u32>, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(super) fn agree(
+        &self,
+        call: &Call,
+        lane: &Lane,
+        store: &super::Store,
+        bad: Span<u32>,
+        meanwhile: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let (starts, report) = (store.map(&self.queue).starts, lane.report.words);
         if !self.checked {
             self.queue.run(&Bucket { keys: Span::default(), starts, bad, report })?;

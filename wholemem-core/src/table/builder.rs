@@ -46,7 +46,16 @@ pub struct TableBuilder<'a> {
 
 impl<'a> TableBuilder<'a> {
     fn of(source: Source<'a>) -> Self {
-        Self { source, dtype: None, layout: Layout::Auto, location: None, partition: Partition::Even, cache: None, wire: None, dedup: true }
+        Self {
+            source,
+            dtype: None,
+            layout: Layout::Auto,
+            location: None,
+            partition: Partition::Even,
+            cache: None,
+            wire: None,
+            dedup: true,
+        }
     }
 
     /// Zeros, in the shape `[rows]` or `[rows, columns]`.
@@ -114,12 +123,21 @@ impl<'a> TableBuilder<'a> {
             Source::Zeros(shape, dtype) => (shape.clone(), *dtype, Content::Zeros),
             Source::Array(shape, array) => {
                 let (rows, dim) = check_shape(shape, array.dtype.size())?;
-                ensure!(array.len() as u64 == rows * dim as u64, InvalidInput, "{} elements do not fill the shape {shape:?}", array.len());
+                ensure!(
+                    array.len() as u64 == rows * dim as u64,
+                    InvalidInput,
+                    "{} elements do not fill the shape {shape:?}",
+                    array.len()
+                );
                 array.check_device("values", &group.queue())?;
                 (shape.clone(), array.dtype, Content::Array(*array))
             }
             Source::Table(table) => {
-                ensure!(Arc::ptr_eq(&table.group.0, &group.0), InvalidInput, "the table to copy belongs to another group");
+                ensure!(
+                    Arc::ptr_eq(&table.group.0, &group.0),
+                    InvalidInput,
+                    "the table to copy belongs to another group"
+                );
                 (table.shape().into(), table.dtype(), Content::Table(table))
             }
             Source::Files(files) => {
@@ -137,11 +155,20 @@ impl<'a> TableBuilder<'a> {
     fn plan(&self, group: &Group, shape: Vec<u64>, dtype: DType) -> Result<(Core, String)> {
         let (dtype, dedup) = (self.dtype.unwrap_or(dtype), self.dedup);
         let (rows, dim) = check_shape(&shape, dtype.size())?;
-        let location = self.location.unwrap_or(if group.gpu().is_some() { Location::Device } else { Location::Host });
-        ensure!(location != Location::File || matches!(self.source, Source::Files(_)), InvalidInput, "only a table that is opened from files lies in them");
+        let location =
+            self.location.unwrap_or(if group.gpu().is_some() { Location::Device } else { Location::Host });
+        ensure!(
+            location != Location::File || matches!(self.source, Source::Files(_)),
+            InvalidInput,
+            "only a table that is opened from files lies in them"
+        );
         let shards = Shards::new(&self.partition, rows, group.size())?;
         let layout = self.layout.resolve(group, location, &shards)?;
-        ensure!(dedup || (layout == Layout::Distributed && self.cache.is_none()), InvalidInput, "only a distributed table without a cache can go without dedup");
+        ensure!(
+            dedup || (layout == Layout::Distributed && self.cache.is_none()),
+            InvalidInput,
+            "only a distributed table without a cache can go without dedup"
+        );
         let (islands, wire) = (layout.islands(group), self.wire.unwrap_or(dtype));
         ensure!(
             wire == dtype || (dtype == DType::F32 && matches!(wire, DType::F16 | DType::BF16)),
@@ -154,7 +181,8 @@ impl<'a> TableBuilder<'a> {
         }
         let name = format!("{} {dtype}", shape.iter().map(u64::to_string).collect::<Vec<_>>().join(" x "));
         let mut settings = vec![format!("create a {layout} table of {name} in {location} memory")];
-        settings.extend((self.partition != Partition::Even).then(|| format!("partition {:?}", self.partition)));
+        settings
+            .extend((self.partition != Partition::Even).then(|| format!("partition {:?}", self.partition)));
         settings.extend(self.cache.as_ref().map(|cache| cache.describe(rows)).transpose()?);
         settings.extend((wire != dtype).then(|| format!("sent as {wire}")));
         settings.extend((!dedup).then(|| "without dedup".into()));
@@ -187,12 +215,16 @@ impl<'a> TableBuilder<'a> {
             let (shape, dtype, content) = self.open(group)?;
             let (core, what) = self.plan(group, shape, dtype)?;
             let files = match &content {
-                Content::Files(parts) if core.location == Location::File => Some(OpenFiles::new(parts.clone(), &core, group)?),
+                Content::Files(parts) if core.location == Location::File => {
+                    Some(OpenFiles::new(parts.clone(), &core, group)?)
+                }
                 _ => None,
             };
             if let Some(gpu) = group.queue().gpu() {
                 let lanes = (1 << (core.row_bytes() | 16).trailing_zeros()) / core.dtype.size();
-                [Module::Routing, Module::copy_rows(core.dtype, core.dtype, lanes)].into_iter().try_for_each(|module| gpu.preload(module))?;
+                [Module::Routing, Module::copy_rows(core.dtype, core.dtype, lanes)]
+                    .into_iter()
+                    .try_for_each(|module| gpu.preload(module))?;
             }
             Ok((core, what, content, files))
         };
@@ -201,7 +233,12 @@ impl<'a> TableBuilder<'a> {
             call.settle(Ok(()))?;
             (core.id, core.name) = (call.number(), format!("table {} ({})", call.number(), core.name));
             let mut store = Store::create(call, &core, group, files)?;
-            store.cache = self.cache.as_ref().map(|cache| HotRows::create(call, cache, &core, group, &store)).transpose()?.flatten();
+            store.cache = self
+                .cache
+                .as_ref()
+                .map(|cache| HotRows::create(call, cache, &core, group, &store))
+                .transpose()?
+                .flatten();
             Ok(store)
         })?;
         *core.store.write() = Some(Arc::new(store));
@@ -209,7 +246,9 @@ impl<'a> TableBuilder<'a> {
         let table = Table { core: Arc::new(core), group: group.clone() };
         group.0.tables.add(table.core.id, &table.core);
         if table.location() == Location::File {
-            return table.warm_together(&mut turn, &table.core.hold(Access::Read)?, &group.queue()).map(|()| table.clone());
+            return table
+                .warm_together(&mut turn, &table.core.hold(Access::Read)?, &group.queue())
+                .map(|()| table.clone());
         }
         drop(turn);
         if table.location() == Location::Managed {

@@ -57,14 +57,25 @@ impl Cache {
     /// Checks the settings, and describes them for the ranks to compare.
     pub(super) fn describe(&self, rows: u64) -> Result<String> {
         if let Size::Ratio(ratio) = self.size {
-            ensure!((0.0..=1.0).contains(&ratio), InvalidInput, "a cache's ratio lies between 0 and 1, not at {ratio}");
+            ensure!(
+                (0.0..=1.0).contains(&ratio),
+                InvalidInput,
+                "a cache's ratio lies between 0 and 1, not at {ratio}"
+            );
         }
-        let mut text = format!("{} cache of {:?}", if self.private { "private" } else { "shared" }, self.size);
+        let mut text =
+            format!("{} cache of {:?}", if self.private { "private" } else { "shared" }, self.size);
         if let Some(hotness) = &self.hotness {
-            ensure!(hotness.len() as u64 == rows, InvalidInput, "the hotness has {} values for {rows} rows", hotness.len());
+            ensure!(
+                hotness.len() as u64 == rows,
+                InvalidInput,
+                "the hotness has {} values for {rows} rows",
+                hotness.len()
+            );
             let nan = hotness.iter().position(|value| value.is_nan());
             ensure!(nan.is_none(), InvalidInput, "the hotness of row {} is NaN", nan.unwrap_or(0));
-            text += &format!(" with hotness {:08x}", XxHash3_64::oneshot(bytemuck::cast_slice(hotness)) as u32);
+            text +=
+                &format!(" with hotness {:08x}", XxHash3_64::oneshot(bytemuck::cast_slice(hotness)) as u32);
         }
         Ok(text)
     }
@@ -73,7 +84,10 @@ impl Cache {
 /// The bitmap of the `count` hottest keys of those `owners`.
 fn choose(core: &Core, hotness: &[f32], owners: &[usize], count: usize) -> Result<Vec<Word>> {
     let candidates = || {
-        owners.iter().flat_map(|&owner| (core.shards.starts[owner]..).zip(core.shards.ranges(owner).flatten().map(|id| hotness[id as usize])))
+        owners.iter().flat_map(|&owner| {
+            (core.shards.starts[owner]..)
+                .zip(core.shards.ranges(owner).flatten().map(|id| hotness[id as usize]))
+        })
     };
     let mut values = zeroed::<f32>(owners.iter().map(|&owner| core.shards.count(owner)).sum())?;
     values.iter_mut().zip(candidates()).for_each(|(value, (_, hotness))| *value = hotness);
@@ -128,7 +142,13 @@ impl Visit<'_> {
 
 impl HotRows {
     /// Nothing, where it would hold no row. Collective, after an agreement.
-    pub(super) fn create(call: &Call, cache: &Cache, core: &Core, group: &Group, store: &Store) -> Result<Option<Self>> {
+    pub(super) fn create(
+        call: &Call,
+        cache: &Cache,
+        core: &Core,
+        group: &Group,
+        store: &Store,
+    ) -> Result<Option<Self>> {
         let (queue, me, ranks, row_bytes) = (group.queue(), group.rank(), group.size(), core.row_bytes());
         let capacity = match cache.size {
             Size::Ratio(ratio) => (core.rows() as f64 * ratio).ceil() as u64,
@@ -143,21 +163,32 @@ impl HotRows {
         let sharers = if alone { each_alone(ranks) } else { core.islands.clone() };
         let slots = |rank| {
             let shares = if cache.private { 1 } else { core.islands.members(rank).len() as u64 };
-            capacity.div_ceil(shares).next_multiple_of(if cache.hotness.is_some() { 1 } else { WAYS }) as usize
+            capacity.div_ceil(shares).next_multiple_of(if cache.hotness.is_some() { 1 } else { WAYS })
+                as usize
         };
         let rows_offset = |rank| (8 * slots(rank)).next_multiple_of(256);
-        let region = Region::create(call, &queue, queue.space(), &sharers, |rank| rows_offset(rank) + slots(rank) * row_bytes, true)?;
+        let region = Region::create(
+            call,
+            &queue,
+            queue.space(),
+            &sharers,
+            |rank| rows_offset(rank) + slots(rank) * row_bytes,
+            true,
+        )?;
 
         let members = sharers.members(me);
         let far: Vec<usize> = (0..ranks).filter(|&owner| !store.is_near(owner)).collect();
         let prepare = || {
-            let chosen = cache.hotness.as_ref().map(|hotness| choose(core, hotness, &far, slots(me) * members.len()));
+            let chosen =
+                cache.hotness.as_ref().map(|hotness| choose(core, hotness, &far, slots(me) * members.len()));
             let chosen = chosen.transpose()?.unwrap_or_default();
             let layout = |c: &mut Carver| (c.take(chosen.len()), c.take(members.len()), c.take(ranks));
             let block = Block::new(queue.space(), Carver::measure(layout))?;
             let room = Carver::cut(block.bytes(), layout);
-            let parts: Vec<u64> = (0..members.len()).map(|position| region.part(position).address()).collect();
-            let part_of: Vec<u64> = (0..ranks).map(|owner| sharers.position(sharers.relay(me, owner)) as u64).collect();
+            let parts: Vec<u64> =
+                (0..members.len()).map(|position| region.part(position).address()).collect();
+            let part_of: Vec<u64> =
+                (0..ranks).map(|owner| sharers.position(sharers.relay(me, owner)) as u64).collect();
             let index = CacheIndex {
                 policy: if cache.hotness.is_some() { Policy::Fixed } else { Policy::Learning },
                 chosen: queue.put(&chosen, room.0)?,
@@ -192,7 +223,9 @@ impl HotRows {
     /// Nothing while another thread or stream is changing a learning cache: the gather need not wait for it.
     pub(super) fn visit(&self, queue: &Queue) -> Option<Visit<'_>> {
         let user = match self.index.policy {
-            Policy::Learning => Some(self.user.try_lock().filter(|user| user.0 == queue.stream() || user.1.is_past())?),
+            Policy::Learning => {
+                Some(self.user.try_lock().filter(|user| user.0 == queue.stream() || user.1.is_past())?)
+            }
             _ => None,
         };
         Some(Visit { index: self.next_batch(), user })
@@ -208,10 +241,13 @@ impl HotRows {
     /// not: a full refill would cost more than they did, so rows return as they are missed.
     pub(super) fn due_keys(&self) -> Option<impl Iterator<Item = u64>> {
         let due = |written| (written >= self.capacity).then_some(0);
-        (self.index.policy == Policy::Fixed).then(|| self.written.fetch_update(Relaxed, Relaxed, due).ok())??;
+        (self.index.policy == Policy::Fixed)
+            .then(|| self.written.fetch_update(Relaxed, Relaxed, due).ok())??;
         let (words, position, parts) = &self.chosen;
         let keys = (0u64..).zip(words).filter(|(_, word)| word.bits != 0);
-        let keys = keys.flat_map(|(w, word)| (0..32).filter(move |bit| word.bits >> bit & 1 == 1).map(move |bit| 32 * w + bit));
+        let keys = keys.flat_map(|(w, word)| {
+            (0..32).filter(move |bit| word.bits >> bit & 1 == 1).map(move |bit| 32 * w + bit)
+        });
         Some(keys.skip(*position).step_by(*parts))
     }
 }

@@ -33,13 +33,22 @@ impl Table {
     }
 
     /// Runs `work`, which may write any mapped shard, while no rank uses the table. It empties the cache.
-    pub(crate) fn rewrite<T>(&self, turn: &mut Turn, verb: &str, work: impl FnOnce(&Call, &Store) -> Result<T>) -> Result<T> {
+    pub(crate) fn rewrite<T>(
+        &self,
+        turn: &mut Turn,
+        verb: &str,
+        work: impl FnOnce(&Call, &Store) -> Result<T>,
+    ) -> Result<T> {
         let (what, queue) = (format!("{verb} {}", self.core.name), self.group.queue());
         let store = self.hold_in(turn, &what, Access::Write)?;
         let value = turn.call(what, |call, _| {
             let ready = || {
                 store.own_shard()?;
-                ensure!(!self.core.cached || self.at_home(), Unsupported, "a cached table is written on its own group, not on a duplicate");
+                ensure!(
+                    !self.core.cached || self.at_home(),
+                    Unsupported,
+                    "a cached table is written on its own group, not on a duplicate"
+                );
                 store.before_write(&queue.host())
             };
             call.settle(ready())?;
@@ -66,7 +75,11 @@ impl Table {
                 for row in piece {
                     let first = self.core.shards.id(me, (rows.start + row) as u64) * dim as u64;
                     let row = room.bytes.cast::<f32>().rows(row..row + 1, dim);
-                    row.write(|row| (first..).zip(row).for_each(|(element, x)| *x = if deviation == 0.0 { mean } else { mean + deviation * normal(element) }));
+                    row.write(|row| {
+                        (first..).zip(row).for_each(|(element, x)| {
+                            *x = if deviation == 0.0 { mean } else { mean + deviation * normal(element) }
+                        })
+                    });
                 }
             });
             Ok(())
@@ -74,7 +87,12 @@ impl Table {
     }
 
     /// Has `produce` write each window of this rank's rows, as `dtype`, into host memory. Collective.
-    pub(crate) fn fill_rows(&self, verb: &str, dtype: DType, produce: impl Fn(std::ops::Range<usize>, Array) -> Result<()>) -> Result<()> {
+    pub(crate) fn fill_rows(
+        &self,
+        verb: &str,
+        dtype: DType,
+        produce: impl Fn(std::ops::Range<usize>, Array) -> Result<()>,
+    ) -> Result<()> {
         let (dim, queue, mut buffer) = (self.core.dim, self.group.queue(), HostBuffer::default());
         self.rewrite(&mut self.group.turn(&Request::Other)?, verb, |call, store| {
             let shard = store.own_shard()?;
@@ -106,7 +124,11 @@ impl Edit {
     pub fn write_rows<'a>(&self, first: u64, values: impl Into<Array<'a>>) -> Result<()> {
         let (values, Table { core, group }) = (values.into(), &self.table);
         let (count, rows) = (self.table.whole_rows(&values)? as u64, core.rows());
-        ensure!(first.saturating_add(count) <= rows, OutOfRange, "{count} rows from id {first} on exceed a table of {rows} rows");
+        ensure!(
+            first.saturating_add(count) <= rows,
+            OutOfRange,
+            "{count} rows from id {first} on exceed a table of {rows} rows"
+        );
         let mut locals = core.shards.locals(group.rank(), first..first + count);
         core.shards.runs(group.rank(), locals.clone()).try_for_each(|ids| {
             let run = (ids.start - first) as usize..(ids.end - first) as usize;

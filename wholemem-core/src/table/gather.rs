@@ -21,7 +21,8 @@ impl Table {
     /// The rows of `ids`, back to back, cast to `T`. Collective unless the layout is one-sided.
     pub fn gather<'a, T: Element>(&self, ids: impl Into<Array<'a>>) -> Result<Vec<T>> {
         let ids = ids.into();
-        let mut out = zeroed(ids.len().saturating_mul(self.dim())).map_err(|error| self.refuse_gather(error))?;
+        let mut out =
+            zeroed(ids.len().saturating_mul(self.dim())).map_err(|error| self.refuse_gather(error))?;
         self.gather_into(ids, &mut out).map(|()| out)
     }
 
@@ -31,7 +32,12 @@ impl Table {
     }
 
     /// As [`Table::gather_into`], with options.
-    pub fn gather_with<'a, 'b>(&self, ids: impl Into<Array<'a>>, out: impl Into<ArrayMut<'b>>, options: &Options) -> Result<()> {
+    pub fn gather_with<'a, 'b>(
+        &self,
+        ids: impl Into<Array<'a>>,
+        out: impl Into<ArrayMut<'b>>,
+        options: &Options,
+    ) -> Result<()> {
         let (ids, out) = (ids.into(), out.into().0);
         if !self.core.layout.is_one_sided() {
             let mut turn = self.group.turn(&Request::Gather(vec![self.core.id]))?;
@@ -46,19 +52,29 @@ impl Table {
 
     /// Gathers the same ids from several tables. Collective tables without a cache that share a partition,
     /// layout and location, such as features and labels, are routed once for all of them.
-    pub fn gather_many<'a>(ids: impl Into<Array<'a>>, targets: Vec<(&Table, ArrayMut)>, options: &Options) -> Result<()> {
-        let (ids, (tables, outs)): (_, (Vec<_>, Vec<_>)) = (ids.into(), targets.into_iter().map(|(table, out)| (table.clone(), out.0)).unzip());
+    pub fn gather_many<'a>(
+        ids: impl Into<Array<'a>>,
+        targets: Vec<(&Table, ArrayMut)>,
+        options: &Options,
+    ) -> Result<()> {
+        let (ids, (tables, outs)): (_, (Vec<_>, Vec<_>)) =
+            (ids.into(), targets.into_iter().map(|(table, out)| (table.clone(), out.0)).unzip());
         if !Self::share_a_route(&tables) {
-            return tables.iter().zip(outs).try_for_each(|(table, out)| table.gather_with(ids, ArrayMut(out), options));
+            return tables
+                .iter()
+                .zip(outs)
+                .try_for_each(|(table, out)| table.gather_with(ids, ArrayMut(out), options));
         }
-        let mut turn = tables[0].group.turn(&Request::Gather(tables.iter().map(|table| table.core.id).collect()))?;
+        let mut turn =
+            tables[0].group.turn(&Request::Gather(tables.iter().map(|table| table.core.id).collect()))?;
         Self::gather_collective(&mut turn, &tables, ids, &outs, options)
     }
 
     fn share_a_route(tables: &[Table]) -> bool {
         let Some(Table { core: first, group }) = tables.first() else { return false };
         let alike = |Table { core, group: other }: &Table| {
-            (core.layout, core.location, &core.shards, core.dedup, core.cached) == (first.layout, first.location, &first.shards, first.dedup, false)
+            (core.layout, core.location, &core.shards, core.dedup, core.cached)
+                == (first.layout, first.location, &first.shards, first.dedup, false)
                 && Arc::ptr_eq(&group.0, &other.0)
         };
         let row_bytes = tables.iter().map(|table| table.core.row_bytes().max(256)).sum();
@@ -83,10 +99,20 @@ impl Table {
     }
 
     pub(super) fn cache_of<'s>(&self, store: &'s Store) -> Option<&'s HotRows> {
-        store.cache.as_ref().filter(|_| self.at_home() && !self.core.editing.load(Relaxed) && !self.group.0.comm.forked())
+        store
+            .cache
+            .as_ref()
+            .filter(|_| self.at_home() && !self.core.editing.load(Relaxed) && !self.group.0.comm.forked())
     }
 
-    pub(super) fn gather_one_sided(&self, store: &Store, queue: &Queue, ids: Array, out: Array, padding: bool) -> Result<()> {
+    pub(super) fn gather_one_sided(
+        &self,
+        store: &Store,
+        queue: &Queue,
+        ids: Array,
+        out: Array,
+        padding: bool,
+    ) -> Result<()> {
         self.check_arrays(queue, &ids, &out, "output rows")?;
         self.core.counters.requested.fetch_add(ids.len() as u64, Relaxed);
         self.warm_alone(store, queue)?;
@@ -99,19 +125,33 @@ impl Table {
         }
         windows(ids.len(), WINDOW_BYTES / (dim * out.dtype.size())).try_for_each(|window| {
             let out = out.rows(window.clone(), dim);
-            let (batch, room) = (Batch::new(self, queue, *queue, batch.array.rows(window, 1), padding)?, Staged::room(&self.group, queue, out)?);
+            let (batch, room) = (
+                Batch::new(self, queue, *queue, batch.array.rows(window, 1), padding)?,
+                Staged::room(&self.group, queue, out)?,
+            );
             self.read_alone(store, &batch, room.array, Span::default())?;
             room.deliver(queue, out)
         })
     }
 
     /// Runs `gather` over the ids of a fixed cache, if it is due to be filled, and says nothing of it in the counts.
-    fn warm(&self, store: &Store, queue: &Queue, mut gather: impl FnMut(Array, Array) -> Result<bool>) -> Result<()> {
+    fn warm(
+        &self,
+        store: &Store,
+        queue: &Queue,
+        mut gather: impl FnMut(Array, Array) -> Result<bool>,
+    ) -> Result<()> {
         let Some(keys) = self.cache_of(store).and_then(HotRows::due_keys) else { return Ok(()) };
-        let (mut ids, window) = (keys.map(|key| self.core.shards.id_of_key(key) as i64), (WINDOW_BYTES / self.core.row_bytes()).clamp(1, 1 << 18));
+        let (mut ids, window) = (
+            keys.map(|key| self.core.shards.id_of_key(key) as i64),
+            (WINDOW_BYTES / self.core.row_bytes()).clamp(1, 1 << 18),
+        );
         loop {
             let ids: Vec<i64> = ids.by_ref().take(window).collect();
-            if !gather((&ids).into(), Staged::new(&self.group, queue, ids.len() * self.core.dim, self.core.dtype)?.array)? {
+            if !gather(
+                (&ids).into(),
+                Staged::new(&self.group, queue, ids.len() * self.core.dim, self.core.dtype)?.array,
+            )? {
                 return Ok(());
             }
         }
@@ -119,7 +159,8 @@ impl Table {
 
     pub(super) fn warm_alone(&self, store: &Store, queue: &Queue) -> Result<()> {
         self.warm(store, queue, |ids, out| {
-            self.read_alone(store, &Batch::new(self, queue, *queue, ids, false)?, out, Span::default()).map(|()| ids.len() > 0)
+            self.read_alone(store, &Batch::new(self, queue, *queue, ids, false)?, out, Span::default())
+                .map(|()| ids.len() > 0)
         })
     }
 
@@ -131,7 +172,10 @@ impl Table {
         self.warm(store, queue, |ids, out| {
             let more = turn.max(&what, ids.len() as u64)? > 0;
             let batch = turn.check(&what, Batch::new(self, queue, *queue, ids, false))?;
-            turn.call(&what, |call, lane| Gather::start(call, &self.group, lane, &batch, vec![self.target(store, out)], false)?.finish(lane))?;
+            turn.call(&what, |call, lane| {
+                Gather::start(call, &self.group, lane, &batch, vec![self.target(store, out)], false)?
+                    .finish(lane)
+            })?;
             Ok(more)
         })
     }
@@ -152,10 +196,18 @@ impl Table {
         Self::gather_collective(turn, tables, Array::empty(DType::I64), &outs, &Options::default())
     }
 
-    fn gather_collective(turn: &mut Turn, tables: &[Table], ids: Array, outs: &[Array], options: &Options) -> Result<()> {
+    fn gather_collective(
+        turn: &mut Turn,
+        tables: &[Table],
+        ids: Array,
+        outs: &[Array],
+        options: &Options,
+    ) -> Result<()> {
         let queue = turn.group.queue_for(options);
         let collective = Collective::prepare(turn, tables, &queue, ids, outs, options.padding)?;
-        turn.call(&collective.what, |call, lane| collective.start(call, lane, false)?.map_or(Ok(()), |gather| gather.finish(lane)))?;
+        turn.call(&collective.what, |call, lane| {
+            collective.start(call, lane, false)?.map_or(Ok(()), |gather| gather.finish(lane))
+        })?;
         collective.rooms.into_iter().zip(outs).try_for_each(|(room, &out)| room.deliver(&queue, out))
     }
 }
@@ -170,14 +222,30 @@ pub(super) struct Collective<'a> {
 }
 
 impl<'a> Collective<'a> {
-    pub fn prepare(turn: &mut Turn, tables: &'a [Table], queue: &Queue, ids: Array<'a>, outs: &[Array<'a>], padding: bool) -> Result<Self> {
+    pub fn prepare(
+        turn: &mut Turn,
+        tables: &'a [Table],
+        queue: &Queue,
+        ids: Array<'a>,
+        outs: &[Array<'a>],
+        padding: bool,
+    ) -> Result<Self> {
         let names: Vec<&str> = tables.iter().map(|table| table.core.name.as_str()).collect();
         let what = format!("gather from {}", names.join(" and "));
-        let stores: Vec<Held> = tables.iter().map(|table| table.hold_in(turn, &what, Access::Read)).collect::<Result<_>>()?;
+        let stores: Vec<Held> =
+            tables.iter().map(|table| table.hold_in(turn, &what, Access::Read)).collect::<Result<_>>()?;
         let prepare = || {
-            ensure!(!queue.stream().map_or(Ok(false), |s| s.is_capturing())?, Unsupported, "only one-sided gathers can be captured in a CUDA graph");
-            tables.iter().zip(outs).try_for_each(|(table, out)| table.check_arrays(queue, &ids, out, "output rows"))?;
-            let rooms = outs.iter().map(|&out| Staged::room(&tables[0].group, queue, out)).collect::<Result<_>>()?;
+            ensure!(
+                !queue.stream().map_or(Ok(false), |s| s.is_capturing())?,
+                Unsupported,
+                "only one-sided gathers can be captured in a CUDA graph"
+            );
+            tables
+                .iter()
+                .zip(outs)
+                .try_for_each(|(table, out)| table.check_arrays(queue, &ids, out, "output rows"))?;
+            let rooms =
+                outs.iter().map(|&out| Staged::room(&tables[0].group, queue, out)).collect::<Result<_>>()?;
             Ok((Batch::new(&tables[0], queue, *queue, ids, padding)?, rooms))
         };
         let (batch, rooms) = turn.check(&what, prepare())?;
@@ -197,11 +265,16 @@ impl<'a> Collective<'a> {
             let targets = parts().map(|((table, store), room)| table.target(store, room.array)).collect();
             return Gather::start(call, group, lane, batch, targets, more_to_do).map(Some);
         }
-        let (_scratch, bad) = group.0.scratch.borrow(&batch.queue, |c| c.take(1)).or_else(|error| call.settle(Err(error)))?;
+        let (_scratch, bad) =
+            group.0.scratch.borrow(&batch.queue, |c| c.take(1)).or_else(|error| call.settle(Err(error)))?;
         if !batch.checked {
             batch.check(store, bad, Span::default())?;
         }
-        let read = || parts().try_for_each(|((table, store), room)| table.read_alone(store, batch, room.array, Span::default()));
+        let read = || {
+            parts().try_for_each(|((table, store), room)| {
+                table.read_alone(store, batch, room.array, Span::default())
+            })
+        };
         // A peer may have written its shard through a view, on its way to this call.
         let alone = group.size() == 1;
         batch.agree(call, lane, store, bad, || if alone { read() } else { Ok(()) })?;

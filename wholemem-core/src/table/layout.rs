@@ -73,7 +73,10 @@ impl Location {
             (Self::Host, gpu) => Ok(Some(gpu.map_or(Space::Host, Space::Pinned))),
             (Self::Device, Some(gpu)) => Ok(Some(Space::Device(gpu))),
             (Self::Managed, Some(gpu)) => Ok(Some(Space::Managed(gpu))),
-            (_, None) => Err(error!(Unsupported, "{self} memory needs a GPU, and this group runs on CPUs: use host memory")),
+            (_, None) => Err(error!(
+                Unsupported,
+                "{self} memory needs a GPU, and this group runs on CPUs: use host memory"
+            )),
         }
     }
 }
@@ -91,11 +94,16 @@ impl Layout {
         if self.is_one_sided() && group.size() > 1 {
             let obstacle = match location {
                 _ if nodes > 1 => format!("the ranks are on {nodes} nodes"),
-                Location::Device if islands > 1 => format!("their GPUs form {islands} islands without peer access between them"),
+                Location::Device if islands > 1 => {
+                    format!("their GPUs form {islands} islands without peer access between them")
+                }
                 Location::Managed => "managed memory cannot be shared".into(),
                 _ => return Ok(()),
             };
-            return Err(error!(Unsupported, "the {self} layout maps every rank's memory, but {obstacle}: use hierarchy or auto"));
+            return Err(error!(
+                Unsupported,
+                "the {self} layout maps every rank's memory, but {obstacle}: use hierarchy or auto"
+            ));
         }
         Ok(())
     }
@@ -117,6 +125,10 @@ impl Layout {
 
     /// The islands of the exchange.
     pub(super) fn islands(self, group: &Group) -> Grouping {
-        if self == Self::Distributed { each_alone(group.size()) } else { group.0.comm.topology().islands.clone() }
+        if self == Self::Distributed {
+            each_alone(group.size())
+        } else {
+            group.0.comm.topology().islands.clone()
+        }
     }
 }

@@ -186,7 +186,11 @@ impl Table {
     /// The same table, with its collective calls on a [`Group::duplicate`], for another thread.
     /// Such a handle reads past the cache, and cannot write a cached table.
     pub fn on(&self, group: &Group) -> Result<Self> {
-        ensure!(Arc::ptr_eq(&group.0.family, &self.group.0.family), InvalidInput, "the group is no duplicate of the table's");
+        ensure!(
+            Arc::ptr_eq(&group.0.family, &self.group.0.family),
+            InvalidInput,
+            "the group is no duplicate of the table's"
+        );
         group.0.tables.add(self.core.id, &self.core);
         Ok(Self { core: self.core.clone(), group: group.clone() })
     }

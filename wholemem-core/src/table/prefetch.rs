@@ -74,7 +74,8 @@ impl Table {
     {
         let (ids, mut out) = (Box::new(ids), Box::new(out));
         // The boxes stay where they are until the flight has landed, and are leaked if it is.
-        let arrays = [(&*ids).into(), (&mut *out).into().0].map(|array| Array::over(array.bytes, array.dtype, array.gpu));
+        let arrays = [(&*ids).into(), (&mut *out).into().0]
+            .map(|array| Array::over(array.bytes, array.dtype, array.gpu));
         let end = self.launch(arrays, options)?;
         Ok(Prefetch { flight: Flight { end, group: self.group.clone() }, out, _ids: ids })
     }
@@ -89,11 +90,17 @@ impl Table {
         if self.core.layout.is_one_sided() {
             let (table, store) = (self.clone(), self.hold_for_reading()?);
             let on_thread = queue.gpu().is_none() || store.files.is_some();
-            let gather = move || table.gather_one_sided(&store, &queue, ids, out, padding).and_then(|()| queue.mark());
-            return Ok(Some(if on_thread { End::OnThread(Background::spawn(queue.deadline(), gather)?) } else { End::Queued(gather()?) }));
+            let gather =
+                move || table.gather_one_sided(&store, &queue, ids, out, padding).and_then(|()| queue.mark());
+            return Ok(Some(if on_thread {
+                End::OnThread(Background::spawn(queue.deadline(), gather)?)
+            } else {
+                End::Queued(gather()?)
+            }));
         }
         let mut turn = self.group.turn(&Request::Gather(vec![self.core.id]))?;
-        let collective = Collective::prepare(&mut turn, std::slice::from_ref(self), &queue, ids, &[out], padding)?;
+        let collective =
+            Collective::prepare(&mut turn, std::slice::from_ref(self), &queue, ids, &[out], padding)?;
         let call = turn.begin(&collective.what)?;
         let gather = match collective.start(&call, &turn.lane, true) {
             Ok(Some(gather)) => gather,
@@ -104,6 +111,8 @@ impl Table {
             let _stores = stores;
             call.finish(gather.finish(&mut lane).and_then(|()| queue.mark()))
         });
-        complete.map(|thread| Some(End::OnThread(thread))).inspect_err(|error| self.group.0.comm.poison(error))
+        complete
+            .map(|thread| Some(End::OnThread(thread)))
+            .inspect_err(|error| self.group.0.comm.poison(error))
     }
 }

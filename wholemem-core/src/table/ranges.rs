@@ -25,11 +25,22 @@ impl Table {
     }
 
     /// As [`Table::gather_ranges`], into the caller's memory.
-    pub fn gather_ranges_with<'a>(&self, starts: &[i64], ends: &[i64], out: impl Into<ArrayMut<'a>>, options: &Options) -> Result<()> {
+    pub fn gather_ranges_with<'a>(
+        &self,
+        starts: &[i64],
+        ends: &[i64],
+        out: impl Into<ArrayMut<'a>>,
+        options: &Options,
+    ) -> Result<()> {
         let (out, queue) = (out.into().0, self.group.queue_for(options));
         let rows = self.count_rows(starts, ends).and_then(|rows| {
             let needed = rows.saturating_mul(self.dim());
-            ensure!(out.len() == needed, InvalidInput, "the output has {} elements, but the ranges hold {needed}", out.len());
+            ensure!(
+                out.len() == needed,
+                InvalidInput,
+                "the output has {} elements, but the ranges hold {needed}",
+                out.len()
+            );
             out.check_device("output rows", &queue).map(|()| rows)
         });
         let rows = rows.map_err(|error| self.refuse_gather(error))?;
@@ -42,7 +53,9 @@ impl Table {
             self.copy_ranges(&store, &queue, ranges, room.array)?;
             return room.deliver(&queue, out);
         }
-        let mut ids = check_batch(rows).and_then(|()| zeroed::<i64>(rows)).map_err(|error| self.refuse_gather(error))?;
+        let mut ids = check_batch(rows)
+            .and_then(|()| zeroed::<i64>(rows))
+            .map_err(|error| self.refuse_gather(error))?;
         ids.iter_mut().zip(ranges.flatten()).for_each(|(slot, id)| *slot = id as i64);
         self.gather_with(&ids, ArrayMut(out), options)
     }
@@ -52,7 +65,13 @@ impl Table {
     }
 
     fn count_rows(&self, starts: &[i64], ends: &[i64]) -> Result<usize> {
-        ensure!(starts.len() == ends.len(), InvalidInput, "there are {} starts, but {} ends", starts.len(), ends.len());
+        ensure!(
+            starts.len() == ends.len(),
+            InvalidInput,
+            "there are {} starts, but {} ends",
+            starts.len(),
+            ends.len()
+        );
         starts.iter().zip(ends).enumerate().try_fold(0usize, |total, (position, (&start, &end))| {
             let rows = self.rows();
             ensure!(
@@ -65,7 +84,13 @@ impl Table {
     }
 
     /// Copies `ranges` of mapped rows to `out`, which `queue` can reach, in one batch.
-    fn copy_ranges(&self, store: &Store, queue: &Queue, ranges: impl Iterator<Item = Range<u64>>, out: Array) -> Result<()> {
+    fn copy_ranges(
+        &self,
+        store: &Store,
+        queue: &Queue,
+        ranges: impl Iterator<Item = Range<u64>>,
+        out: Array,
+    ) -> Result<()> {
         let (shards, dim, mut filled) = (&self.core.shards, self.core.dim, 0);
         let runs = ranges.flat_map(|mut range| {
             std::iter::from_fn(move || {
@@ -99,17 +124,22 @@ impl Table {
         if store.all_mapped && self.copies_into(&shard) {
             // A GPU reaches host shards too, since they are pinned.
             let queue = if store.on_host() { shard.queue(&queue) } else { queue };
-            let copied = self.copy_ranges(&store, &queue, other.local_ids(), shard).and_then(|()| queue.drain());
+            let copied =
+                self.copy_ranges(&store, &queue, other.local_ids(), shard).and_then(|()| queue.drain());
             return copied.map_err(|error| self.group.refuse(error));
         }
         drop(store);
-        let (mut ids, window) = (other.local_ids().flatten().map(|id| id as i64), (WINDOW_BYTES / other.core.row_bytes()).clamp(1, 1 << 20));
+        let (mut ids, window) = (
+            other.local_ids().flatten().map(|id| id as i64),
+            (WINDOW_BYTES / other.core.row_bytes()).clamp(1, 1 << 20),
+        );
         let most = (0..self.group.size()).map(|rank| other.core.shards.count(rank)).max().unwrap_or(0);
         let gathered = windows(most, window).try_for_each(|rows| {
             let ids: Vec<i64> = ids.by_ref().take(window).collect();
             let first = rows.start.min(other.local_rows());
             self.gather_into(&ids, ArrayMut(shard.rows(first..first + ids.len(), self.core.dim)))
         });
-        gathered.map_err(|error| if self.core.layout.is_one_sided() { self.group.refuse(error) } else { error })
+        gathered
+            .map_err(|error| if self.core.layout.is_one_sided() { self.group.refuse(error) } else { error })
     }
 }

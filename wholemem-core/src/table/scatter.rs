@@ -42,8 +42,18 @@ impl Table {
     }
 
     /// As [`Table::scatter`], with options.
-    pub fn scatter_with<'a, 'b>(&self, ids: impl Into<Array<'a>>, values: impl Into<Array<'b>>, options: &Options) -> Result<()> {
-        self.scatter_as(WriteRequest { add: false, unique: options.unique }, ids.into(), values.into(), options)
+    pub fn scatter_with<'a, 'b>(
+        &self,
+        ids: impl Into<Array<'a>>,
+        values: impl Into<Array<'b>>,
+        options: &Options,
+    ) -> Result<()> {
+        self.scatter_as(
+            WriteRequest { add: false, unique: options.unique },
+            ids.into(),
+            values.into(),
+            options,
+        )
     }
 
     /// Adds `values` to the rows of `ids`, in an order that depends on the input and the topology alone. Collective.
@@ -52,11 +62,21 @@ impl Table {
     }
 
     /// As [`Table::scatter_add`], with options.
-    pub fn scatter_add_with<'a, 'b>(&self, ids: impl Into<Array<'a>>, values: impl Into<Array<'b>>, options: &Options) -> Result<()> {
+    pub fn scatter_add_with<'a, 'b>(
+        &self,
+        ids: impl Into<Array<'a>>,
+        values: impl Into<Array<'b>>,
+        options: &Options,
+    ) -> Result<()> {
         self.scatter_as(WriteRequest { add: true, unique: false }, ids.into(), values.into(), options)
     }
 
-    fn describe<'a>(&self, WriteRequest { add, unique }: WriteRequest, ids: Array<'a>, values: Array<'a>) -> Write<'a> {
+    fn describe<'a>(
+        &self,
+        WriteRequest { add, unique }: WriteRequest,
+        ids: Array<'a>,
+        values: Array<'a>,
+    ) -> Write<'a> {
         let (verb, formula) = if add { ("scatter-add", Formula::Add) } else { ("scatter", Formula::Store) };
         let what = format!("{verb}{} to {}", if unique { " unique ids" } else { "" }, self.core.name);
         Write { what, update: Update { formula, ..Update::default() }, unique, ids, values, states: &[] }
@@ -71,25 +91,56 @@ impl Table {
     }
 
     pub(crate) fn serve_write(&self, turn: &mut Turn, request: WriteRequest) -> Result<()> {
-        self.write(turn, self.describe(request, Array::empty(DType::I64), Array::empty(self.core.dtype)), &Options::default())
+        self.write(
+            turn,
+            self.describe(request, Array::empty(DType::I64), Array::empty(self.core.dtype)),
+            &Options::default(),
+        )
     }
 
     /// Checks a write, and puts its ids where the work will be done.
-    fn prepare<'a>(&self, store: &Store, queue: &Queue, write: &Write<'a>, routed: bool, padding: bool) -> Result<Batch<'a>> {
+    fn prepare<'a>(
+        &self,
+        store: &Store,
+        queue: &Queue,
+        write: &Write<'a>,
+        routed: bool,
+        padding: bool,
+    ) -> Result<Batch<'a>> {
         self.check_arrays(queue, &write.ids, &write.values, "values")?;
         store.own_shard()?;
         store.take_fault()?;
-        ensure!(!queue.stream().map_or(Ok(false), |s| s.is_capturing())?, Unsupported, "only one-sided gathers can be captured in a CUDA graph");
-        ensure!(!self.core.cached || self.at_home(), Unsupported, "a cached table is written on its own group, not on a duplicate");
+        ensure!(
+            !queue.stream().map_or(Ok(false), |s| s.is_capturing())?,
+            Unsupported,
+            "only one-sided gathers can be captured in a CUDA graph"
+        );
+        ensure!(
+            !self.core.cached || self.at_home(),
+            Unsupported,
+            "a cached table is written on its own group, not on a duplicate"
+        );
         let worker = if routed || store.on_host() { write.values.queue(queue) } else { *queue };
         Batch::new(self, queue, worker, write.ids, padding)
     }
 
     fn write_one_sided(&self, write: &Write, options: &Options) -> Result<()> {
         let (layout, queue) = (self.core.layout, self.group.queue_for(options));
-        ensure!(layout.is_one_sided(), Unsupported, "a one-sided write needs the continuous or chunked layout, not {layout}");
-        ensure!(!self.core.cached, Unsupported, "a cached table takes no one-sided write, which would leave old rows in the caches");
-        ensure!(!self.group.0.comm.forked(), Unsupported, "a forked process, such as a DataLoader worker, cannot write a table");
+        ensure!(
+            layout.is_one_sided(),
+            Unsupported,
+            "a one-sided write needs the continuous or chunked layout, not {layout}"
+        );
+        ensure!(
+            !self.core.cached,
+            Unsupported,
+            "a cached table takes no one-sided write, which would leave old rows in the caches"
+        );
+        ensure!(
+            !self.group.0.comm.forked(),
+            Unsupported,
+            "a forked process, such as a DataLoader worker, cannot write a table"
+        );
         self.group.0.comm.check()?;
         let store = self.core.hold(Access::Write)?;
         let batch = self.prepare(&store, &queue, write, false, options.padding)?;
@@ -105,7 +156,8 @@ impl Table {
     /// A collective write.
     pub(crate) fn write(&self, turn: &mut Turn, mut write: Write, options: &Options) -> Result<()> {
         let (queue, tables) = (self.group.queue_for(options), [self].into_iter().chain(write.states));
-        let held: Vec<Held> = tables.map(|table| table.hold_in(turn, &write.what, Access::Write)).collect::<Result<_>>()?;
+        let held: Vec<Held> =
+            tables.map(|table| table.hold_in(turn, &write.what, Access::Write)).collect::<Result<_>>()?;
         let (stores, store): (Vec<&Store>, _) = (held.iter().map(|held| &***held).collect(), &held[0]);
         write.update.states.iter_mut().zip(&stores[1..]).for_each(|(base, state)| *base = state.own_base());
         let routed = self.group.size() > 1 && !(write.unique && store.all_mapped);
@@ -116,7 +168,12 @@ impl Table {
             if routed {
                 let combine = Combine::new(write.update, self.core.dtype, self.core.dim);
                 let values = write.values.dense(self.core.dim);
-                RoutedWrite { table: &self.core, store, combine, batch: &batch, values }.run(call, &self.group, lane, queue)?;
+                RoutedWrite { table: &self.core, store, combine, batch: &batch, values }.run(
+                    call,
+                    &self.group,
+                    lane,
+                    queue,
+                )?;
             } else {
                 self.write_unrouted(call, lane, store, &batch, &write)?;
             }
@@ -133,8 +190,20 @@ impl Table {
         })
     }
 
-    fn write_unrouted(&self, call: &Arc<Call>, lane: &Lane, store: &Store, batch: &Batch, write: &Write) -> Result<()> {
-        let (_scratch, bad) = self.group.0.scratch.borrow(&batch.queue, |c| c.take(1)).or_else(|error| call.settle(Err(error)))?;
+    fn write_unrouted(
+        &self,
+        call: &Arc<Call>,
+        lane: &Lane,
+        store: &Store,
+        batch: &Batch,
+        write: &Write,
+    ) -> Result<()> {
+        let (_scratch, bad) = self
+            .group
+            .0
+            .scratch
+            .borrow(&batch.queue, |c| c.take(1))
+            .or_else(|error| call.settle(Err(error)))?;
         if !batch.checked {
             batch.check(store, bad, Span::default())?;
         }
@@ -160,22 +229,39 @@ impl Table {
     /// Writes rows that are all mapped. Unless the batch is checked, `bad` is the outcome of its check.
     fn write_in_place(&self, store: &Store, batch: &Batch, write: &Write, bad: Span<u32>) -> Result<()> {
         let (queue, core, len) = (&batch.queue, &self.core, batch.ids.len());
-        let (combine, bad) = (Combine::new(write.update, core.dtype, core.dim), if batch.checked { Span::default() } else { bad });
+        let (combine, bad) = (
+            Combine::new(write.update, core.dtype, core.dim),
+            if batch.checked { Span::default() } else { bad },
+        );
         // Host values reach a GPU piece by piece, in order. An optimizer must see each row once.
-        let piecewise = !write.values.is_in(queue) && matches!(write.update.formula, Formula::Store | Formula::Add);
-        windows(len, if piecewise { WINDOW_BYTES / (core.dim * write.values.dtype.size()) } else { len }).try_for_each(|window| {
-            let (ids, len, table) = (batch.window(window.clone()).ids, window.len(), store.map(queue));
-            let values = Staged::copy(&self.group, queue, queue, write.values.rows(window, core.dim))?;
-            let values = values.array.dense(core.dim);
-            if write.unique {
-                return queue.copy_rows(values, Rows::by_id(table, ids, Span::default()).unless(bad).of(core.dtype), len, core.dim);
-            }
-            let (_scratch, (keys, distinct, dedup, merge)) = self.group.0.scratch.borrow(queue, |c| {
-                (c.take(len), Distinct::carve(c, len), DedupSpace::carve(c, queue, len), MergeSpace::carve(c, len, &combine))
-            })?;
-            queue.run(&Locate { ids, table, keys, ..Locate::default() })?;
-            let distinct = dedup.run(queue, keys, core.rows(), distinct)?;
-            merge.merge(queue, combine, distinct.inverse, values, None)?.apply(len, Rows::by_key(table, distinct.keys).unless(bad).of(core.dtype))
-        })
+        let piecewise =
+            !write.values.is_in(queue) && matches!(write.update.formula, Formula::Store | Formula::Add);
+        windows(len, if piecewise { WINDOW_BYTES / (core.dim * write.values.dtype.size()) } else { len })
+            .try_for_each(|window| {
+                let (ids, len, table) = (batch.window(window.clone()).ids, window.len(), store.map(queue));
+                let values = Staged::copy(&self.group, queue, queue, write.values.rows(window, core.dim))?;
+                let values = values.array.dense(core.dim);
+                if write.unique {
+                    return queue.copy_rows(
+                        values,
+                        Rows::by_id(table, ids, Span::default()).unless(bad).of(core.dtype),
+                        len,
+                        core.dim,
+                    );
+                }
+                let (_scratch, (keys, distinct, dedup, merge)) = self.group.0.scratch.borrow(queue, |c| {
+                    (
+                        c.take(len),
+                        Distinct::carve(c, len),
+                        DedupSpace::carve(c, queue, len),
+                        MergeSpace::carve(c, len, &combine),
+                    )
+                })?;
+                queue.run(&Locate { ids, table, keys, ..Locate::default() })?;
+                let distinct = dedup.run(queue, keys, core.rows(), distinct)?;
+                merge
+                    .merge(queue, combine, distinct.inverse, values, None)?
+                    .apply(len, Rows::by_key(table, distinct.keys).unless(bad).of(core.dtype))
+            })
     }
 }

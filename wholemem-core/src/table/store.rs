@@ -72,7 +72,14 @@ fn map_shards(call: &Call, core: &Core, group: &Group, space: Space) -> Result<(
         let total = core.rows() as usize * row_bytes;
         let each = total.div_ceil(group.size());
         let each = each.next_multiple_of(call.settle(page_bytes(space, each))?);
-        let region = Region::create(call, &queue, space, &sharers, |rank| total.saturating_sub(rank * each).min(each), true)?;
+        let region = Region::create(
+            call,
+            &queue,
+            space,
+            &sharers,
+            |rank| total.saturating_sub(rank * each).min(each),
+            true,
+        )?;
         for (shard, ends) in shards.iter_mut().zip(core.shards.starts.windows(2)) {
             *shard = region.whole().rows(ends[0] as usize..ends[1] as usize, row_bytes);
         }
@@ -89,7 +96,8 @@ fn map_shards(call: &Call, core: &Core, group: &Group, space: Space) -> Result<(
 impl Store {
     /// Collective, after an agreement.
     pub(super) fn create(call: &Call, core: &Core, group: &Group, files: Option<OpenFiles>) -> Result<Self> {
-        let (space, queue, ranks, rank) = (core.location.space(group)?, group.queue(), group.size(), group.rank());
+        let (space, queue, ranks, rank) =
+            (core.location.space(group)?, group.queue(), group.size(), group.rank());
         let (region, shards) = space.map(|space| map_shards(call, core, group, space)).transpose()?.unzip();
         let shards = shards.unwrap_or_else(|| vec![Span::default(); ranks]);
         let fast = matches!(space, Some(Space::Host | Space::Device(_) | Space::Managed(_)));
@@ -98,22 +106,43 @@ impl Store {
         let mapped: Vec<u64> = shards.iter().map(|shard| shard.address()).collect();
         let near = if fast { mapped.clone() } else { vec![0; ranks] };
         let list_in = |queue: &Queue| {
-            let layout = |c: &mut Carver| Lists { starts: c.take(ranks + 1), mapped: c.take(ranks), near: c.take(ranks), hits: c.take(1) };
+            let layout = |c: &mut Carver| Lists {
+                starts: c.take(ranks + 1),
+                mapped: c.take(ranks),
+                near: c.take(ranks),
+                hits: c.take(1),
+            };
             let block = Block::new(queue.space(), Carver::measure(layout))?;
             let lists = Carver::cut(block.bytes(), layout);
-            for (values, to) in [(&core.shards.starts[..], lists.starts), (&mapped, lists.mapped), (&near, lists.near), (&[0], lists.hits)] {
+            for (values, to) in [
+                (&core.shards.starts[..], lists.starts),
+                (&mapped, lists.mapped),
+                (&near, lists.near),
+                (&[0], lists.hits),
+            ] {
                 queue.put(values, to)?;
             }
             queue.drain().map(|()| (block, lists))
         };
-        let prepare = || Ok((list_in(&queue.host())?, list_in(&queue)?, HostWords::new(&queue, 2)?, Mapping::inherited(8)?));
+        let prepare = || {
+            Ok((
+                list_in(&queue.host())?,
+                list_in(&queue)?,
+                HostWords::new(&queue, 2)?,
+                Mapping::inherited(8)?,
+            ))
+        };
         let ((on_host, host_lists), (mut on_gpu, gpu_lists), fault, writes) = call.settle(prepare())?;
         let fault_words = fault.words;
         on_gpu.keep(fault);
 
         let base = if core.layout == Layout::Continuous || ranks == 1 { mapped[0] } else { 0 };
         Ok(Self {
-            map: TableMap { rows: core.rows(), block: core.shards.block, ..TableMap::flat(base, 0, core.row_bytes()) },
+            map: TableMap {
+                rows: core.rows(),
+                block: core.shards.block,
+                ..TableMap::flat(base, 0, core.row_bytes())
+            },
             lists: [host_lists, gpu_lists],
             own: TableMap::flat(mapped[rank], core.shards.starts[rank], core.row_bytes()),
             shards,
@@ -166,13 +195,20 @@ impl Store {
     }
 
     pub fn own_shard(&self) -> Result<Array<'static>> {
-        self.shard(self.rank).ok_or_else(|| error!(Unsupported, "the table stays in its files, so it has no memory to view or write"))
+        self.shard(self.rank).ok_or_else(|| {
+            error!(Unsupported, "the table stays in its files, so it has no memory to view or write")
+        })
     }
 
     /// All rows, where one range holds them.
     pub fn whole(&self) -> Result<Array<'static>> {
-        let region = self.memory.0.as_ref().ok_or_else(|| error!(Unsupported, "the table stays in its files"))?;
-        Ok(Array::over(region.whole().first((self.map.rows * self.map.row_bytes) as usize), self.dtype, self.gpu))
+        let region =
+            self.memory.0.as_ref().ok_or_else(|| error!(Unsupported, "the table stays in its files"))?;
+        Ok(Array::over(
+            region.whole().first((self.map.rows * self.map.row_bytes) as usize),
+            self.dtype,
+            self.gpu,
+        ))
     }
 
     /// The address that key 0 would have in this rank's shard.
@@ -188,7 +224,9 @@ impl Store {
     pub fn read(&self, queue: &Queue, keys: Span<u64>, to: Typed) -> Result<()> {
         match &self.files {
             Some(files) => files.read_keys(queue, keys, to),
-            None => queue.copy_rows(Rows::by_key(self.map(queue), keys).of(self.dtype), to, keys.len(), self.dim),
+            None => {
+                queue.copy_rows(Rows::by_key(self.map(queue), keys).of(self.dtype), to, keys.len(), self.dim)
+            }
         }
     }
 
@@ -199,7 +237,8 @@ impl Store {
         }
         let Some(position) = self.fault.atomic(1).swap(0, AcqRel).checked_sub(1) else { return Ok(()) };
         let id = self.fault.atomic(0).load(Relaxed) as i64;
-        Err(super::batch::bad_id(id, position as usize, self.map.rows).prefixed("in an earlier one-sided call"))
+        Err(super::batch::bad_id(id, position as usize, self.map.rows)
+            .prefixed("in an earlier one-sided call"))
     }
 
     fn shared_writes(&self) -> Span<u64> {
@@ -217,7 +256,8 @@ impl Store {
     pub fn check_fork(&self, group: &Group) -> Result<()> {
         group.0.comm.gpu().map(|gpu| gpu.enter()).transpose()?;
         ensure!(
-            !self.copied_on_fork || self.shared_writes().atomic(0).load(Acquire) == self.writes.1.load(Relaxed),
+            !self.copied_on_fork
+                || self.shared_writes().atomic(0).load(Acquire) == self.writes.1.load(Relaxed),
             Unsupported,
             "the table was written after this process forked, which sees an old copy: start the workers anew, or gather in the main process"
         );

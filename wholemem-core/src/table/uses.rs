@@ -69,7 +69,9 @@ impl Uses {
     }
 
     pub fn after_write(&self, queue: &Queue) -> Result<()> {
-        let write = queue.stream().map(|stream| Event::new(stream.gpu()).and_then(|event| stream.record(&event).map(|()| event)));
+        let write = queue
+            .stream()
+            .map(|stream| Event::new(stream.gpu()).and_then(|event| stream.record(&event).map(|()| event)));
         *self.0.lock() = State { write: write.transpose()?, ..State::default() };
         Ok(())
     }

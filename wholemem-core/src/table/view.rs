@@ -67,19 +67,40 @@ impl Table {
 
     /// The shard of `rank`, if this rank maps it.
     pub fn shard(&self, rank: usize) -> Result<View> {
-        ensure!(rank < self.group.size(), OutOfRange, "there is no rank {rank} in a group of {}", self.group.size());
-        self.view(|store| store.shard(rank).ok_or_else(|| error!(Unsupported, "the {} layout does not map the shard of rank {rank} here", self.core.layout)))
+        ensure!(
+            rank < self.group.size(),
+            OutOfRange,
+            "there is no rank {rank} in a group of {}",
+            self.group.size()
+        );
+        self.view(|store| {
+            store.shard(rank).ok_or_else(|| {
+                error!(
+                    Unsupported,
+                    "the {} layout does not map the shard of rank {rank} here", self.core.layout
+                )
+            })
+        })
     }
 
     /// All rows of a Continuous table.
     pub fn whole(&self) -> Result<View> {
-        ensure!(self.core.layout == Layout::Continuous, Unsupported, "only a continuous table is one array; this one is {}", self.core.layout);
+        ensure!(
+            self.core.layout == Layout::Continuous,
+            Unsupported,
+            "only a continuous table is one array; this one is {}",
+            self.core.layout
+        );
         self.view(Store::whole)
     }
 
     /// A Continuous or Chunked table, for the caller's own kernels.
     pub fn device_view(&self) -> Result<DeviceView> {
-        ensure!(self.core.layout.is_one_sided(), Unsupported, "a kernel addresses only continuous and chunked tables");
+        ensure!(
+            self.core.layout.is_one_sided(),
+            Unsupported,
+            "a kernel addresses only continuous and chunked tables"
+        );
         ensure!(self.group.gpu().is_some(), Unsupported, "this group runs on CPUs");
         let store = self.local()?._store;
         Ok(DeviceView { map: store.map(&self.group.queue()), _store: store })
@@ -95,7 +116,11 @@ impl Table {
 
     pub(super) fn check_local(&self, first: usize, rows: &Array) -> Result<usize> {
         let (count, held) = (self.whole_rows(rows)?, self.local_rows());
-        ensure!(first.saturating_add(count) <= held, OutOfRange, "{count} rows from row {first} on exceed this rank's shard of {held}");
+        ensure!(
+            first.saturating_add(count) <= held,
+            OutOfRange,
+            "{count} rows from row {first} on exceed this rank's shard of {held}"
+        );
         Ok(count)
     }
 
@@ -120,8 +145,16 @@ impl Table {
     /// With `read_mostly`, each side may keep a copy of the pages that it reads.
     pub fn migrate(&self, to: Location, read_mostly: bool) -> Result<()> {
         let location = self.core.location;
-        ensure!(location == Location::Managed, Unsupported, "only managed memory migrates; this table is in {location} memory");
-        ensure!(matches!(to, Location::Device | Location::Host), InvalidInput, "managed memory migrates to the device or the host");
+        ensure!(
+            location == Location::Managed,
+            Unsupported,
+            "only managed memory migrates; this table is in {location} memory"
+        );
+        ensure!(
+            matches!(to, Location::Device | Location::Host),
+            InvalidInput,
+            "managed memory migrates to the device or the host"
+        );
         let (bytes, on_gpu) = (self.core.hold(Access::Read)?.own_shard()?.bytes, to == Location::Device);
         let Some(stream) = self.group.queue().stream().filter(|_| bytes.len() > 0) else { return Ok(()) };
         advise_managed(bytes, stream.gpu(), on_gpu, read_mostly)?;

@@ -4,20 +4,26 @@ use crate::support::*;
 use wholemem_core::ErrorKind::*;
 use wholemem_core::{Device, *};
 
-pub const ON_EACH_RANK: crate::OnEachRank = crate::cases![the_hottest_rows_never_travel, a_cached_table_is_written_only_collectively];
+pub const ON_EACH_RANK: crate::OnEachRank =
+    crate::cases![the_hottest_rows_never_travel, a_cached_table_is_written_only_collectively];
 pub const WHOLE: crate::Whole = crate::cases![a_learning_cache_follows_a_shift_and_outlasts_a_scan];
 
 fn the_hottest_rows_never_travel(group: &Group) {
     let (values, hot): (_, Vec<i64>) = (ramp(4000), (0..1000).step_by(10).collect());
     let hotness: Vec<f32> = (0..1000).map(|id| (id % 10 == 0) as u8 as f32).collect();
-    for table in tables(group, || TableBuilder::new(&[1000, 4], DType::F32).cache(Cache::ratio(0.1).hotness(hotness.clone()))) {
+    for table in tables(group, || {
+        TableBuilder::new(&[1000, 4], DType::F32).cache(Cache::ratio(0.1).hotness(hotness.clone()))
+    }) {
         table.scatter(&(0..1000).collect::<Vec<i64>>(), &values).unwrap();
         table.gather_into(&[1], &mut DeviceBuffer::<f32>::zeros(group, 4).unwrap()).unwrap();
         group.barrier().unwrap();
         let (before, mut out) = (table.stats().unwrap(), DeviceBuffer::<f32>::zeros(group, 400).unwrap());
         table.gather_into(&hot, &mut out).unwrap();
         let after = table.stats().unwrap();
-        assert_eq!((out.to_vec().unwrap(), after.rows_from_other_nodes), (rows_of(&values, &hot, 4), before.rows_from_other_nodes));
+        assert_eq!(
+            (out.to_vec().unwrap(), after.rows_from_other_nodes),
+            (rows_of(&values, &hot, 4), before.rows_from_other_nodes)
+        );
         if group.gpu().is_some() && table.location() == Location::Host {
             assert_eq!(after.cache_hits - before.cache_hits, 100, "{table:?}");
         }
@@ -26,7 +32,11 @@ fn the_hottest_rows_never_travel(group: &Group) {
 
 fn a_cached_table_is_written_only_collectively(group: &Group) {
     for table in tables(group, || TableBuilder::new(&[100], DType::F32).cache(Cache::bytes(64))) {
-        fails(table.scatter_with(&[1], &[1f32], &Options::default().one_sided(true)), Unsupported, &["one-sided"]);
+        fails(
+            table.scatter_with(&[1], &[1f32], &Options::default().one_sided(true)),
+            Unsupported,
+            &["one-sided"],
+        );
         let (before, edit) = (table.local().unwrap(), table.edit().unwrap());
         assert!(!before.is_writable() && table.local().unwrap().is_writable());
         edit.finish().unwrap();
@@ -40,7 +50,11 @@ fn a_cached_table_is_written_only_collectively(group: &Group) {
 fn a_learning_cache_follows_a_shift_and_outlasts_a_scan(device: Device) {
     for private in [false, true] {
         on_ranks(device, "0011", |group| {
-            let table = TableBuilder::new(&[40_000], DType::F32).layout(Layout::Hierarchy).cache(Cache::ratio(0.05).private(private)).build(group).unwrap();
+            let table = TableBuilder::new(&[40_000], DType::F32)
+                .layout(Layout::Hierarchy)
+                .cache(Cache::ratio(0.05).private(private))
+                .build(group)
+                .unwrap();
             let far = if group.rank() < 2 { 20_000 } else { 0 };
             let hit_rate = |first: i64, count: i64| {
                 let before = table.stats().unwrap().cache_hits;

@@ -23,15 +23,23 @@ pub const WHOLE: crate::Whole = crate::cases![offsets_pass_four_gib, large_batch
 
 fn every_dtype_keeps_its_bits(group: &Group) {
     fn check<T: Element + PartialEq>(group: &Group, make: impl Fn(usize) -> T, wide: impl Fn(T) -> f64) {
-        let (values, ids): (Vec<T>, _) = ((0..50 * 6).map(&make).collect(), zipf(group.rank() as u64, 50, 99));
+        let (values, ids): (Vec<T>, _) =
+            ((0..50 * 6).map(&make).collect(), zipf(group.rank() as u64, 50, 99));
         for table in tables(group, || TableBuilder::new(&[50, 6], T::DTYPE)).step_by(3) {
             table.scatter(&(0..50).collect::<Vec<i64>>(), &values).unwrap();
             let expected = rows_of(&values, &ids, 6);
             assert!(table.gather::<T>(&ids).unwrap() == expected, "{table:?}");
-            assert_eq!(table.gather::<f64>(&ids).unwrap(), expected.into_iter().map(&wide).collect::<Vec<_>>(), "{table:?}");
+            assert_eq!(
+                table.gather::<f64>(&ids).unwrap(),
+                expected.into_iter().map(&wide).collect::<Vec<_>>(),
+                "{table:?}"
+            );
             table.scatter(&[1], &[0f32; 6]).unwrap();
             table.scatter_add(&[1, 1], &[1u8; 12]).unwrap();
-            assert_eq!(table.gather::<f32>(&[1]).unwrap(), [if T::DTYPE == DType::Bool { 1.0 } else { 2.0 * group.size() as f32 }; 6]);
+            assert_eq!(
+                table.gather::<f32>(&[1]).unwrap(),
+                [if T::DTYPE == DType::Bool { 1.0 } else { 2.0 * group.size() as f32 }; 6]
+            );
         }
     }
     check(group, |i| (1i64 << 53) + i as i64, |x| x as f64);
@@ -59,13 +67,20 @@ fn a_table_may_have_one_dimension_or_no_rows(group: &Group) {
 
 fn a_bad_id_fails_everywhere_and_changes_nothing(group: &Group) {
     let (values, culprit) = (ramp(10), group.rank() == group.size() - 1);
-    for (table, bad) in tables(group, || TableBuilder::from_array(&[10], &values)).zip([10i64, -1, i64::MAX].into_iter().cycle()) {
+    for (table, bad) in tables(group, || TableBuilder::from_array(&[10], &values))
+        .zip([10i64, -1, i64::MAX].into_iter().cycle())
+    {
         let (ids, named) = ([3, if culprit { bad } else { 4 }], format!("id {bad} at position 1"));
         let words = [named.as_str(), "10 rows"];
-        let (on_device, mut out) = (DeviceBuffer::from_slice(group, &ids).unwrap(), DeviceBuffer::<f32>::zeros(group, 2).unwrap());
+        let (on_device, mut out) =
+            (DeviceBuffer::from_slice(group, &ids).unwrap(), DeviceBuffer::<f32>::zeros(group, 2).unwrap());
         for ids in [Array::from(&ids), Array::from(&on_device)] {
             let gathered = table.gather_into(ids, &mut out).and_then(|()| table.synchronize());
-            if culprit || !table.layout().is_one_sided() { fails(gathered, OutOfRange, &words) } else { gathered.unwrap() }
+            if culprit || !table.layout().is_one_sided() {
+                fails(gathered, OutOfRange, &words)
+            } else {
+                gathered.unwrap()
+            }
             fails(table.scatter(ids, &out), OutOfRange, &words);
             fails(table.scatter_with(ids, &[9f32; 2], &Options::default().unique(true)), OutOfRange, &words);
             fails(table.scatter_add(ids, &[9f32; 2]), OutOfRange, &words);
@@ -83,14 +98,32 @@ fn a_bad_id_fails_everywhere_and_changes_nothing(group: &Group) {
 fn each_remote_row_crosses_once_per_node(group: &Group) {
     let (rows, batch) = (20_000u64, |rank: usize| zipf(rank as u64, 20_000, 6000));
     let owner = |id: i64| (id as u64 / rows.div_ceil(group.size() as u64)) as usize;
-    let remote = |node: &Vec<usize>| node.iter().flat_map(|&rank| batch(rank)).filter(|&id| !node.contains(&owner(id))).collect::<HashSet<_>>().len();
+    let remote = |node: &Vec<usize>| {
+        node.iter()
+            .flat_map(|&rank| batch(rank))
+            .filter(|&id| !node.contains(&owner(id)))
+            .collect::<HashSet<_>>()
+            .len()
+    };
     let expected = group.nodes().iter().map(remote).sum::<usize>() as u64;
-    for table in tables(group, || TableBuilder::new(&[rows, 16], DType::F32)).filter(|table| table.layout() == Layout::Hierarchy) {
+    for table in tables(group, || TableBuilder::new(&[rows, 16], DType::F32))
+        .filter(|table| table.layout() == Layout::Hierarchy)
+    {
         let ids = batch(group.rank());
         table.gather::<f32>(&ids).unwrap();
         let stats = table.stats().unwrap();
-        assert_eq!([sum(group, stats.rows_to_other_nodes), sum(group, stats.bytes_from_other_nodes), stats.rows_requested], [expected, 64 * expected, 6000]);
-        Optimizer::new(&table, Method::Sgd).unwrap().step(&ids, &ramp(16 * ids.len()), &Step::new(0.1)).unwrap();
+        assert_eq!(
+            [
+                sum(group, stats.rows_to_other_nodes),
+                sum(group, stats.bytes_from_other_nodes),
+                stats.rows_requested
+            ],
+            [expected, 64 * expected, 6000]
+        );
+        Optimizer::new(&table, Method::Sgd)
+            .unwrap()
+            .step(&ids, &ramp(16 * ids.len()), &Step::new(0.1))
+            .unwrap();
         assert_eq!(sum(group, table.stats().unwrap().rows_to_other_nodes), 2 * expected);
     }
 }
@@ -108,19 +141,33 @@ fn ranges_follow_a_csr_graph(group: &Group) {
 }
 
 fn one_route_serves_several_tables(group: &Group) {
-    let (features, labels, ids) = (ramp(3000 * 9), (0..3000).collect::<Vec<i64>>(), zipf(group.rank() as u64, 3000, 5000));
-    for (x, y) in tables(group, || TableBuilder::from_array(&[3000, 9], &features)).zip(tables(group, || TableBuilder::from_array(&[3000], &labels))) {
+    let (features, labels, ids) =
+        (ramp(3000 * 9), (0..3000).collect::<Vec<i64>>(), zipf(group.rank() as u64, 3000, 5000));
+    for (x, y) in tables(group, || TableBuilder::from_array(&[3000, 9], &features))
+        .zip(tables(group, || TableBuilder::from_array(&[3000], &labels)))
+    {
         let (mut xs, mut ys) = (vec![0f32; 9 * ids.len()], vec![0i64; ids.len()]);
-        Table::gather_many(&ids, vec![(&x, (&mut xs).into()), (&y, (&mut ys).into())], &Options::default()).unwrap();
+        Table::gather_many(&ids, vec![(&x, (&mut xs).into()), (&y, (&mut ys).into())], &Options::default())
+            .unwrap();
         assert!(xs == rows_of(&features, &ids, 9) && ys == ids, "{x:?}");
     }
 }
 
 fn rows_may_travel_as_16_bits(group: &Group) {
     let (values, ids) = (ramp(4000), (0..1000).collect::<Vec<i64>>());
-    let table = TableBuilder::from_array(&[1000, 4], &values).layout(Layout::Hierarchy).wire(DType::BF16).build(group).unwrap();
+    let table = TableBuilder::from_array(&[1000, 4], &values)
+        .layout(Layout::Hierarchy)
+        .wire(DType::BF16)
+        .build(group)
+        .unwrap();
     let node = group.nodes().iter().find(|node| node.contains(&group.rank())).unwrap();
-    let rounded = |x: &f32| if node.contains(&(*x as usize / 4 / 1000usize.div_ceil(group.size()))) { *x } else { bf16::from_f32(*x).to_f32() };
+    let rounded = |x: &f32| {
+        if node.contains(&(*x as usize / 4 / 1000usize.div_ceil(group.size()))) {
+            *x
+        } else {
+            bf16::from_f32(*x).to_f32()
+        }
+    };
     assert_eq!(table.gather::<f32>(&ids).unwrap(), values.iter().map(rounded).collect::<Vec<_>>());
     let stats = table.stats().unwrap();
     assert_eq!(stats.bytes_to_other_nodes, 8 * stats.rows_to_other_nodes);
@@ -130,9 +177,19 @@ fn a_table_moves_to_any_placement(group: &Group) {
     let values = ramp(700 * 5);
     let mut table = TableBuilder::from_array(&[700, 5], &values).build(group).unwrap();
     for (turn, (layout, location)) in placements(group).repeat(2).into_iter().enumerate() {
-        let partition = if turn % 2 == 1 && layout != Layout::Continuous { Partition::RoundRobin(3) } else { Partition::Even };
+        let partition = if turn % 2 == 1 && layout != Layout::Continuous {
+            Partition::RoundRobin(3)
+        } else {
+            Partition::Even
+        };
         let dtype = if turn % 5 == 4 { DType::I32 } else { table.dtype() };
-        let moved = TableBuilder::from_table(&table).layout(layout).location(location).partition(partition).dtype(dtype).build(group).unwrap();
+        let moved = TableBuilder::from_table(&table)
+            .layout(layout)
+            .location(location)
+            .partition(partition)
+            .dtype(dtype)
+            .build(group)
+            .unwrap();
         std::mem::replace(&mut table, moved).close().unwrap();
         assert_eq!(read_all::<f32>(&table), values, "{table:?}");
     }
@@ -170,7 +227,10 @@ fn views_map_the_shards(group: &Group) {
             let last = table.shard(group.size() - 1).unwrap();
             drop(table);
             // SAFETY: the view keeps its rows alive, and nobody writes them.
-            assert_eq!(unsafe { *(last.address() as *const f32).add(3 * last.rows() - 1) }, values[values.len() - 1]);
+            assert_eq!(
+                unsafe { *(last.address() as *const f32).add(3 * last.rows() - 1) },
+                values[values.len() - 1]
+            );
         }
     }
 }
@@ -183,12 +243,23 @@ fn impossible_tables_are_refused_on_every_rank(group: &Group) {
     fails(build(&[2, 2, 2]), InvalidInput, &["dimensions"]);
     for (layout, location) in placements(group) {
         let counts = (0..group.size()).map(|rank| if rank == 0 { 1 << 36 } else { 0 }).collect();
-        let lopsided = TableBuilder::new(&[1 << 36, 64], DType::F32).layout(layout).location(location).partition(Partition::Counts(counts));
+        let lopsided = TableBuilder::new(&[1 << 36, 64], DType::F32)
+            .layout(layout)
+            .location(location)
+            .partition(Partition::Counts(counts));
         fails(lopsided.build(group), OutOfMemory, &["cannot allocate", "bytes"]);
     }
-    fails(TableBuilder::new(&[5], DType::F32).partition(Partition::Counts(vec![9; group.size()])).build(group), InvalidInput, &["add up"]);
+    fails(
+        TableBuilder::new(&[5], DType::F32).partition(Partition::Counts(vec![9; group.size()])).build(group),
+        InvalidInput,
+        &["add up"],
+    );
     if group.nodes().len() > 1 {
-        fails(TableBuilder::new(&[5], DType::F32).layout(Layout::Chunked).build(group), Unsupported, &["nodes", "hierarchy"]);
+        fails(
+            TableBuilder::new(&[5], DType::F32).layout(Layout::Chunked).build(group),
+            Unsupported,
+            &["nodes", "hierarchy"],
+        );
     }
     assert_eq!(build(&[5]).unwrap().gather::<f32>(&[4]).unwrap(), [0.0]);
 }
@@ -207,23 +278,39 @@ fn offsets_pass_four_gib(device: Device) {
     for (nodes, layout) in [("00", Layout::Continuous), ("01", Layout::Hierarchy)] {
         on_ranks(device, nodes, |group| {
             let partition = Partition::Counts(vec![rows as u64 - 9, 9]);
-            let table = TableBuilder::new(&[rows as u64], DType::U8).layout(layout).partition(partition).build(group).unwrap();
+            let table = TableBuilder::new(&[rows as u64], DType::U8)
+                .layout(layout)
+                .partition(partition)
+                .build(group)
+                .unwrap();
             table.scatter(&[rows - 1, rows - 10, 1 << 32, 5], &[1u8, 2, 3, 4]).unwrap();
-            assert_eq!(table.gather::<u8>(&[5, 0, 1 << 32, rows - 10, rows - 1, (1 << 20) - 1]).unwrap(), [4, 0, 3, 2, 1, 0]);
+            assert_eq!(
+                table.gather::<u8>(&[5, 0, 1 << 32, rows - 10, rows - 1, (1 << 20) - 1]).unwrap(),
+                [4, 0, 3, 2, 1, 0]
+            );
         });
     }
 }
 
 /// Streaming stores, staging in windows, sorted host reads and rows wider than a kernel's tile.
 fn large_batches_take_the_wide_paths(device: Device) {
-    for (staging, bulk_copy, dim) in [(Staging::Pinned, BulkCopy::Kernel, 101), (Staging::Pageable, BulkCopy::Driver, 4100)] {
-        let (group, rows) = (&Group::builder().device(device).staging(staging).bulk_copy(bulk_copy).solo().unwrap(), 4_000_000 / dim);
+    for (staging, bulk_copy, dim) in
+        [(Staging::Pinned, BulkCopy::Kernel, 101), (Staging::Pageable, BulkCopy::Driver, 4100)]
+    {
+        let (group, rows) = (
+            &Group::builder().device(device).staging(staging).bulk_copy(bulk_copy).solo().unwrap(),
+            4_000_000 / dim,
+        );
         let (values, ids) = (ramp(rows * dim), zipf(1, rows as u64, 3 * rows));
         for table in tables(group, || TableBuilder::new(&[rows as u64, dim as u64], DType::F32)).take(2) {
-            let (expected, mut out) = (rows_of(&values, &ids, dim), DeviceBuffer::<f32>::zeros(group, ids.len() * dim).unwrap());
+            let (expected, mut out) =
+                (rows_of(&values, &ids, dim), DeviceBuffer::<f32>::zeros(group, ids.len() * dim).unwrap());
             table.scatter(&ids, &expected).unwrap();
             table.gather_with(&ids, &mut out, &Options::default().multiprocessors(3)).unwrap();
-            assert!(out.to_vec().unwrap() == expected && table.gather::<f32>(&ids).unwrap() == expected, "{table:?}");
+            assert!(
+                out.to_vec().unwrap() == expected && table.gather::<f32>(&ids).unwrap() == expected,
+                "{table:?}"
+            );
             let ends: Vec<i64> = ids.iter().map(|id| id + 1).collect();
             assert!(table.gather_ranges::<f32>(&ids[..999], &ends[..999]).unwrap() == expected[..999 * dim]);
         }

@@ -27,8 +27,24 @@ type OnEachRank = &'static [(&'static str, fn(&Group))];
 /// Bodies that form their own groups.
 type Whole = &'static [(&'static str, fn(Device))];
 
-const ON_EACH_RANK: [OnEachRank; 6] = [model::ON_EACH_RANK, gathers::ON_EACH_RANK, caches::ON_EACH_RANK, optimizers::ON_EACH_RANK, files::ON_EACH_RANK, threads::ON_EACH_RANK];
-const WHOLE: [Whole; 8] = [model::WHOLE, gathers::WHOLE, caches::WHOLE, optimizers::WHOLE, checkpoints::WHOLE, files::WHOLE, faults::WHOLE, threads::WHOLE];
+const ON_EACH_RANK: [OnEachRank; 6] = [
+    model::ON_EACH_RANK,
+    gathers::ON_EACH_RANK,
+    caches::ON_EACH_RANK,
+    optimizers::ON_EACH_RANK,
+    files::ON_EACH_RANK,
+    threads::ON_EACH_RANK,
+];
+const WHOLE: [Whole; 8] = [
+    model::WHOLE,
+    gathers::WHOLE,
+    caches::WHOLE,
+    optimizers::WHOLE,
+    checkpoints::WHOLE,
+    files::WHOLE,
+    faults::WHOLE,
+    threads::WHOLE,
+];
 
 fn trial(name: String, runnable: bool, body: impl FnOnce() + Send + 'static) -> Trial {
     let test = move || {
@@ -50,31 +66,54 @@ fn main() {
     let mut trials = Vec::new();
     for (label, device, runnable) in [("cpu", Device::Cpu, true), ("gpu", Device::Cuda, has_gpu)] {
         for &(name, body) in ON_EACH_RANK.into_iter().flatten() {
-            trials.push(trial(format!("{label}::{name}"), runnable, move || TOPOLOGIES.iter().for_each(|nodes| drop(on_ranks(device, nodes, body)))));
+            trials.push(trial(format!("{label}::{name}"), runnable, move || {
+                TOPOLOGIES.iter().for_each(|nodes| drop(on_ranks(device, nodes, body)))
+            }));
         }
         for &(name, body) in WHOLE.into_iter().flatten() {
             trials.push(trial(format!("{label}::{name}"), runnable, move || body(device)));
         }
         for nodes in ["00", "0011", "010"] {
-            trials.push(trial(format!("{label}::mpirun::nodes_{nodes}"), runnable && cfg!(feature = "mpi"), move || under_mpirun(label, nodes)));
+            trials.push(trial(
+                format!("{label}::mpirun::nodes_{nodes}"),
+                runnable && cfg!(feature = "mpi"),
+                move || under_mpirun(label, nodes),
+            ));
         }
     }
-    trials.extend(checkpoints::ON_CPU.iter().map(|&(name, body)| trial(format!("cpu::{name}"), true, move || body(Device::Cpu))));
-    trials.extend(kernels::ON_GPU.iter().map(|&(name, body)| trial(format!("gpu::{name}"), has_gpu, move || body(Device::Cuda))));
+    trials.extend(
+        checkpoints::ON_CPU
+            .iter()
+            .map(|&(name, body)| trial(format!("cpu::{name}"), true, move || body(Device::Cpu))),
+    );
+    trials.extend(
+        kernels::ON_GPU
+            .iter()
+            .map(|&(name, body)| trial(format!("gpu::{name}"), has_gpu, move || body(Device::Cuda))),
+    );
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 
 fn under_mpirun(device: &str, nodes: &str) {
     let mut mpirun = std::process::Command::new("mpirun");
-    mpirun.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", &nodes.len().to_string()]);
-    let output = mpirun.arg(std::env::current_exe().unwrap()).args(["mpi-rank", device, nodes]).output().unwrap();
+    mpirun.args([
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        "-n",
+        &nodes.len().to_string(),
+    ]);
+    let output =
+        mpirun.arg(std::env::current_exe().unwrap()).args(["mpi-rank", device, nodes]).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     assert_eq!(String::from_utf8_lossy(&output.stdout).matches("finished").count(), nodes.len());
 }
 
 #[cfg(feature = "mpi")]
 fn mpi_rank(device: &str, nodes: &str) {
-    let group = support::builder(if device == "gpu" { Device::Cuda } else { Device::Cpu }, nodes).mpi().unwrap();
+    let group =
+        support::builder(if device == "gpu" { Device::Cuda } else { Device::Cpu }, nodes).mpi().unwrap();
     ON_EACH_RANK.into_iter().flatten().for_each(|(_, body)| body(&group));
     println!("finished");
 }

@@ -21,7 +21,8 @@ impl Model {
         let mut random = Rng::with_seed(seed);
         let rows = [random.u64(1..4), random.u64(4..200), random.u64(200..5000)][random.usize(..3)];
         let dim = random.choice([1, 2, 3, 4, 7, 16, 33, 100]).unwrap();
-        let dtype = random.choice([DType::F32, DType::F32, DType::F32, DType::F64, DType::I32, DType::I64]).unwrap();
+        let dtype =
+            random.choice([DType::F32, DType::F32, DType::F32, DType::F64, DType::I32, DType::I64]).unwrap();
         let mut cuts: Vec<u64> = (1..group.size()).map(|_| random.u64(..=rows)).chain([0, rows]).collect();
         cuts.sort_unstable();
         let partition = match random.u8(..3) {
@@ -30,7 +31,11 @@ impl Model {
             _ => Partition::Even,
         };
         let plain = ramp((rows * dim) as usize);
-        let builder = TableBuilder::from_array(&[rows, dim], &plain).dtype(dtype).layout(layout).location(location).partition(partition);
+        let builder = TableBuilder::from_array(&[rows, dim], &plain)
+            .dtype(dtype)
+            .layout(layout)
+            .location(location)
+            .partition(partition);
         let cache = Cache::ratio(random.f64()).private(random.bool());
         let builder = match random.u8(..5) {
             0 => builder.cache(cache),
@@ -47,8 +52,13 @@ impl Model {
     fn draw(&mut self, padding: bool) -> Vec<Vec<i64>> {
         let (random, rows) = (&mut self.random, self.table.rows());
         let mut batch = || {
-            let len = [0, random.usize(..10), random.usize(..200), random.usize(..self.longest)][random.usize(..4)];
-            let ids = if random.bool() { zipf(random.u64(..), rows, len) } else { (0..len).map(|_| random.u64(..rows) as i64).collect() };
+            let len =
+                [0, random.usize(..10), random.usize(..200), random.usize(..self.longest)][random.usize(..4)];
+            let ids = if random.bool() {
+                zipf(random.u64(..), rows, len)
+            } else {
+                (0..len).map(|_| random.u64(..rows) as i64).collect()
+            };
             ids.into_iter().map(|id| if padding && random.u8(..8) == 0 { -1 - id } else { id }).collect()
         };
         (0..self.table.group().size()).map(|_| batch()).collect()
@@ -56,18 +66,29 @@ impl Model {
 
     fn expected(&self, ids: &[i64]) -> Vec<f32> {
         let dim = self.table.dim();
-        ids.iter().flat_map(|&id| (0..dim).map(move |column| if id < 0 { 0.0 } else { self.plain[id as usize * dim + column] })).collect()
+        ids.iter()
+            .flat_map(|&id| {
+                (0..dim).map(move |column| if id < 0 { 0.0 } else { self.plain[id as usize * dim + column] })
+            })
+            .collect()
     }
 
     fn gather(&mut self) {
         let (padding, how, group) = (self.random.bool(), self.random.u8(..4), self.table.group().clone());
-        let (ids, options) = (self.draw(padding).swap_remove(group.rank()), Options::default().padding(padding));
+        let (ids, options) =
+            (self.draw(padding).swap_remove(group.rank()), Options::default().padding(padding));
         let mut out = vec![-1f32; ids.len() * self.table.dim()];
         match how {
             0 => self.table.gather_with(&ids, &mut out, &options).unwrap(),
-            1 => self.table.gather_with(&ids.iter().map(|&id| id as i32).collect::<Vec<_>>(), &mut out, &options).unwrap(),
+            1 => self
+                .table
+                .gather_with(&ids.iter().map(|&id| id as i32).collect::<Vec<_>>(), &mut out, &options)
+                .unwrap(),
             _ => {
-                let (ids, mut rows) = (DeviceBuffer::from_slice(&group, &ids).unwrap(), DeviceBuffer::from_slice(&group, &out).unwrap());
+                let (ids, mut rows) = (
+                    DeviceBuffer::from_slice(&group, &ids).unwrap(),
+                    DeviceBuffer::from_slice(&group, &out).unwrap(),
+                );
                 if how == 2 {
                     self.table.gather_with(&ids, &mut rows, &options).unwrap();
                 } else {
@@ -76,28 +97,47 @@ impl Model {
                 out = rows.to_vec().unwrap();
             }
         }
-        assert!(out == self.expected(&ids), "gather {how} from {:?}, {:?}", self.table, self.table.partition());
+        assert!(
+            out == self.expected(&ids),
+            "gather {how} from {:?}, {:?}",
+            self.table,
+            self.table.partition()
+        );
     }
 
     fn write(&mut self) {
-        let (padding, kind, on_device, group) = (self.random.bool(), self.random.u8(..4), self.random.bool(), self.table.group().clone());
-        let (mut all, dim, mut seen, mut mine) = (self.draw(padding), self.table.dim(), std::collections::HashSet::new(), Vec::new());
+        let (padding, kind, on_device, group) =
+            (self.random.bool(), self.random.u8(..4), self.random.bool(), self.table.group().clone());
+        let (mut all, dim, mut seen, mut mine) =
+            (self.draw(padding), self.table.dim(), std::collections::HashSet::new(), Vec::new());
         for (rank, ids) in all.iter_mut().enumerate() {
             ids.retain(|&id| kind != 1 || seen.insert(id));
             let values: Vec<f32> = (0..ids.len() * dim).map(|_| self.random.i8(..) as f32).collect();
             for (&id, row) in ids.iter().zip(values.chunks(dim)).filter(|(id, _)| **id >= 0) {
-                self.plain[id as usize * dim..].iter_mut().zip(row).for_each(|(old, new)| *old = if kind < 2 { *new } else { *old + new });
+                self.plain[id as usize * dim..]
+                    .iter_mut()
+                    .zip(row)
+                    .for_each(|(old, new)| *old = if kind < 2 { *new } else { *old + new });
             }
             if rank == group.rank() {
                 mine = values;
             }
         }
         let (ids, options) = (&all[group.rank()], Options::default().padding(padding).unique(kind == 1));
-        let buffers = on_device.then(|| (DeviceBuffer::from_slice(&group, ids).unwrap(), DeviceBuffer::from_slice(&group, &mine).unwrap()));
-        let (ids, values): (Array, Array) = buffers.as_ref().map_or((ids.into(), (&mine).into()), |(ids, values)| (ids.into(), values.into()));
+        let buffers = on_device.then(|| {
+            (DeviceBuffer::from_slice(&group, ids).unwrap(), DeviceBuffer::from_slice(&group, &mine).unwrap())
+        });
+        let (ids, values): (Array, Array) = buffers
+            .as_ref()
+            .map_or((ids.into(), (&mine).into()), |(ids, values)| (ids.into(), values.into()));
         match (kind, &self.optimizer) {
             (0 | 1, _) => self.table.scatter_with(ids, values, &options),
-            (2, Some(optimizer)) => optimizer.step_with(ids, &mine.iter().map(|x| -x).collect::<Vec<_>>(), &Step::new(1.0), &options),
+            (2, Some(optimizer)) => optimizer.step_with(
+                ids,
+                &mine.iter().map(|x| -x).collect::<Vec<_>>(),
+                &Step::new(1.0),
+                &options,
+            ),
             _ => self.table.scatter_add_with(ids, values, &options),
         }
         .unwrap();

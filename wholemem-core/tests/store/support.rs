@@ -12,7 +12,11 @@ pub const TOPOLOGIES: [&str; 5] = ["0", "000", "0011", "012", "01210"];
 /// Small buffers, so that modest batches take several rounds.
 pub fn builder(device: Device, nodes: &str) -> GroupBuilder {
     let nodes = nodes.as_bytes().to_vec();
-    Group::builder().device(device).timeout(Duration::from_secs(90)).buffer_bytes(64 << 10).emulate_nodes(move |rank| nodes[rank] as usize)
+    Group::builder()
+        .device(device)
+        .timeout(Duration::from_secs(90))
+        .buffer_bytes(64 << 10)
+        .emulate_nodes(move |rank| nodes[rank] as usize)
 }
 
 pub fn on_threads<T: Send>(groups: Vec<Group>, body: impl Fn(&Group) -> T + Sync) -> Vec<T> {
@@ -34,8 +38,13 @@ pub fn placements(group: &Group) -> Vec<(Layout, Location)> {
 }
 
 /// A table of each placement.
-pub fn tables<'a>(group: &'a Group, builder: impl Fn() -> TableBuilder<'a> + 'a) -> impl Iterator<Item = Table> + 'a {
-    placements(group).into_iter().map(move |(layout, location)| builder().layout(layout).location(location).build(group).unwrap())
+pub fn tables<'a>(
+    group: &'a Group,
+    builder: impl Fn() -> TableBuilder<'a> + 'a,
+) -> impl Iterator<Item = Table> + 'a {
+    placements(group)
+        .into_iter()
+        .map(move |(layout, location)| builder().layout(layout).location(location).build(group).unwrap())
 }
 
 /// 0, 1, 2, …
@@ -53,23 +62,38 @@ pub fn read_all<T: Element>(table: &Table) -> Vec<T> {
 
 pub fn zipf(seed: u64, rows: u64, count: usize) -> Vec<i64> {
     let mut random = fastrand::Rng::with_seed(seed);
-    (0..count).map(|_| ((((rows + 1) as f64).powf(random.f64()) as u64 - 1) * 2654435761 % rows) as i64).collect()
+    (0..count)
+        .map(|_| ((((rows + 1) as f64).powf(random.f64()) as u64 - 1) * 2654435761 % rows) as i64)
+        .collect()
 }
 
 pub fn sum(group: &Group, value: u64) -> u64 {
-    group.all_gather(&value.to_le_bytes()).unwrap().into_iter().map(|bytes| u64::from_le_bytes(bytes.try_into().unwrap())).sum()
+    group
+        .all_gather(&value.to_le_bytes())
+        .unwrap()
+        .into_iter()
+        .map(|bytes| u64::from_le_bytes(bytes.try_into().unwrap()))
+        .sum()
 }
 
 #[track_caller]
 pub fn fails<T>(outcome: Result<T>, kind: ErrorKind, words: &[&str]) {
     let Err(error) = outcome else { panic!("expected {kind:?} with {words:?}") };
-    assert!(error.kind() == kind && words.iter().all(|word| error.to_string().contains(word)), "{:?}: {error}", error.kind());
+    assert!(
+        error.kind() == kind && words.iter().all(|word| error.to_string().contains(word)),
+        "{:?}: {error}",
+        error.kind()
+    );
 }
 
 /// Runs `body` with a new folder, which is the same on every rank.
 pub fn in_folder(group: &Group, body: impl FnOnce(PathBuf)) {
     let own = tempfile::tempdir().unwrap();
-    body(String::from_utf8(group.all_gather(own.path().to_str().unwrap().as_bytes()).unwrap().remove(0)).unwrap().into());
+    body(
+        String::from_utf8(group.all_gather(own.path().to_str().unwrap().as_bytes()).unwrap().remove(0))
+            .unwrap()
+            .into(),
+    );
     group.barrier().unwrap();
 }
 

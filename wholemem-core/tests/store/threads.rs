@@ -4,7 +4,8 @@ use crate::support::*;
 use std::sync::mpsc;
 use wholemem_core::*;
 
-pub const ON_EACH_RANK: crate::OnEachRank = crate::cases![readers_see_whole_writes, a_prefetch_gives_the_rows_as_of_its_call];
+pub const ON_EACH_RANK: crate::OnEachRank =
+    crate::cases![readers_see_whole_writes, a_prefetch_gives_the_rows_as_of_its_call];
 pub const WHOLE: crate::Whole = crate::cases![collective_calls_that_race_are_refused];
 
 fn readers_see_whole_writes(group: &Group) {
@@ -14,7 +15,9 @@ fn readers_see_whole_writes(group: &Group) {
             for lane in &lanes {
                 let (table, all) = (table.on(lane).unwrap(), &all);
                 scope.spawn(move || {
-                    let seen = (0..10).map(|_| table.gather::<i32>(all).unwrap()).inspect(|rows| assert_eq!(rows, &[rows[0]; 600], "{table:?}"));
+                    let seen = (0..10)
+                        .map(|_| table.gather::<i32>(all).unwrap())
+                        .inspect(|rows| assert_eq!(rows, &[rows[0]; 600], "{table:?}"));
                     assert!(seen.map(|rows| rows[0]).is_sorted());
                 });
             }
@@ -29,7 +32,15 @@ fn readers_see_whole_writes(group: &Group) {
 fn a_prefetch_gives_the_rows_as_of_its_call(group: &Group) {
     let (values, ids) = (ramp(5000 * 8), zipf(group.rank() as u64, 5000, 9000));
     for table in tables(group, || TableBuilder::from_array(&[5000, 8], &values)) {
-        let start = || table.prefetch_with(ids.clone(), DeviceBuffer::<f32>::zeros(group, 8 * ids.len()).unwrap(), &Options::default()).unwrap();
+        let start = || {
+            table
+                .prefetch_with(
+                    ids.clone(),
+                    DeviceBuffer::<f32>::zeros(group, 8 * ids.len()).unwrap(),
+                    &Options::default(),
+                )
+                .unwrap()
+        };
         let (first, dropped) = (start(), start());
         table.scatter(&ids, &vec![-1f32; 8 * ids.len()]).unwrap();
         let second = start();
@@ -41,7 +52,8 @@ fn a_prefetch_gives_the_rows_as_of_its_call(group: &Group) {
 
 fn collective_calls_that_race_are_refused(device: Device) {
     let group = Group::builder().device(device).solo().unwrap();
-    let [collective, one_sided] = [Layout::Hierarchy, Layout::Chunked].map(|layout| TableBuilder::new(&[3], DType::F32).layout(layout).build(&group).unwrap());
+    let [collective, one_sided] = [Layout::Hierarchy, Layout::Chunked]
+        .map(|layout| TableBuilder::new(&[3], DType::F32).layout(layout).build(&group).unwrap());
     let ((inside, arrived), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
     std::thread::scope(|scope| {
         scope.spawn(|| {

@@ -57,7 +57,9 @@ class Access:
 
     def _room(self, library: Library, like: Any, shape: tuple[int, ...], dtype: Any) -> tuple[Any, Held]:
         """A new array for rows, which are to be indexed by `shape`."""
-        rows = library.empty(like, shape + self._row, self.dtype if dtype is None else as_dtype(dtype), self._gpu)
+        rows = library.empty(
+            like, shape + self._row, self.dtype if dtype is None else as_dtype(dtype), self._gpu
+        )
         return rows, library_of(rows).hold(rows)
 
     def gather(self, ids: Any, out: Any = None, dtype: Any = None, padding: bool = False) -> Any:

@@ -59,7 +59,13 @@ def init(
         **_choose_device(device),
     }
     current = _default if _default is not None and _default._is_open() else None
-    bare = (device, timeout, buffer_bytes, staging, progress) == (None, _TIMEOUT, _BUFFER_BYTES, "pinned", True)
+    bare = (device, timeout, buffer_bytes, staging, progress) == (
+        None,
+        _TIMEOUT,
+        _BUFFER_BYTES,
+        "pinned",
+        True,
+    )
     if current is not None and group is None and (bare or settings == _default_settings):
         return current
     if settings["cuda"] is not False and _native.gpu_count():

@@ -76,19 +76,26 @@ class Table(Access):
         kinds = {(code, *row): rank for rank, (code, rows, *row) in enumerate(parts) if rows}
         if len(kinds) > 1:
             names = list(DTYPES)
-            told = (f"rank {rank} has {names[code]} rows of shape {tuple(row)}" for (code, *row), rank in kinds.items())
+            told = (
+                f"rank {rank} has {names[code]} rows of shape {tuple(row)}"
+                for (code, *row), rank in kinds.items()
+            )
             raise MismatchError(f"the ranks disagree: {', and '.join(told)}")
         code, *row = next(iter(kinds), (parts[0][0], *parts[0][2:]))
         counts, settings = [part[1] for part in parts], _typed(settings, code)
         moves = settings.get("partition") is not None
-        first: Settings = {"dtype": settings["dtype"], "location": "host", "group": group} if moves else settings
+        first: Settings = (
+            {"dtype": settings["dtype"], "location": "host", "group": group} if moves else settings
+        )
         table = cls((sum(counts), *row), **{**first, "partition": counts})
         with table._editing() as edit:
             edit.write(0, held.raw, True)
         return cls.from_table(table, **settings) if moves else table
 
     @classmethod
-    def from_blocks(cls, blocks: Any, shape: Sequence[int] | None = None, **settings: Unpack[Settings]) -> Self:
+    def from_blocks(
+        cls, blocks: Any, shape: Sequence[int] | None = None, **settings: Unpack[Settings]
+    ) -> Self:
         """A table of `blocks`: arrays of rows, in order, of which it holds one at a time.
 
         Every rank gives the whole sequence, and computes only those lazy blocks that hold rows of its own
@@ -97,7 +104,9 @@ class Table(Access):
         with group_of(settings)._preparing():
             if hasattr(blocks, "numblocks"):
                 shape = blocks.shape if shape is None else shape
-                settings = settings if settings.get("dtype") is not None else {**settings, "dtype": blocks.dtype}
+                settings = (
+                    settings if settings.get("dtype") is not None else {**settings, "dtype": blocks.dtype}
+                )
             if shape is None:
                 raise InvalidInputError("give the shape of the table that the blocks fill")
             sequence = row_blocks(blocks)
@@ -250,7 +259,9 @@ class Table(Access):
         self._native.close()
 
     def __repr__(self) -> str:
-        return f"Table({self.shape}, dtype={self.dtype!r}, layout={self.layout!r}, location={self.location!r})"
+        return (
+            f"Table({self.shape}, dtype={self.dtype!r}, layout={self.layout!r}, location={self.location!r})"
+        )
 
     def __reduce__(self) -> NoReturn:
         raise InvalidInputError(
@@ -264,7 +275,9 @@ def _typed(settings: Settings, code: int) -> Settings:
     return settings if settings.get("dtype") is not None else {**settings, "dtype": list(DTYPES)[code]}
 
 
-def as_files(paths: Any, dim: Any, raw_dtype: Any, names: Any = None, format: str | None = None) -> _native.Files:
+def as_files(
+    paths: Any, dim: Any, raw_dtype: Any, names: Any = None, format: str | None = None
+) -> _native.Files:
     single = isinstance(paths, str | bytes | os.PathLike) or not np.iterable(paths)
     row = None if dim is None else [natural(dim, "dim")] if dim else []
     code = None if raw_dtype is None else as_dtype(raw_dtype).code

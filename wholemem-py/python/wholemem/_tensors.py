@@ -13,6 +13,21 @@ from ._libraries import Held, Library
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 _OURS = {TORCH_DTYPES[name]: dtype for name, dtype in DTYPES.items()}
 _CODES = {theirs: ours.code for theirs, ours in _OURS.items()}
+_OPERATORS = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
+_IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS)}
 
 
 class Torch(Library):
@@ -69,7 +84,7 @@ class ReadOnly(torch.Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
         if isinstance(args[0] if in_place and args else kwargs.get("out"), cls):
             raise UnsupportedError("the view of a cached table is writable only inside `with table.edit():`")
         with torch._C.DisableTorchFunctionSubclass():

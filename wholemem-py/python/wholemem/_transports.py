@@ -65,7 +65,9 @@ class Gloo:
         for post, messages in ((self._group.recv, receives), (self._group.send, sends)):
             for peer, tag, data in messages:
                 try:
-                    pending.append((peer, post([self._torch.frombuffer(data, dtype=self._torch.uint8)], peer, tag)))
+                    pending.append(
+                        (peer, post([self._torch.frombuffer(data, dtype=self._torch.uint8)], peer, tag))
+                    )
                 except RuntimeError as cause:
                     raise _lost(peer, cause) from None
         awaited, done = [pending[0][0]], threading.Event()

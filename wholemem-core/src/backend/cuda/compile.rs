@@ -25,17 +25,25 @@ macro_rules! sources {
 pub(crate) fn nvrtc_version() -> Result<(i32, i32)> {
     // SAFETY: only tries to load the library. cudarc would panic without this check.
     let present = unsafe { nvrtc_sys::is_culib_present() };
-    ensure!(present, Device, "NVRTC (libnvrtc.so) was not found: install the CUDA toolkit, or nvidia-cuda-nvrtc from PyPI");
+    ensure!(
+        present,
+        Device,
+        "NVRTC (libnvrtc.so) was not found: install the CUDA toolkit, or nvidia-cuda-nvrtc from PyPI"
+    );
     let (mut major, mut minor) = (0, 0);
     // SAFETY: writes the two locals.
-    unsafe { nvrtc_sys::nvrtcVersion(&mut major, &mut minor) }.result().context(ErrorKind::Device, "NVRTC")?;
+    unsafe { nvrtc_sys::nvrtcVersion(&mut major, &mut minor) }
+        .result()
+        .context(ErrorKind::Device, "NVRTC")?;
     Ok((major, minor))
 }
 
 impl Module {
     fn source(self) -> String {
         let (defines, body) = match self {
-            Self::Routing => (String::new(), sources!("copy_batch.cu", "dedup.cu", "cache.cu", "route.cu", "sort.cu")),
+            Self::Routing => {
+                (String::new(), sources!("copy_batch.cu", "dedup.cu", "cache.cu", "route.cu", "sort.cu"))
+            }
             Self::CopyRows { from, to, cast, lanes, unroll } => (
                 format!("FROM {from:?},TO {to:?},CAST {},LANES {lanes},UNROLL {unroll}", cast as u8),
                 sources!("scalar.cuh", "copy_rows.cu"),
@@ -45,7 +53,8 @@ impl Module {
                 sources!("scalar.cuh", "reduce.cu"),
             ),
         };
-        let defines: String = defines.split_terminator(',').map(|define| format!("#define {define}\n")).collect();
+        let defines: String =
+            defines.split_terminator(',').map(|define| format!("#define {define}\n")).collect();
         [&defines, crate::CUDA_HEADER, sources!("common.cuh"), body].concat()
     }
 
@@ -100,7 +109,8 @@ impl Kernels {
             return Ok(handle as sys::CUmodule);
         }
         let _span = tracing::debug_span!("compile", ?module).entered();
-        let (image, _context, mut handle) = (module.compile(self.capability)?, self.gpu.enter()?, std::ptr::null_mut());
+        let (image, _context, mut handle) =
+            (module.compile(self.capability)?, self.gpu.enter()?, std::ptr::null_mut());
         // SAFETY: the image is NVRTC's, and the call writes one handle.
         unsafe { cu!(cuModuleLoadData(&mut handle, image.as_ptr().cast())) }?;
         modules.insert(module, handle as usize);
@@ -138,7 +148,13 @@ mod tests {
             modules.push(Module::Reduce { from: sum, sum, to: dtype, lanes, formula: Formula::Add });
         }
         for formula in [Formula::Sgd, Formula::Adam, Formula::Adagrad, Formula::RmsProp] {
-            modules.extend([F32, F16, BF16].map(|to| Module::Reduce { from: F32, sum: F32, to, lanes: 4, formula }));
+            modules.extend([F32, F16, BF16].map(|to| Module::Reduce {
+                from: F32,
+                sum: F32,
+                to,
+                lanes: 4,
+                formula,
+            }));
         }
         modules.par_iter().for_each(|module| {
             let image = module.compile(90).unwrap_or_else(|error| panic!("{error}"));

@@ -43,7 +43,8 @@ impl HostWords {
         let (control, count) = (&gpu.resources.control, len.div_ceil(CELL_WORDS));
         let mut taken = control.taken.lock();
         let first = taken.windows(count).position(|cells| !cells.contains(&true));
-        let first = first.ok_or_else(|| error!(OutOfMemory, "a GPU serves at most {CELLS} tables and groups at once"))?;
+        let first = first
+            .ok_or_else(|| error!(OutOfMemory, "a GPU serves at most {CELLS} tables and groups at once"))?;
         taken[first..first + count].fill(true);
         let words = control.block.bytes().cast::<u64>().rows(first..first + count, CELL_WORDS).first(len);
         words.fill(0);

@@ -33,7 +33,12 @@ pub(super) struct StagingPool {
 impl StagingPool {
     fn new(gpu: &'static Gpu) -> Result<Self> {
         let block = Block::new(Space::Pinned(gpu), SLOTS * SLOT_BYTES)?;
-        let slot = |i| Ok(Mutex::new(Slot { bytes: block.bytes().rows(i..i + 1, SLOT_BYTES), end_of_use: Event::new(gpu)? }));
+        let slot = |i| {
+            Ok(Mutex::new(Slot {
+                bytes: block.bytes().rows(i..i + 1, SLOT_BYTES),
+                end_of_use: Event::new(gpu)?,
+            }))
+        };
         Ok(Self { slots: (0..SLOTS).map(slot).collect::<Result<_>>()?, _block: block })
     }
 
@@ -110,7 +115,10 @@ impl GpuQueue {
                     in_flight.pop_front().map(land).transpose()?;
                     match pool.try_take()? {
                         Some(slot) => slot,
-                        None => in_flight.drain(..).try_for_each(land).and_then(|()| deadline.wait(|| pool.try_take()))?,
+                        None => in_flight
+                            .drain(..)
+                            .try_for_each(land)
+                            .and_then(|()| deadline.wait(|| pool.try_take()))?,
                     }
                 }
             };
@@ -142,7 +150,8 @@ impl GpuQueue {
         let side = self.stream.is_legacy().then(|| OwnedStream::new(gpu)).transpose()?;
         let (stream, event) = (side.as_ref().map_or(self.stream, OwnedStream::get), Event::new(gpu)?);
         self.stream.record(&event).and_then(|()| stream.wait(&event))?;
-        let (mut to, mut from, mut lens): (Vec<_>, Vec<_>, Vec<_>) = pieces.iter().map(|p| (p.to, p.from, p.len)).collect();
+        let (mut to, mut from, mut lens): (Vec<_>, Vec<_>, Vec<_>) =
+            pieces.iter().map(|p| (p.to, p.from, p.len)).collect();
         let overlap = sys::CUmemcpyFlags::CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE as u32;
         let mut attributes = sys::CUmemcpyAttributes {
             srcAccessOrder: sys::CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
@@ -152,7 +161,9 @@ impl GpuQueue {
         };
         let (to, from, lens) = (to.as_mut_ptr(), from.as_mut_ptr(), lens.as_mut_ptr());
         // SAFETY: the lists are as long as we say, and the memory is freed only behind the stream.
-        unsafe { cu!(cuMemcpyBatchAsync_v2(to, from, lens, pieces.len(), &mut attributes, &mut 0, 1, stream.raw())) }?;
+        unsafe {
+            cu!(cuMemcpyBatchAsync_v2(to, from, lens, pieces.len(), &mut attributes, &mut 0, 1, stream.raw()))
+        }?;
         stream.record(&event).and_then(|()| self.stream.wait(&event)).map(|()| true)
     }
 }

@@ -77,11 +77,14 @@ impl GpuQueue {
             return Ok(());
         }
         ensure!(grid.blocks <= i32::MAX as usize, InvalidInput, "the batch is too large for one launch");
-        let (function, _context) = (self.resources.kernels.function(module, name)?, self.stream.gpu().enter()?);
+        let (function, _context) =
+            (self.resources.kernels.function(module, name)?, self.stream.gpu().enter()?);
         let mut parameters = [std::ptr::from_ref(argument).cast_mut().cast()];
         let (blocks, shared, stream) = (grid.blocks as u32, grid.shared_bytes as u32, self.stream.raw());
         let (threads, parameters, extra) = (THREADS as u32, parameters.as_mut_ptr(), std::ptr::null_mut());
         // SAFETY: the driver copies the argument. The spans in it are freed only behind the stream.
-        unsafe { cu!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, parameters, extra)) }
+        unsafe {
+            cu!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, parameters, extra))
+        }
     }
 }

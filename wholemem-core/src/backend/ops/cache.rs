@@ -79,7 +79,10 @@ impl CacheIndex {
 
     pub(super) fn find(&self, key: u64, owner: usize) -> Option<u64> {
         if self.policy == Policy::Fixed {
-            return self.fixed_slot(key).filter(|&slot| self.entry(slot).load(Acquire) != 0).map(|s| self.row(s));
+            return self
+                .fixed_slot(key)
+                .filter(|&slot| self.entry(slot).load(Acquire) != 0)
+                .map(|s| self.row(s));
         }
         let mut ways = self.ways(key, owner).into_iter().map(|slot| (slot, self.entry(slot).load(Relaxed)));
         let (slot, seen) = ways.find(|(_, seen)| seen >> 20 == key + 1)?;
@@ -101,7 +104,9 @@ impl CacheIndex {
                 Some((_, seen)) if idle(seen) == 0 => return None,
                 Some((slot, seen)) if swap(slot, seen, self.stamped(key, 0)) => return Some(self.row(slot)),
                 Some(_) => {}
-                None => ways.into_iter().filter(|w| self.age(w.1) != 0).for_each(|(s, e)| _ = swap(s, e, e - 1)),
+                None => {
+                    ways.into_iter().filter(|w| self.age(w.1) != 0).for_each(|(s, e)| _ = swap(s, e, e - 1))
+                }
             }
         }
         None
@@ -146,7 +151,9 @@ impl Op for Admit {
             let address = match self.keys.get(i) {
                 NO_KEY => None,
                 _ if self.rows.address(i) == SKIP => None,
-                key if self.cache.policy == Policy::Learning => self.cache.claim(key, self.table.place(key, 0).0),
+                key if self.cache.policy == Policy::Learning => {
+                    self.cache.claim(key, self.table.place(key, 0).0)
+                }
                 key => self.cache.fixed_slot(key).map(|slot| {
                     if self.filled != 0 {
                         self.cache.entry(slot).store(1, Release);

@@ -68,8 +68,12 @@ pub(super) fn converter(from: DType, to: DType) -> Converter {
     match (from, to) {
         _ if from.copies_as(to) => |from, to| to.copy_from_slice(from),
         // These two have vector instructions.
-        (DType::F16, DType::F32) => |from, to| cast_slice::<u8, f16>(from).convert_to_f32_slice(cast_slice_mut(to)),
-        (DType::F32, DType::F16) => |from, to| cast_slice_mut::<u8, f16>(to).convert_from_f32_slice(cast_slice(from)),
+        (DType::F16, DType::F32) => {
+            |from, to| cast_slice::<u8, f16>(from).convert_to_f32_slice(cast_slice_mut(to))
+        }
+        (DType::F32, DType::F16) => {
+            |from, to| cast_slice_mut::<u8, f16>(to).convert_from_f32_slice(cast_slice(from))
+        }
         _ => with_scalar!(from, From => with_scalar!(to, To => convert_each::<From, To>)),
     }
 }

@@ -1,10 +1,10 @@
 //! Copies many byte ranges at once.
 
 use super::{Op, in_pieces};
-use crate::backend::cuda::{GpuQueue, Grid, Module};
-use crate::backend::Queue;
-use crate::memory::Span;
 use crate::Result;
+use crate::backend::Queue;
+use crate::backend::cuda::{GpuQueue, Grid, Module};
+use crate::memory::Span;
 
 /// Bytes per warp, as in the kernel.
 const TILE: usize = 2048;
@@ -22,7 +22,12 @@ pub(crate) struct Piece {
 impl Piece {
     /// A copy of all of `from` to the start of `to`.
     pub fn new<T: bytemuck::Pod>(from: Span<T>, to: Span<T>) -> Self {
-        Self { from: from.address(), to: to.first(from.len()).address(), len: from.bytes().len(), first_tile: 0 }
+        Self {
+            from: from.address(),
+            to: to.first(from.len()).address(),
+            len: from.bytes().len(),
+            first_tile: 0,
+        }
     }
 }
 
@@ -58,7 +63,8 @@ impl Op for CopyPieces {
                 let offset = |tile: usize| (tile.saturating_sub(piece.first_tile) * TILE).min(piece.len);
                 let part = offset(tiles.start)..offset(tiles.end);
                 // SAFETY: the piece was made from two spans of this length.
-                let [from, to] = [piece.from, piece.to].map(|at| unsafe { Span::<u8>::from_raw(at, piece.len) });
+                let [from, to] =
+                    [piece.from, piece.to].map(|at| unsafe { Span::<u8>::from_raw(at, piece.len) });
                 to.slice(part.clone()).copy_from(from.slice(part));
             }
         });

@@ -53,7 +53,8 @@ impl CopyRows {
                     continue;
                 }
                 // SAFETY: `Rows` yields the addresses of whole rows in memory that outlives the operation.
-                let (row, room) = unsafe { (Span::from_raw(source, from_bytes), Span::from_raw(target, to_bytes)) };
+                let (row, room) =
+                    unsafe { (Span::from_raw(source, from_bytes), Span::from_raw(target, to_bytes)) };
                 if source == ZEROS { room.fill(0) } else { copy(row, room) }
             }
         }
@@ -113,7 +114,8 @@ impl Module {
     /// The variant of the kernel that moves `lanes` elements at a time.
     pub(crate) fn copy_rows(from: DType, to: DType, lanes: usize) -> Self {
         let cast = !from.copies_as(to);
-        let (from, to, lanes) = if cast { (from, to, lanes) } else { (DType::U8, DType::U8, lanes * from.size()) };
+        let (from, to, lanes) =
+            if cast { (from, to, lanes) } else { (DType::U8, DType::U8, lanes * from.size()) };
         // Narrow loads need more of them in flight.
         let unroll = if lanes * from.size() >= 16 { 4 } else { 8 };
         Self::CopyRows { from, to, cast, lanes, unroll }

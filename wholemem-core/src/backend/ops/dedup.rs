@@ -58,7 +58,11 @@ fn top_words(queue: &Queue, len: usize) -> usize {
 
 impl DedupSpace {
     pub fn carve(carver: &mut Carver, queue: &Queue, len: usize) -> Self {
-        Self { words: carver.take(top_words(queue, len)), prefixes: carver.take(len), totals: carver.take(MAX_SCAN_BLOCKS) }
+        Self {
+            words: carver.take(top_words(queue, len)),
+            prefixes: carver.take(len),
+            totals: carver.take(MAX_SCAN_BLOCKS),
+        }
     }
 
     /// Dedups `keys`, which are below `limit` or `NO_KEY`, into the start of `room`.
@@ -79,7 +83,15 @@ impl DedupSpace {
             if level == 0 {
                 queue.fill(found, 0xff)?;
             }
-            queue.run(&Level { keys, words, parents, found, inverse: distinct.inverse, totals: self.totals, shift })?;
+            queue.run(&Level {
+                keys,
+                words,
+                parents,
+                found,
+                inverse: distinct.inverse,
+                totals: self.totals,
+                shift,
+            })?;
             parents = found;
         }
         Ok(distinct)
@@ -103,7 +115,10 @@ impl Level {
     #[inline]
     fn bit(&self, i: usize) -> Option<(usize, u32)> {
         let key = Some(self.keys.get(i)).filter(|&key| key != NO_KEY)? >> self.shift;
-        Some((if self.parents.is_null() { (key >> 5) as usize } else { self.inverse.get(i) as usize }, key as u32 & 31))
+        Some((
+            if self.parents.is_null() { (key >> 5) as usize } else { self.inverse.get(i) as usize },
+            key as u32 & 31,
+        ))
     }
 }
 
@@ -139,6 +154,8 @@ impl Op for Level {
         let (keys, words) = (self.keys.len(), self.words.len().min(MAX_SCAN_BLOCKS * THREADS));
         [("mark_keys", keys), ("count_marks", words), ("list_marks", words), ("rank_keys", keys)]
             .into_iter()
-            .try_for_each(|(kernel, threads)| queue.launch(Module::Routing, kernel, Grid::threads(threads), self))
+            .try_for_each(|(kernel, threads)| {
+                queue.launch(Module::Routing, kernel, Grid::threads(threads), self)
+            })
     }
 }

@@ -56,7 +56,9 @@ pub(crate) fn in_pieces(len: usize, grain: usize, work: impl Fn(Range<usize>) + 
     if len <= 2 * grain || !may_fan_out() || rayon::current_num_threads() == 1 {
         return work(0..len);
     }
-    (0..len.div_ceil(grain)).into_par_iter().for_each(|piece| work(piece * grain..len.min((piece + 1) * grain)));
+    (0..len.div_ceil(grain))
+        .into_par_iter()
+        .for_each(|piece| work(piece * grain..len.min((piece + 1) * grain)));
 }
 
 /// Runs `work` for each index, where it takes nanoseconds.

@@ -77,9 +77,17 @@ impl Grouped {
     }
 
     /// `partials` may be absent where runs are short.
-    pub fn new(queue: &Queue, from: Typed, sorted: Sorted, dim: usize, sum: DType, partials: [Span<u8>; 2]) -> Result<Self> {
+    pub fn new(
+        queue: &Queue,
+        from: Typed,
+        sorted: Sorted,
+        dim: usize,
+        sum: DType,
+        partials: [Span<u8>; 2],
+    ) -> Result<Self> {
         let (Sorted { labels, order, starts }, partials) = (sorted, partials.map(Span::address));
-        let grouped = Self { input: Input { rows: from.rows, labels, order, partials, dim }, starts, from, sum };
+        let grouped =
+            Self { input: Input { rows: from.rows, labels, order, partials, dim }, starts, from, sum };
         if partials[0] != 0 {
             (0..2).try_for_each(|level| queue.run(&SumBlocks { grouped, level }))?;
         }
@@ -94,7 +102,10 @@ impl Grouped {
 
     fn module(&self, to: Typed, formula: Formula) -> (Module, usize) {
         let lanes = self.from.lanes().min(to.lanes()).min(16 / self.sum.size());
-        (Module::Reduce { from: self.from.dtype, sum: self.sum, to: to.dtype, lanes, formula }, self.input.dim / lanes)
+        (
+            Module::Reduce { from: self.from.dtype, sum: self.sum, to: to.dtype, lanes, formula },
+            self.input.dim / lanes,
+        )
     }
 
     fn row(&self, address: u64, dtype: DType) -> Span<u8> {
@@ -121,7 +132,11 @@ struct Adder<S> {
 impl<S: Scalar> Adder<S> {
     fn new(grouped: &Grouped) -> Self {
         let (row, from) = (vec![S::default(); grouped.input.dim], grouped.from.dtype);
-        Self { sum: row.clone(), spare: row, widen: (from != grouped.sum).then(|| converter(from, grouped.sum)) }
+        Self {
+            sum: row.clone(),
+            spare: row,
+            widen: (from != grouped.sum).then(|| converter(from, grouped.sum)),
+        }
     }
 
     fn add(sum: &mut [S], term: &[S]) {
@@ -150,7 +165,8 @@ impl SumBlocks {
     }
 
     fn sum<S: Scalar>(&self, blocks: Range<usize>) {
-        let (grouped, labels, mut adder) = (&self.grouped, self.grouped.input.labels, Adder::<S>::new(&self.grouped));
+        let (grouped, labels, mut adder) =
+            (&self.grouped, self.grouped.input.labels, Adder::<S>::new(&self.grouped));
         for block in blocks {
             let label = labels.get(block * self.span());
             if label == NO_INDEX || label != labels.get((block + 1) * self.span() - 1) {
@@ -158,7 +174,11 @@ impl SumBlocks {
             }
             adder.sum.fill(S::default());
             for k in block * FAN_IN..(block + 1) * FAN_IN {
-                if self.level == 0 { adder.add_source(grouped.source(k)) } else { adder.add_partial(grouped.partial(0, k)) }
+                if self.level == 0 {
+                    adder.add_source(grouped.source(k))
+                } else {
+                    adder.add_partial(grouped.partial(0, k))
+                }
             }
             grouped.partial(self.level, block).write(|row| row.copy_from_slice(cast_slice(&adder.sum)));
         }
@@ -169,15 +189,25 @@ impl Op for SumBlocks {
     fn on_cpu(&self) {
         let Input { labels, dim, .. } = self.grouped.input;
         let grain = TASK_ELEMENTS / (FAN_IN * dim);
-        in_pieces(labels.len() / self.span(), grain, |blocks| with_scalar!(self.grouped.sum, S => self.sum::<S>(blocks)));
+        in_pieces(
+            labels.len() / self.span(),
+            grain,
+            |blocks| with_scalar!(self.grouped.sum, S => self.sum::<S>(blocks)),
+        );
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
         #[repr(C)]
         struct Launch(Input, usize);
         let Grouped { input, sum, .. } = self.grouped;
-        let (module, width) = self.grouped.module(Rows::dense(Span::default(), input.dim * sum.size()).of(sum), Formula::Store);
-        queue.launch(module, "sum_blocks", Grid::threads(input.labels.len() / self.span() * width), &Launch(input, self.level))
+        let (module, width) =
+            self.grouped.module(Rows::dense(Span::default(), input.dim * sum.size()).of(sum), Formula::Store);
+        queue.launch(
+            module,
+            "sum_blocks",
+            Grid::threads(input.labels.len() / self.span() * width),
+            &Launch(input, self.level),
+        )
     }
 }
 
@@ -193,7 +223,9 @@ impl Reduce {
         let (mut k, end) = (grouped.starts.get(run) as usize, grouped.starts.get(run + 1) as usize);
         adder.sum.fill(S::default());
         while k < end {
-            let whole = |&(_, span): &(usize, usize)| grouped.input.partials[0] != 0 && k % span == 0 && end - k >= span;
+            let whole = |&(_, span): &(usize, usize)| {
+                grouped.input.partials[0] != 0 && k % span == 0 && end - k >= span
+            };
             if let Some((level, span)) = [(1, FAN_IN * FAN_IN), (0, FAN_IN)].into_iter().find(whole) {
                 adder.add_partial(grouped.partial(level, k / span));
                 k += span;
@@ -206,14 +238,18 @@ impl Reduce {
 
     fn apply<S: Scalar>(&self, runs: Range<usize>) {
         let (grouped, to, formula) = (&self.grouped, self.to, self.update.formula);
-        let (mut adder, load, store) = (Adder::<S>::new(grouped), converter(to.dtype, grouped.sum), converter(grouped.sum, to.dtype));
+        let (mut adder, load, store) =
+            (Adder::<S>::new(grouped), converter(to.dtype, grouped.sum), converter(grouped.sum, to.dtype));
         for run in runs.clone() {
             let (address, soon) = (to.rows.address(run), (run + AHEAD).min(runs.end - 1));
             if address == SKIP {
                 continue;
             }
             if to.rows.address(soon) != SKIP {
-                for row in [grouped.row(to.rows.address(soon), to.dtype), grouped.source(grouped.starts.get(soon) as usize)] {
+                for row in [
+                    grouped.row(to.rows.address(soon), to.dtype),
+                    grouped.source(grouped.starts.get(soon) as usize),
+                ] {
                     host_copy::prefetch(row.address(), row.len().min(512));
                 }
             }
@@ -232,10 +268,13 @@ impl Reduce {
     }
 
     fn step(&self, key: u64, weights: &mut [f32], steps: &mut [f32]) {
-        let Update { formula, states, seed, lr, scale, decay, shrink, beta1, beta2, eps, stochastic } = self.update;
+        let Update { formula, states, seed, lr, scale, decay, shrink, beta1, beta2, eps, stochastic } =
+            self.update;
         let dim = weights.len();
         // SAFETY: the formula's states hold a row for every key of this shard.
-        let state = |i: usize, len: usize| unsafe { Span::<f32>::from_raw(states[i].wrapping_add(key * 4 * len as u64), len) };
+        let state = |i: usize, len: usize| unsafe {
+            Span::<f32>::from_raw(states[i].wrapping_add(key * 4 * len as u64), len)
+        };
         steps.iter_mut().zip(&*weights).for_each(|(g, w)| *g = *g * scale + decay * w);
         if formula == Formula::Adam {
             let powers = state(2, 2);
@@ -270,7 +309,9 @@ impl Reduce {
 
 /// One of the two 16-bit neighbours of `x`, chosen so that the mean is `x`.
 fn round_randomly(x: f32, dtype: DType, random: u64) -> f32 {
-    let value = |bits: u16| if dtype == DType::F16 { f16::from_bits(bits).to_f32() } else { bf16::from_bits(bits).to_f32() };
+    let value = |bits: u16| {
+        if dtype == DType::F16 { f16::from_bits(bits).to_f32() } else { bf16::from_bits(bits).to_f32() }
+    };
     let bits = if dtype == DType::F16 { f16::from_f32(x).to_bits() } else { bf16::from_f32(x).to_bits() };
     let (near, gap) = (value(bits), x.abs() - value(bits).abs());
     let far = value(bits.wrapping_add_signed(if gap > 0.0 { 1 } else { -1 }));

@@ -1,6 +1,8 @@
 //! The steps that turn ids into keys, keys into buckets, and indices back into addresses.
 
-use super::{CacheIndex, Ids, NO_INDEX, NO_KEY, Op, Policy, SKIP, TableMap, ZEROS, for_each_index, in_pieces};
+use super::{
+    CacheIndex, Ids, NO_INDEX, NO_KEY, Op, Policy, SKIP, TableMap, ZEROS, for_each_index, in_pieces,
+};
 use crate::Result;
 use crate::backend::Queue;
 use crate::backend::cuda::{GpuQueue, Grid, Module};
@@ -75,7 +77,8 @@ impl Op for Bucket {
         for rank in 0..self.starts.len() {
             self.report.set(rank, self.keys.partition_point(|key| key < self.starts.get(rank)) as u64);
         }
-        self.report.set(self.starts.len(), if self.bad.is_null() { NO_INDEX } else { self.bad.get(0) }.into());
+        self.report
+            .set(self.starts.len(), if self.bad.is_null() { NO_INDEX } else { self.bad.get(0) }.into());
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
@@ -110,9 +113,11 @@ impl Op for Resolve {
                 return;
             }
             let at = self.segments.partition_point(|segment| segment.end <= index);
-            let segment = (at < self.segments.len()).then(|| self.segments.get(at)).filter(|s| s.first <= index);
+            let segment =
+                (at < self.segments.len()).then(|| self.segments.get(at)).filter(|s| s.first <= index);
             let address = segment.map_or(SKIP, |Segment { first, slots, base, .. }| {
-                base + self.stride * if slots.is_null() { (index - first) as u64 } else { slots.get(index - first).into() }
+                base + self.stride
+                    * if slots.is_null() { (index - first) as u64 } else { slots.get(index - first).into() }
             });
             self.addresses.set(i, address);
         });
@@ -170,7 +175,12 @@ impl Queue {
 
     /// Finds the last position of each index. With `ranked`, which is the positions' priorities and room
     /// for one value per index, the last among those of the greatest priority.
-    pub fn pick(&self, inverse: Span<u32>, ranked: Option<(Span<u64>, Span<u32>)>, room: Span<u32>) -> Result<Span<u32>> {
+    pub fn pick(
+        &self,
+        inverse: Span<u32>,
+        ranked: Option<(Span<u64>, Span<u32>)>,
+        room: Span<u32>,
+    ) -> Result<Span<u32>> {
         let (priorities, mut best) = (ranked.unwrap_or_default().0, Span::default());
         for winners in ranked.iter().map(|ranked| ranked.1).chain([room]) {
             let winners = winners.first(inverse.len());

@@ -83,8 +83,14 @@ impl Ids {
         in_pieces(self.len(), 1 << 17, |mut piece| {
             // Without an early exit, the common case compiles to vector instructions.
             let any = match self.wide {
-                0 => self.narrow.slice(piece.clone()).read(|ids| ids.iter().fold(false, |any, &id| any | bad(id.into()))),
-                _ => self.wide().slice(piece.clone()).read(|ids| ids.iter().fold(false, |any, &id| any | bad(id))),
+                0 => self
+                    .narrow
+                    .slice(piece.clone())
+                    .read(|ids| ids.iter().fold(false, |any, &id| any | bad(id.into()))),
+                _ => self
+                    .wide()
+                    .slice(piece.clone())
+                    .read(|ids| ids.iter().fold(false, |any, &id| any | bad(id))),
             };
             if let Some(position) = any.then(|| piece.find(|&i| bad(self.get(i)))).flatten() {
                 first.fetch_min(position, Relaxed);
@@ -140,7 +146,12 @@ impl Rows {
 
     /// Listed addresses, none of them less aligned than both `like` and `row_bytes`.
     pub fn by_address(addresses: Span<u64>, like: u64, row_bytes: usize) -> Self {
-        Self { kind: Kind::ByAddress, table: TableMap::flat(like, 0, row_bytes), list: addresses, ..Self::default() }
+        Self {
+            kind: Kind::ByAddress,
+            table: TableMap::flat(like, 0, row_bytes),
+            list: addresses,
+            ..Self::default()
+        }
     }
 
     /// The rows that `indices` select.

@@ -36,7 +36,11 @@ fn tiles(len: usize) -> usize {
 impl SortSpace {
     pub fn carve(carver: &mut Carver, len: usize) -> Self {
         Self {
-            sorted: Sorted { labels: carver.take(len), order: carver.take(len), starts: carver.take(len + 1) },
+            sorted: Sorted {
+                labels: carver.take(len),
+                order: carver.take(len),
+                starts: carver.take(len + 1),
+            },
             spare: [carver.take(len), carver.take(len)],
             counts: carver.take(DIGITS * tiles(len)),
             totals: carver.take(DIGITS),
@@ -46,7 +50,8 @@ impl SortSpace {
     /// Sorts by `inverse`, the result of a dedup.
     pub fn run(&self, queue: &Queue, inverse: Span<u32>) -> Result<Sorted> {
         let (Sorted { labels, order, starts }, len) = (self.sorted, inverse.len());
-        let sorted = Sorted { labels: labels.first(len), order: order.first(len), starts: starts.first(len + 1) };
+        let sorted =
+            Sorted { labels: labels.first(len), order: order.first(len), starts: starts.first(len + 1) };
         queue.run(&Sort { inverse, space: Self { sorted, ..*self } })?;
         Ok(sorted)
     }
@@ -91,7 +96,11 @@ impl Op for Sort {
         let (passes, tiles) = ((usize::BITS - len.leading_zeros()).div_ceil(8) as u64, tiles(len));
         let mut from = [self.inverse, Span::default()];
         for pass in 0..passes {
-            let to = if (passes - pass) % 2 == 1 { [sorted.labels, sorted.order] } else { spare.map(|s| s.first(len)) };
+            let to = if (passes - pass) % 2 == 1 {
+                [sorted.labels, sorted.order]
+            } else {
+                spare.map(|s| s.first(len))
+            };
             let pass = SortPass { from, to, counts, totals, tiles, shift: 8 * pass };
             for (kernel, threads) in
                 [("count_digits", 32 * tiles), ("sum_digits", DIGITS * THREADS), ("place_digits", 32 * tiles)]

@@ -1,0 +1,110 @@
+"""Communicators, as groups."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from .._errors import InvalidInputError
+from .._group import Group
+from .._init import init
+from ._install import left_out
+
+_shared: dict[str, "WholeMemoryCommunicator"] = {}
+
+
+class WholeMemoryCommunicator:
+    """Some ranks. `group` is their `wholemem.Group`."""
+
+    distributed_backend = "nccl"
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def get_rank(self) -> int:
+        return self.group.rank
+
+    def get_size(self) -> int:
+        return self.group.size
+
+    def barrier(self) -> None:
+        if self.group.device != "cpu":
+            # Callers write through views, and expect the others to see it after this.
+            torch.cuda.current_stream(self.group.device).synchronize()
+        self.group.barrier()
+
+    def support_type_location(self, memory_type: str, memory_location: str) -> bool:
+        """Whether these ranks can hold such a table."""
+        return self.group._native.supports(memory_type, self._location(memory_location))
+
+    def destroy(self) -> None:
+        destroy_communicator(self)
+
+    def _location(self, name: str) -> str:
+        if name not in ("cpu", "cuda"):
+            raise InvalidInputError(f"the memory location is 'cpu' or 'cuda', not {name!r}")
+        return "host" if "cpu" in (name, self.group.device) else "device"
+
+
+def _once(name: str, make: Callable[[], Group]) -> WholeMemoryCommunicator:
+    if name not in _shared or not _shared[name].group._is_open():
+        _shared[name] = WholeMemoryCommunicator(make())
+    return _shared[name]
+
+
+def _world() -> Group:
+    device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
+    return init(device, group=dist.group.WORLD) if dist.is_initialized() else init().duplicate()
+
+
+def set_world_info(world_rank: int, world_size: int, local_rank: int, local_size: int) -> None:
+    """Does nothing: the ranks find their nodes by themselves."""
+
+
+def reset_communicators() -> None:
+    """Closes the communicators of all ranks, of the node and of the device."""
+    while _shared:
+        _shared.popitem()[1].destroy()
+
+
+def get_global_communicator(distributed_backend: str = "nccl") -> WholeMemoryCommunicator:
+    """All ranks of torch's default process group."""
+    if distributed_backend != "nccl":
+        left_out(f"the back end {distributed_backend!r}")()
+    return _once("world", _world)
+
+
+def get_local_node_communicator() -> WholeMemoryCommunicator:
+    """The ranks of this node."""
+    world = get_global_communicator().group
+    return _once("node", lambda: world.split(next(node[0] for node in world.nodes if world.rank in node)))
+
+
+def get_local_device_communicator() -> WholeMemoryCommunicator:
+    """This rank alone."""
+    world = get_global_communicator().group
+    return _once("device", lambda: world.split(world.rank))
+
+
+def create_group_communicator(group_size: int = -1, comm_stride: int = 1) -> WholeMemoryCommunicator:
+    """Divides all ranks into groups of `group_size`, whose members lie `comm_stride` apart."""
+    world = get_global_communicator().group
+    span = (world.size if group_size == -1 else group_size) * comm_stride
+    if span <= 0 or comm_stride <= 0 or world.size % span:
+        raise InvalidInputError(
+            f"{world.size} ranks make no groups of {group_size} with stride {comm_stride}"
+        )
+    return WholeMemoryCommunicator(world.split(world.rank // span * span + world.rank % comm_stride))
+
+
+def split_communicator(
+    comm: WholeMemoryCommunicator, color: int, key: int = 0
+) -> WholeMemoryCommunicator | None:
+    """The ranks of one `color`, ordered by `key`. None for a negative one."""
+    group = comm.group.split(max(color + 1, 0), key)
+    return WholeMemoryCommunicator(group) if color >= 0 else None
+
+
+def destroy_communicator(wm_comm: WholeMemoryCommunicator | None) -> None:
+    if wm_comm is not None:
+        wm_comm.group.close()

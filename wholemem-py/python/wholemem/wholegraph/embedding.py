@@ -1,0 +1,261 @@
+"""Embeddings, as tables with optimizers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._errors import InvalidInputError
+from .._settings import Partition, RoundRobin
+from .._step import step
+from .._table import Table
+from ._cache import WholeMemoryCachePolicy as WholeMemoryCachePolicy
+from ._cache import create_builtin_cache_policy as create_builtin_cache_policy
+from ._cache import create_wholememory_cache_policy as create_wholememory_cache_policy
+from ._cache import destroy_wholememory_cache_policy as destroy_wholememory_cache_policy
+from ._sources import FileList, shape_of
+from .comm import WholeMemoryCommunicator
+from .tensor import WholeMemoryTensor, make_table
+
+_PARAMETERS = {"weight_decay", "epsilon", "beta1", "beta2", "adam_w", "alpha"}
+
+
+class WholeMemoryEmbedding:
+    """A tensor that may have a cache and an optimizer."""
+
+    def __init__(self, tensor: WholeMemoryTensor, gather_sms: int = -1) -> None:
+        self._tensor, self._multiprocessors = tensor, gather_sms
+        self._optimizer: _native.Optimizer | None = None
+        self._settings: dict[str, Any] = {}
+        self._received: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.dummy_input = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+        self.need_apply = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._tensor.shape
+
+    def dim(self) -> int:
+        return self._tensor.dim()
+
+    def need_grad(self) -> bool:
+        return self._optimizer is not None
+
+    def gather(
+        self, indice: torch.Tensor, *, is_training: bool = False, force_dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """The rows of `indice`. A negative id reads as zeros."""
+        if self._multiprocessors > 0:
+            flight = self._tensor.table.prefetch(
+                indice, force_dtype, True, multiprocessors=self._multiprocessors
+            )
+            rows = flight.wait()
+        else:
+            rows = self._tensor.table.gather(indice, None, force_dtype, True)
+        if is_training and self.need_grad():
+            self.need_apply = True
+            rows.requires_grad_()
+        return rows
+
+    def add_gradients(self, indice: torch.Tensor, grad_outputs: torch.Tensor) -> None:
+        """Keeps gradients for the next step."""
+        self._received.append(
+            (indice.reshape(-1), grad_outputs.detach().reshape(indice.numel(), *self.shape[1:]))
+        )
+
+    def apply_gradients(self, lr: float) -> None:
+        """Takes a step. Collective, also on ranks that have no gradients."""
+        if self._optimizer is None:
+            raise InvalidInputError("the embedding has no optimizer")
+        step(self._tensor.table, self._optimizer, self._received, {**self._settings, "lr": lr})
+        self._received, self.need_apply = [], False
+
+    def set_adjust_cache(self, adjust_cache: bool) -> None:
+        """Does nothing: the cache always learns."""
+
+    def writeback_all_cache(self) -> None:
+        """Does nothing: writes go to the table, never to the cache."""
+
+    def drop_all_cache(self) -> None:
+        """Empties the cache. Collective."""
+        with self._tensor.table.edit():
+            pass
+
+    def get_embedding_tensor(self) -> WholeMemoryTensor:
+        return self._tensor
+
+    def get_optimizer_state_names(self) -> list[str]:
+        return list(self._states())
+
+    def get_optimizer_state(self, state_name: str) -> WholeMemoryTensor:
+        if state_name not in (states := self._states()):
+            raise InvalidInputError(f"the state {state_name!r} is none of {list(states)}")
+        return states[state_name]
+
+    def _states(self) -> dict[str, WholeMemoryTensor]:
+        comm, states = self._tensor.get_comm(), self._optimizer.states() if self._optimizer else []
+        return {name: WholeMemoryTensor(Table._over(native, comm.group), comm) for name, native in states}
+
+    def save(self, file_prefix: str) -> None:
+        """Writes WholeGraph's part files of the rows and of each state."""
+        for name, tensor in {"embedding_tensor": self._tensor, **self._states()}.items():
+            tensor.to_file_prefix(f"{file_prefix}_{name}")
+
+    def load(
+        self, file_prefix: str, *, ignore_embedding: bool = False, part_count: int | None = None
+    ) -> None:
+        """Loads what `save` wrote on `part_count` ranks, by default as many as there are now."""
+        rows = {} if ignore_embedding else {"embedding_tensor": self._tensor}
+        for name, tensor in {**rows, **self._states()}.items():
+            tensor.from_file_prefix(f"{file_prefix}_{name}", part_count)
+
+
+class WholeMemoryOptimizer:
+    """One rule, for any number of embeddings."""
+
+    def __init__(self, optimizer_type: str, param_dict: dict[str, Any]) -> None:
+        if unknown := param_dict.keys() - _PARAMETERS:
+            raise InvalidInputError(f"an optimizer has no parameter {min(unknown)!r}")
+        self._method = "adamw" if optimizer_type == "adam" and param_dict.get("adam_w") else optimizer_type
+        betas = param_dict.get("beta1", 0.9), param_dict.get("beta2", 0.999)
+        eps = param_dict.get("epsilon", 1e-8)
+        self._settings = {**param_dict, "betas": betas, "eps": eps, "stochastic_rounding": False}
+        self.embeddings: list[WholeMemoryEmbedding] = []
+
+    def add_embedding(self, wm_embedding: WholeMemoryEmbedding) -> None:
+        """Trains it too. Collective."""
+        if wm_embedding.need_grad():
+            raise InvalidInputError("the embedding has an optimizer already")
+        wm_embedding._optimizer = _native.Optimizer(wm_embedding._tensor.table._native, self._method)
+        wm_embedding._settings = self._settings
+        wm_embedding.dummy_input.requires_grad_()
+        self.embeddings.append(wm_embedding)
+
+    def step(self, lr: float) -> None:
+        """Applies the gradients of every embedding. Collective."""
+        for embedding in self.embeddings:
+            embedding.apply_gradients(lr)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Any, indice: torch.Tensor, embedding: WholeMemoryEmbedding, dtype: Any
+    ) -> Any:
+        ctx.save_for_backward(indice)
+        ctx.embedding, embedding.need_apply = embedding, True
+        return embedding.gather(indice, force_dtype=dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[None, None, None, None]:
+        ctx.embedding.add_gradients(ctx.saved_tensors[0], gradients)
+        return None, None, None, None
+
+
+class WholeMemoryEmbeddingModule(torch.nn.Module):
+    """An embedding as a layer. In training mode, its gradients go to its optimizer."""
+
+    def __init__(self, wm_embedding: WholeMemoryEmbedding) -> None:
+        super().__init__()
+        self.wm_embedding = wm_embedding
+
+    def forward(self, indice: torch.Tensor, force_dtype: torch.dtype | None = None) -> torch.Tensor:
+        embedding = self.wm_embedding
+        if self.training and embedding.need_grad():
+            return _Lookup.apply(embedding.dummy_input, indice, embedding, force_dtype)
+        return embedding.gather(indice, force_dtype=force_dtype)
+
+
+def create_embedding(
+    comm: WholeMemoryCommunicator,
+    memory_type: str,
+    memory_location: str,
+    dtype: torch.dtype,
+    sizes: Sequence[int],
+    *,
+    cache_policy: WholeMemoryCachePolicy | None = None,
+    embedding_entry_partition: Sequence[int] | None = None,
+    random_init: bool = False,
+    gather_sms: int = -1,
+    round_robin_size: int = 0,
+    optimizer: WholeMemoryOptimizer | None = None,
+) -> WholeMemoryEmbedding:
+    """An embedding of zeros, or with `random_init` a Xavier start for each shard."""
+    partition: Partition = embedding_entry_partition
+    if partition is None and round_robin_size:
+        partition = RoundRobin(round_robin_size)
+        memory_type = "chunked" if memory_type == "continuous" else memory_type
+    cache = None if cache_policy is None else cache_policy.cache
+    table = make_table(
+        comm, memory_type, memory_location, sizes, dtype=dtype, partition=partition, cache=cache
+    )
+    embedding = WholeMemoryEmbedding(WholeMemoryTensor(table, comm, cache is not None), gather_sms)
+    if random_init:
+        with table.edit():
+            if (rows := embedding._tensor.get_local_tensor()[0]).numel():
+                torch.nn.init.xavier_uniform_(rows)
+    if optimizer is not None:
+        optimizer.add_embedding(embedding)
+    return embedding
+
+
+def create_embedding_from_filelist(
+    comm: WholeMemoryCommunicator,
+    memory_type: str,
+    memory_location: str,
+    filelist: FileList,
+    dtype: torch.dtype,
+    last_dim_size: int | None = None,
+    *,
+    cache_policy: WholeMemoryCachePolicy | None = None,
+    embedding_entry_partition: Sequence[int] | None = None,
+    gather_sms: int = -1,
+    round_robin_size: int = 0,
+    file_format: str = "binary",
+    expected_entry_count: int | None = None,
+    expected_shape: Sequence[int] | None = None,
+    fail_on_dtype_mismatch: bool = False,
+    optimizer: WholeMemoryOptimizer | None = None,
+) -> WholeMemoryEmbedding:
+    """An embedding of the files' rows."""
+    with comm.group._preparing():
+        expected = expected_entry_count, expected_shape, fail_on_dtype_mismatch
+        rows, *row = shape_of(filelist, file_format, dtype, last_dim_size, expected)
+    embedding = create_embedding(
+        comm,
+        memory_type,
+        memory_location,
+        dtype,
+        [rows, *(row or [1])],
+        cache_policy=cache_policy,
+        embedding_entry_partition=embedding_entry_partition,
+        gather_sms=gather_sms,
+        round_robin_size=round_robin_size,
+        optimizer=optimizer,
+    )
+    embedding._tensor.from_filelist(filelist, file_format=file_format)
+    return embedding
+
+
+def destroy_embedding(wm_embedding: WholeMemoryEmbedding) -> None:
+    """Frees the rows and the states. Collective."""
+    for tensor in (wm_embedding._tensor, *wm_embedding._states().values()):
+        tensor.table.close()
+
+
+def create_wholememory_optimizer(
+    embeddings: Any = None, optimizer_type: Any = None, param_dict: dict[str, Any] | None = None
+) -> WholeMemoryOptimizer:
+    """An optimizer for one embedding or a list. The older form starts with the type, and has no embeddings."""
+    if isinstance(embeddings, str):
+        embeddings, optimizer_type, param_dict = None, embeddings, optimizer_type or param_dict
+    optimizer = WholeMemoryOptimizer(optimizer_type, param_dict or {})
+    for embedding in [embeddings] if isinstance(embeddings, WholeMemoryEmbedding) else embeddings or ():
+        optimizer.add_embedding(embedding)
+    return optimizer
+
+
+def destroy_wholememory_optimizer(optimizer: WholeMemoryOptimizer) -> None:
+    """Lets go of its embeddings, which keep their states."""
+    optimizer.embeddings.clear()

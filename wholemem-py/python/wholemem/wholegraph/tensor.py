@@ -1,0 +1,201 @@
+"""Tensors, as tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._arguments import as_path
+from .._errors import InvalidInputError, UnsupportedError
+from .._table import Table
+from .._tensors import TORCH_DTYPES, tensor_of
+from ._sources import FileList, files_of, shape_of
+from .comm import WholeMemoryCommunicator
+from .utils import get_part_file_list
+
+_WRITE_BYTES = 32 << 20
+
+
+class WholeMemoryTensor:
+    """A table, or a window on one. `table` is the `wholemem.Table`."""
+
+    def __init__(
+        self, table: Table, comm: WholeMemoryCommunicator, cached: bool = False, window: Sequence[range] = ()
+    ) -> None:
+        self.table, self._comm, self._cached = table, comm, cached
+        self._window, self._is_window = tuple(window or map(range, table.shape)), bool(window)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return TORCH_DTYPES[self.table.dtype]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self._window))
+
+    def dim(self) -> int:
+        return len(self._window)
+
+    def stride(self) -> tuple[int, ...]:
+        return (*self.table.shape[1:], 1)
+
+    def storage_offset(self) -> int:
+        return sum(span.start * stride for span, stride in zip(self._window, self.stride(), strict=True))
+
+    def get_comm(self) -> WholeMemoryCommunicator:
+        return self._comm
+
+    def _ids(self, indice: torch.Tensor) -> torch.Tensor:
+        first = self._window[0].start
+        return torch.where(indice < 0, -1, indice.long() + first) if first else indice
+
+    def _columns(self, rows: torch.Tensor) -> torch.Tensor:
+        narrow = self.shape[1:] != self.table.shape[1:]
+        return rows[..., self._window[1].start : self._window[1].stop] if narrow else rows
+
+    def gather(self, indice: torch.Tensor, *, force_dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The rows of `indice`. A negative id reads as zeros."""
+        return self._columns(self.table.gather(self._ids(indice), None, force_dtype, True)).contiguous()
+
+    def scatter(self, input_tensor: torch.Tensor, indice: torch.Tensor) -> None:
+        """Writes rows. One-sided on the continuous and chunked types, unless there is a cache."""
+        ids, rows = self._ids(indice), input_tensor
+        if self.shape[1:] != self.table.shape[1:]:
+            rows = self.table.gather(ids, padding=True)
+            self._columns(rows).copy_(input_tensor)
+        self.table.scatter(ids, rows, padding=True, one_sided=not (self.table._collective or self._cached))
+
+    def get_sub_tensor(self, starts: Sequence[int], ends: Sequence[int]) -> "WholeMemoryTensor":
+        """A window from `starts` to `ends`, in which -1 stands for the edge."""
+        if not len(starts) == len(ends) == self.dim():
+            raise InvalidInputError(f"a window on {self.dim()} dimensions needs as many starts and ends")
+        window = []
+        for span, start, end in zip(self._window, starts, ends, strict=True):
+            first, last = 0 if start == -1 else start, len(span) if end == -1 else end
+            if not 0 <= first <= last <= len(span):
+                raise InvalidInputError(f"the window from {starts} to {ends} does not fit {self.shape}")
+            window.append(span[first:last])
+        return WholeMemoryTensor(self.table, self._comm, self._cached, window)
+
+    def _view(self, rank: int | None, first: int, host_view: bool) -> tuple[torch.Tensor, int]:
+        """What the window shows of a view that begins with the id `first`, and where in the window that is."""
+        view, span = self.table._native.view(rank), self._window[0]
+        if host_view and view.gpu is not None:
+            raise UnsupportedError("a table in GPU memory has no host view")
+        rows = tensor_of(view, self.table.dtype, None if host_view else self.table._gpu)
+        shown = rows[max(span.start - first, 0) : max(span.stop - first, 0)]
+        return self._columns(shown), min(max(first - span.start, 0), len(span))
+
+    def _shard(self, rank: int, host_view: bool) -> tuple[torch.Tensor, int]:
+        counts, block = self.table._native.partition()
+        rows, ranks = len(self.table), self._comm.get_size()
+        if block is not None:
+            counts = [
+                rows // (block * ranks) * block + min(block, max(rows % (block * ranks) - r * block, 0))
+                for r in range(ranks)
+            ]
+        return self._view(
+            rank, sum(counts[:rank]) if counts else min(rank * -(-rows // ranks), rows), host_view
+        )
+
+    def get_local_tensor(self, host_view: bool = False) -> tuple[torch.Tensor, int]:
+        """This rank's rows with no copy, and the number of rows before them."""
+        return self._shard(self._comm.get_rank(), host_view)
+
+    def get_global_tensor(self, host_view: bool = False) -> tuple[torch.Tensor, int]:
+        """All rows of a continuous tensor with no copy, and 0."""
+        return self._view(None, 0, host_view)
+
+    def get_all_chunked_tensor(self, host_view: bool = False) -> tuple[list[torch.Tensor], list[int]]:
+        """What `get_local_tensor` gives on each rank, for a continuous or chunked tensor."""
+        shards = [self._shard(rank, host_view) for rank in range(self._comm.get_size())]
+        return [rows for rows, _ in shards], [first for _, first in shards]
+
+    def _whole(self) -> Table:
+        if self.shape != self.table.shape:
+            raise UnsupportedError("a sub-tensor is not loaded or saved: use the tensor that it belongs to")
+        return self.table
+
+    def from_filelist(
+        self, filelist: FileList, round_robin_size: int = 0, file_format: str = "binary"
+    ) -> None:
+        """Loads the rows in id order, whatever the partition."""
+        with self._comm.group._preparing():
+            table, dim = self._whole(), self.shape[1] if self.dim() > 1 else 0
+            files = files_of(filelist, file_format, self.dtype, dim)
+        table._native.load_files(files)
+
+    def from_file_prefix(self, file_prefix: str, part_count: int | None = None) -> None:
+        """Loads what `to_file_prefix` wrote on `part_count` ranks, by default as many as there are now."""
+        self.from_filelist(get_part_file_list(file_prefix, part_count or self._comm.get_size()))
+
+    def local_to_file(self, filename: str) -> None:
+        """Writes this rank's rows back to back."""
+        rows = self.get_local_tensor()[0]
+        with open(as_path(filename), "wb") as file:
+            for block in rows.split(max(1, _WRITE_BYTES // (self.stride()[0] * rows.element_size()))):
+                file.write(block.cpu().flatten().view(torch.uint8).numpy().data)
+
+    def to_file_prefix(self, file_prefix: str) -> None:
+        """Writes a part file for each rank."""
+        self._whole().export_parts(file_prefix)
+
+
+def make_table(
+    comm: WholeMemoryCommunicator,
+    memory_type: str,
+    memory_location: str,
+    sizes: Sequence[int],
+    **settings: Any,
+) -> Table:
+    """A table of zeros, from WholeGraph's words for its placement."""
+    with comm.group._preparing():
+        location = comm._location(memory_location)
+    return Table(sizes, layout=memory_type, location=location, group=comm.group, **settings)
+
+
+def create_wholememory_tensor(
+    comm: WholeMemoryCommunicator,
+    memory_type: str,
+    memory_location: str,
+    sizes: Sequence[int],
+    dtype: torch.dtype,
+    strides: Sequence[int] | None,
+    tensor_entry_partition: Sequence[int] | None = None,
+) -> WholeMemoryTensor:
+    """A tensor of zeros. Rows are never padded, whatever the `strides`."""
+    table = make_table(
+        comm, memory_type, memory_location, sizes, dtype=dtype, partition=tensor_entry_partition
+    )
+    return WholeMemoryTensor(table, comm)
+
+
+def create_wholememory_tensor_from_filelist(
+    comm: WholeMemoryCommunicator,
+    memory_type: str,
+    memory_location: str,
+    filelist: FileList,
+    dtype: torch.dtype,
+    last_dim_size: int | None = None,
+    last_dim_strides: int = -1,
+    tensor_entry_partition: Sequence[int] | None = None,
+    file_format: str = "binary",
+    expected_entry_count: int | None = None,
+    expected_shape: Sequence[int] | None = None,
+    fail_on_dtype_mismatch: bool = False,
+) -> WholeMemoryTensor:
+    """A tensor of the files' rows. A `last_dim_size` of 0 makes it 1-D."""
+    with comm.group._preparing():
+        expected = expected_entry_count, expected_shape, fail_on_dtype_mismatch
+        sizes = shape_of(filelist, file_format, dtype, last_dim_size, expected)
+    tensor = create_wholememory_tensor(
+        comm, memory_type, memory_location, sizes, dtype, None, tensor_entry_partition
+    )
+    tensor.from_filelist(filelist, file_format=file_format)
+    return tensor
+
+
+def destroy_wholememory_tensor(wm_tensor: WholeMemoryTensor) -> None:
+    """Frees the memory, unless this is a sub-tensor."""
+    if not wm_tensor._is_window:
+        wm_tensor.table.close()
