@@ -1,0 +1,39 @@
+"""The examples, and the code in the manual."""
+
+import re
+
+import pytest
+from ranks import ROOT, SHARED, python
+
+EXAMPLES = ROOT / "wholemem-py" / "examples"
+PAGES = [page for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")] if "```python" in page.read_text()]
+
+
+def figures(output, word):
+    return [float(number) for number in re.findall(rf"{word} ([\d.]+)", output)]
+
+
+def test_graphsage_learns_a_generated_graph(device):
+    assert figures(python(EXAMPLES / "graphsage.py", "--device", device, "--epochs", 3), "accuracy")[0] > 0.6
+
+
+@pytest.mark.skipif(not (SHARED / "data" / "Cora").exists(), reason="Cora is not here")
+def test_graphsage_on_cora_equals_a_plain_tensor(device):
+    command = EXAMPLES / "graphsage.py", SHARED / "data", "--device", device
+    ours, plain = (python(*command, *flags, ranks=4, per_node=2) for flags in ([], ["--plain"]))
+    print(ours)
+    assert figures(ours, "accuracy")[0] >= 0.77
+    assert len(figures(ours, "loss")) == 20 and figures(ours, "loss") == figures(plain, "loss")
+
+
+def test_link_prediction_resumes_on_other_ranks(device, tmp_path):
+    command = EXAMPLES / "link_prediction.py", "--device", device, "--checkpoint", tmp_path
+    first, second = python(*command, "--epochs", 2, ranks=2, per_node=1), python(*command, "--epochs", 3)
+    assert figures(first, "epoch") == [0, 1] and figures(second, "epoch") == [2]
+    assert figures(second, "AUC")[0] > max(0.75, figures(first, "AUC")[0])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_code_runs(page, tmp_path):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    assert python("-c", f"{code}\nprint('ran')", cwd=tmp_path).endswith("ran\n")

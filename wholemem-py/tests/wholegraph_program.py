@@ -1,0 +1,75 @@
+"""A program written for pylibwholegraph: `wholegraph_program.py {theirs|ours} FOLDER`.
+
+It saves its results and checkpoints under its own name, and loads those that the other side has saved.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+side, folder = sys.argv[1], Path(sys.argv[2])
+if side == "ours":
+    import wholemem.wholegraph
+
+    wholemem.wholegraph.install()
+rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+device = "cuda" if torch.cuda.is_available() else "cpu"
+# NCCL takes ranks that share a GPU for ranks on different machines.
+os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+import pylibwholegraph.torch as wgth  # noqa: E402
+from pylibwholegraph.torch.comm import set_world_info  # noqa: E402
+
+if size == 1:
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", f"file://{folder}/{side}.store", rank=0, world_size=1)
+else:
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+wgth.init(rank, size, 0, size)
+set_world_info(rank, size, 0, size)
+comm, results = wgth.get_global_communicator(), {}
+torch.manual_seed(0)
+values, ids, gradients = torch.randn(101, 12).to(device), torch.randint(101, (3, size, 40)), torch.randn(3, size, 40, 12)
+everything = torch.arange(101, device=device)
+mine = everything[rank::size].contiguous()
+other = folder / {"ours": "theirs", "theirs": "ours"}[side]
+
+for memory_type in ("continuous", "chunked", "distributed"):
+    for location in ("cuda", "cpu"):
+        name = f"{memory_type}_{location}"
+        tensor = wgth.create_wholememory_tensor(comm, memory_type, location, [101, 12], torch.float32, None)
+        tensor.scatter(values[mine], mine)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        comm.barrier()
+        local, first = tensor.get_local_tensor()
+        results[name] = tensor.gather(everything, force_dtype=torch.float16)
+        results[f"{name} local"], results[f"{name} first"] = local.clone(), torch.tensor([first, *tensor.shape])
+        results[f"{name} columns"] = tensor.get_sub_tensor([0, 4], [-1, 8]).gather(mine).cpu()
+        comm.barrier()
+        wgth.destroy_wholememory_tensor(tensor)
+
+for method, parameters in {"sgd": {}, "adam": {"weight_decay": 0.1}, "adagrad": {}, "rmsprop": {"alpha": 0.9}}.items():
+    embedding = wgth.create_embedding(comm, "distributed", "cuda", torch.float32, [101, 12])
+    optimizer = wgth.create_wholememory_optimizer(embedding, method, parameters)
+    embedding.get_embedding_tensor().scatter(values[mine], mine)
+    module = wgth.WholeMemoryEmbeddingModule(embedding)
+    for step in range(3):
+        module(ids[step, rank].to(device)).backward(gradients[step, rank].to(device))
+        optimizer.step(0.05)
+    embedding.save(f"{folder / side}_{method}")
+    for stage in ("trained", "loaded"):
+        results[f"{method} {stage}"] = embedding.gather(everything)
+        for state in embedding.get_optimizer_state_names():
+            results[f"{method} {state} {stage}"] = embedding.get_optimizer_state(state).gather(everything)
+        module(mine).sum().backward()
+        optimizer.step(1.0)
+        embedding.load(f"{other if other.with_suffix('.0').exists() else folder / side}_{method}")
+    wgth.destroy_embedding(embedding)
+
+results = {name: result.cpu() for name, result in results.items()}
+comm.barrier()
+torch.save(results, folder / f"{side}.{rank}")
+wgth.finalize()
