@@ -56,18 +56,21 @@ fn a_file_that_shrinks_while_open_is_an_error(device: Device) {
     for nodes in TOPOLOGIES {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("rows.npy");
-        on_ranks(device, nodes, |group| {
+        let told = on_ranks(device, nodes, |group| {
             TableBuilder::new(&[5000], DType::F32).build(group).unwrap().export_npy(&path).unwrap();
             let opened =
                 TableBuilder::from_files(Files::new([&path])).location(Location::File).build(group).unwrap();
             fs::OpenOptions::new().write(true).open(&path).unwrap().set_len(1000).unwrap();
             let error = opened.gather::<f32>(&[4999]).unwrap_err();
-            assert!(error.to_string().contains("rows.npy: the file is too short"), "{error}");
+            let named = error.to_string().contains("rows.npy: the file is too short");
             // Between nodes, the read fails in the middle of an exchange, which ends the group.
             if opened.layout().is_one_sided() {
                 assert_eq!(opened.gather::<f32>(&[3]).unwrap(), [0.0]);
             }
+            assert!(named || (error.kind() == ErrorKind::PeerLost && group.nodes().len() > 1), "{error}");
+            named
         });
+        assert!(told.contains(&true));
     }
 }
 

@@ -1,0 +1,50 @@
+"""What the benchmarks against peers share: ids, clocks and the report."""
+
+import json
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+WORKLOADS = ("uniform", "zipf")
+_SPREAD = 2654435761
+
+
+def batches(workload: str, rows: int, size: int, count: int, device: str) -> list[torch.Tensor]:
+    """Different batches of one workload, as `wholemem-bench` defines it."""
+    if workload == "uniform":
+        return list(torch.randint(rows, (count, size), device=device))
+    draws = torch.rand(count, size, dtype=torch.float64, device=device)
+    return list(((rows + 1) ** draws).long().sub(1).clamp(max=rows - 1) * _SPREAD % rows)
+
+
+def zipf_hotness(rows: int) -> torch.Tensor:
+    """How likely each row is in the zipf workload."""
+    ranks = torch.arange(rows)
+    return torch.zeros(rows).index_add_(0, ranks * _SPREAD % rows, (1 / (ranks + 1)).log1p())
+
+
+def gpu_ms(call: Callable[[torch.Tensor], Any], ids: Sequence[torch.Tensor], warmup: int = 3) -> float:
+    """The median time of `call` by CUDA events, each time on another batch."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(ids) + 1)]
+    torch.cuda.synchronize()
+    marks[0].record()
+    for batch, mark in zip(ids, marks[1:], strict=True):
+        call(batch)
+        mark.record()
+    torch.cuda.synchronize()
+    return statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(warmup, len(ids)))
+
+
+def require(agree: Any, what: str) -> None:
+    """Ends the run if the results differ."""
+    if not agree:
+        raise SystemExit(f"{what}: the results differ")
+
+
+def report(suite: str, case: dict[str, Any], unit: str, figures: dict[str, float]) -> None:
+    """Prints one case, which has been verified, as a line of JSON."""
+    rounded = {name: float(f"{figure:.4g}") for name, figure in figures.items() if math.isfinite(figure)}
+    print(json.dumps({"suite": suite, **case, "unit": unit, **rounded}), flush=True)
