@@ -20,7 +20,10 @@ for dim in (8, 32, 100, 128, 256, 602):
     rows, size = (2 << 30) // (4 * dim), min(1 << 20, (128 << 20) // (4 * dim))
     plain = torch.randint(1 << 24, (rows, 1)).float() + torch.arange(dim)
     table, out = wm.Table.from_array(plain), torch.zeros(size, dim)
-    calls: dict[str, Callable[..., Any]] = {"wholemem": table.gather, "index_select": partial(torch.index_select, plain, 0)}
+    calls: dict[str, Callable[..., Any]] = {
+        "wholemem": table.gather,
+        "index_select": partial(torch.index_select, plain, 0),
+    }
     for workload in WORKLOADS if group.rank == 0 else ():
         ids, figures = batches(workload, rows, size, 12, "cpu"), {}
         for name, call in calls.items():
@@ -33,5 +36,7 @@ for dim in (8, 32, 100, 128, 256, 602):
                 seconds.append(time.perf_counter() - start)
             require(torch.equal(out, plain[batch]), name)
             figures[name] = out.zero_().nbytes / statistics.median(seconds[3:]) / 1e9
-        report("cpu", {"processes": group.size, "threads": threads, "dim": dim, "ids": workload}, "GB/s", figures)
+        report(
+            "cpu", {"processes": group.size, "threads": threads, "dim": dim, "ids": workload}, "GB/s", figures
+        )
     table.close()

@@ -54,7 +54,10 @@ def train(name: str, request: Callable[[torch.Tensor], Callable[[], Any]]) -> No
 table = wm.Table.from_array(plain, location="host", cache=wm.Cache(0.1, sampler.degrees))
 train("wholemem, cache", lambda ids: partial(table.gather, ids))
 train("wholemem, cache and prefetch", lambda ids: table.prefetch(ids).wait)
-train("wholemem, cache and prefetch on 16 multiprocessors", lambda ids: table.prefetch(ids, multiprocessors=16).wait)
+train(
+    "wholemem, cache and prefetch on 16 multiprocessors",
+    lambda ids: table.prefetch(ids, multiprocessors=16).wait,
+)
 table.close()
 for layout, cached in (("continuous", False), ("chunked", False), ("continuous", True)):
     with theirs(plain, layout, "cpu", cached) as peer:

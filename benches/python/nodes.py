@@ -41,5 +41,10 @@ for workload in WORKLOADS:
             require(torch.equal(rows, plain[batch]), name)
     medians = wm.Table.from_local([[statistics.median(times[3:]) * 1e3 for times in seconds.values()]])[:]
     if rank == 0:
-        report("nodes", {"emulated_nodes": size, "ids": workload}, "ms", dict(zip(calls, medians.max(0), strict=True)))
+        report(
+            "nodes",
+            {"emulated_nodes": size, "ids": workload},
+            "ms",
+            dict(zip(calls, medians.max(0), strict=True)),
+        )
 wgth.finalize()

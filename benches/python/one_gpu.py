@@ -5,7 +5,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import pylibwholegraph.torch as wgth
@@ -17,15 +17,22 @@ import wholemem.wholegraph
 
 GIB, MIB = 1 << 30, 1 << 20
 DEVICE_COLUMNS, HOST_COLUMNS = (8, 32, 100, 128, 256, 602, 1024, 1433), (32, 100, 128, 602, 1024)
+Case = Callable[[torch.Tensor, int], None]
 Calls = dict[str, Callable[[torch.Tensor], Any]]
 
 
 @contextlib.contextmanager
-def theirs(plain: torch.Tensor, layout: str, location: str, cached: bool = False, api: Any = wgth) -> Iterator[Any]:
+def theirs(
+    plain: torch.Tensor, layout: str, location: str, cached: bool = False, api: Any = wgth
+) -> Iterator[Any]:
     """A copy of `plain` in WholeGraph."""
-    policy = api.create_builtin_cache_policy("local_device", layout, location, "readonly", 0.1) if cached else None
+    policy = (
+        api.create_builtin_cache_policy("local_device", layout, location, "readonly", 0.1) if cached else None
+    )
     comm = api.get_global_communicator()
-    embedding = api.create_embedding(comm, layout, location, plain.dtype, list(plain.shape), cache_policy=policy)
+    embedding = api.create_embedding(
+        comm, layout, location, plain.dtype, list(plain.shape), cache_policy=policy
+    )
     embedding.get_embedding_tensor().get_local_tensor()[0].copy_(plain)
     torch.cuda.synchronize()
     yield embedding
@@ -41,10 +48,20 @@ def rates(calls: Calls, plain: torch.Tensor, ids: list[torch.Tensor], warmup: in
     return found
 
 
-def grid(table_bytes: int, batch_bytes: int, columns: tuple[int, ...]) -> Iterator[tuple[torch.Tensor, int]]:
-    for dim in columns:
-        yield torch.randn(table_bytes // (4 * dim), dim, device="cuda"), min(4 * MIB, batch_bytes // (4 * dim))
-        torch.cuda.empty_cache()
+def over(
+    table_bytes: int, batch_bytes: int, columns: tuple[int, ...]
+) -> Callable[[Case], Callable[[], None]]:
+    """Makes a suite of `case(rows, ids in a batch)`, for each number of columns."""
+
+    def suite(case: Case) -> None:
+        for dim in columns:
+            case(
+                torch.randn(table_bytes // (4 * dim), dim, device="cuda"),
+                min(4 * MIB, batch_bytes // (4 * dim)),
+            )
+            torch.cuda.empty_cache()
+
+    return lambda case: wraps(case)(partial(suite, case))
 
 
 def copy_rate(size: int) -> float:
@@ -52,46 +69,51 @@ def copy_rate(size: int) -> float:
     return size / gpu_ms(target.copy_, [source] * 13) / 1e6
 
 
-def device() -> None:
-    for plain, size in grid(8 * GIB, 512 * MIB, DEVICE_COLUMNS):
-        ours, chunked = (wm.Table.from_array(plain, layout=layout) for layout in ("continuous", "chunked"))
-        with theirs(plain, "continuous", "cuda") as peer:
-            tensor, select = peer.get_embedding_tensor(), partial(torch.index_select, plain, 0)
-            calls: Calls = {"wholemem": ours.gather, "chunked": chunked.gather, "wholegraph": tensor.gather, "index_select": select}
-            for workload in WORKLOADS:
-                figures = rates(calls, plain, batches(workload, len(plain), size, 19, "cuda"))
-                figures["copy"] = copy_rate(4 * size * plain.shape[1])
-                report("device", {"dim": plain.shape[1], "ids": workload}, "GB/s", figures)
+@over(8 * GIB, 512 * MIB, DEVICE_COLUMNS)
+def device(plain: torch.Tensor, size: int) -> None:
+    ours, chunked = (wm.Table.from_array(plain, layout=layout) for layout in ("continuous", "chunked"))
+    with theirs(plain, "continuous", "cuda") as peer:
+        tensor, select = peer.get_embedding_tensor(), partial(torch.index_select, plain, 0)
+        calls: Calls = {
+            "wholemem": ours.gather,
+            "chunked": chunked.gather,
+            "wholegraph": tensor.gather,
+            "index_select": select,
+        }
+        for workload in WORKLOADS:
+            figures = rates(calls, plain, batches(workload, len(plain), size, 19, "cuda"))
+            figures["copy"] = copy_rate(4 * size * plain.shape[1])
+            report("device", {"dim": plain.shape[1], "ids": workload}, "GB/s", figures)
 
 
-def cast() -> None:
-    for plain, size in grid(8 * GIB, 512 * MIB, (32, 100, 128, 1024)):
-        ids, figures = batches("uniform", len(plain), size, 14, "cuda"), {}
-        for name in ("float16", "bfloat16"):
-            narrow = plain.to(getattr(torch, name))
-            call = partial(wm.Table.from_array(narrow).gather, dtype="float32")
-            # Six bytes move for each element, where a copy moves eight.
-            figures[name] = rates({name: call}, narrow, ids)[name] * 6 / 8 / copy_rate(512 * MIB)
-        report("cast", {"dim": plain.shape[1]}, "share of a copy's bytes moved", figures)
+@over(8 * GIB, 512 * MIB, (32, 100, 128, 1024))
+def cast(plain: torch.Tensor, size: int) -> None:
+    ids, figures = batches("uniform", len(plain), size, 14, "cuda"), {}
+    for name in ("float16", "bfloat16"):
+        narrow = plain.to(getattr(torch, name))
+        call = partial(wm.Table.from_array(narrow).gather, dtype="float32")
+        # Six bytes move for each element, where a copy moves eight.
+        figures[name] = rates({name: call}, narrow, ids)[name] * 6 / 8 / copy_rate(512 * MIB)
+    report("cast", {"dim": plain.shape[1]}, "share of a copy's bytes moved", figures)
 
 
-def scatter() -> None:
-    for plain, size in grid(8 * GIB, 512 * MIB, DEVICE_COLUMNS):
-        ours, values = wm.Table.from_array(plain, layout="continuous"), plain[:size].neg()
-        ids = list(torch.randperm(len(plain), device="cuda")[: 13 * size].view(13, size))
-        with theirs(plain, "continuous", "cuda") as peer:
-            tensor, figures = peer.get_embedding_tensor(), {}
-            calls: Calls = {
-                "wholegraph": partial(tensor.scatter, values),
-                "wholemem": partial(ours.scatter, values=values, unique=True, one_sided=True),
-                "collective": partial(ours.scatter, values=values, unique=True),
-                "no promise": partial(ours.scatter, values=values),
-            }
-            for name, call in calls.items():
-                figures[name] = values.nbytes / gpu_ms(call, ids) / 1e6
-                require(torch.equal((tensor if name == "wholegraph" else ours).gather(ids[-1]), values), name)
-                ours[ids[-1]] = 0
-            report("scatter", {"dim": plain.shape[1]}, "GB/s", figures)
+@over(8 * GIB, 512 * MIB, DEVICE_COLUMNS)
+def scatter(plain: torch.Tensor, size: int) -> None:
+    ours, values = wm.Table.from_array(plain, layout="continuous"), plain[:size].neg()
+    ids = list(torch.randperm(len(plain), device="cuda")[: 13 * size].view(13, size))
+    with theirs(plain, "continuous", "cuda") as peer:
+        tensor, figures = peer.get_embedding_tensor(), {}
+        calls: Calls = {
+            "wholegraph": partial(tensor.scatter, values),
+            "wholemem": partial(ours.scatter, values=values, unique=True, one_sided=True),
+            "collective": partial(ours.scatter, values=values, unique=True),
+            "no promise": partial(ours.scatter, values=values),
+        }
+        for name, call in calls.items():
+            figures[name] = values.nbytes / gpu_ms(call, ids) / 1e6
+            require(torch.equal((tensor if name == "wholegraph" else ours).gather(ids[-1]), values), name)
+            ours[ids[-1]] = 0
+        report("scatter", {"dim": plain.shape[1]}, "GB/s", figures)
 
 
 def small() -> None:
@@ -118,25 +140,31 @@ def small() -> None:
     report("small", {"dim": 128, "batch": 1024}, "us", figures)
 
 
-def host() -> None:
-    for plain, size in grid(4 * GIB, 128 * MIB, HOST_COLUMNS):
-        ours = wm.Table.from_array(plain, location="host")
-        with theirs(plain, "continuous", "cpu") as peer:
-            calls: Calls = {"wholemem": ours.gather, "wholegraph": peer.get_embedding_tensor().gather}
-            for workload in WORKLOADS:
-                figures = rates(calls, plain, batches(workload, len(plain), size, 14, "cuda"))
-                report("host", {"dim": plain.shape[1], "ids": workload}, "GB/s", figures)
-        ours.close()
+@over(4 * GIB, 128 * MIB, HOST_COLUMNS)
+def host(plain: torch.Tensor, size: int) -> None:
+    ours = wm.Table.from_array(plain, location="host")
+    with theirs(plain, "continuous", "cpu") as peer:
+        calls: Calls = {"wholemem": ours.gather, "wholegraph": peer.get_embedding_tensor().gather}
+        for workload in WORKLOADS:
+            figures = rates(calls, plain, batches(workload, len(plain), size, 14, "cuda"))
+            report("host", {"dim": plain.shape[1], "ids": workload}, "GB/s", figures)
 
 
 def cache() -> None:
     plain = torch.randn(8 * MIB, 128, device="cuda")
     caches = {"hotness": wm.Cache(0.1, zipf_hotness(len(plain))), "learning": wm.Cache(0.1), "none": None}
-    calls: Calls = {name: wm.Table.from_array(plain, location="host", cache=c).gather for name, c in caches.items()}
+    calls: Calls = {
+        name: wm.Table.from_array(plain, location="host", cache=c).gather for name, c in caches.items()
+    }
     with theirs(plain, "continuous", "cpu", cached=True) as peer:
         for workload in reversed(WORKLOADS):
             ids = batches(workload, len(plain), 128 * MIB // 512, 21, "cuda")
-            report("cache", {"ids": workload}, "GB/s", rates({**calls, "wholegraph": peer.gather}, plain, ids, 10))
+            report(
+                "cache",
+                {"ids": workload},
+                "GB/s",
+                rates({**calls, "wholegraph": peer.gather}, plain, ids, 10),
+            )
 
 
 def step() -> None:
@@ -175,4 +203,5 @@ if __name__ == "__main__":
     start()
     for name in names:
         suites[name]()
+        torch.cuda.empty_cache()
     wgth.finalize()

@@ -6,7 +6,11 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-BARS = {"wholemem": ("wholemem", "#1f6fb2"), "wholegraph": ("WholeGraph Continuous", "#e08a1e"), "index_select": ("torch.index_select", "#9a9a9a")}
+BARS = {
+    "wholemem": ("wholemem", "#1f6fb2"),
+    "wholegraph": ("WholeGraph Continuous", "#e08a1e"),
+    "index_select": ("torch.index_select", "#9a9a9a"),
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("results", type=Path)

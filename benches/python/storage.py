@@ -25,12 +25,16 @@ def rows_of(ids: npt.NDArray[Any]) -> npt.NDArray[np.int32]:
 
 def write_npy(path: Path, rows: int) -> None:
     with open(path, "wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<i4", "fortran_order": False, "shape": (rows, DIM)})
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<i4", "fortran_order": False, "shape": (rows, DIM)}
+        )
         for first in range(0, rows, BLOCK):
             file.write(rows_of(np.arange(first, first + BLOCK)).data)
 
 
-def cold(folder: Path, work: Callable[[], Any], ids: npt.NDArray[Any] | None = None, picks: bool = True) -> float:
+def cold(
+    folder: Path, work: Callable[[], Any], ids: npt.NDArray[Any] | None = None, picks: bool = True
+) -> float:
     """The seconds of `work`, once the folder has left the page cache. It gives a table, or the rows of `ids`."""
     for path in folder.rglob("*.*"):
         with open(path, "rb") as file:
@@ -75,12 +79,16 @@ def load_and_save(folder: Path) -> None:
             os.fsync(file.fileno())
 
     for _ in range(3):
-        rounds.append({
-            "save": cold(folder, lambda: table.save(folder / "checkpoint")),
-            "plain write": cold(folder, write),
-            "load": cold(folder, lambda: wm.Table.load(folder / "checkpoint"), ids),
-            "plain read": cold(folder, lambda: np.fromfile(folder / "plain.bin", "i4").reshape(-1, DIM), ids),
-        })
+        rounds.append(
+            {
+                "save": cold(folder, lambda: table.save(folder / "checkpoint")),
+                "plain write": cold(folder, write),
+                "load": cold(folder, lambda: wm.Table.load(folder / "checkpoint"), ids),
+                "plain read": cold(
+                    folder, lambda: np.fromfile(folder / "plain.bin", "i4").reshape(-1, DIM), ids
+                ),
+            }
+        )
         for written in folder.rglob("*.*"):
             written.unlink()
     report("checkpoint", rounds)

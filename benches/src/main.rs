@@ -98,7 +98,7 @@ fn info(group: &Group) -> Result<()> {
     let why = match group.gpu() {
         None => "the CPUs of a node share its memory",
         Some(_) if group.islands() == group.nodes() => "all GPUs of each node reach each other's memory",
-        Some(_) => "some GPUs of a node have no peer access",
+        Some(_) => "some GPUs of a node have no peer access, or it has more than WHOLEMEM_ISLAND_GPUS",
     };
     println!("Islands: {:?} ({why})", group.islands());
     Ok(())

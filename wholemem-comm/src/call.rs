@@ -147,7 +147,9 @@ impl Call {
             }
             event.is_done()
         });
-        outcome.map_err(|e| if e.from_board { e } else { e.prefixed("waiting for the GPU") })
+        outcome.map_err(|e| if e.from_board { e } else { e.prefixed("waiting for the GPU") })?;
+        // Another thread's abort ends a transfer too.
+        self.comm.check()
     }
 }
 

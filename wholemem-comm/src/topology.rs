@@ -100,6 +100,8 @@ struct Place {
 struct Card {
     uuid: u128,
     reaches: Vec<u128>,
+    /// The most GPUs in an island.
+    most: usize,
 }
 
 impl Topology {
@@ -127,7 +129,8 @@ impl Topology {
         let nodes = Grouping::by(size, |a, b| node(a) == node(b));
 
         let gpu = pick_gpu(options.device, machines.position(channel.rank));
-        let describe = |gpu: &'static Gpu| Ok(Card { uuid: gpu.uuid, reaches: gpu.peers()? });
+        let describe =
+            |gpu: &'static Gpu| Ok(Card { uuid: gpu.uuid, reaches: gpu.peers()?, most: island_gpus()? });
         let card = gpu.clone().and_then(|gpu| gpu.map(describe).transpose());
         let cards = channel.all_gather(&card, deadline)?.into_iter().enumerate();
         let cards =
@@ -138,15 +141,34 @@ impl Topology {
         {
             return Err(error!(Mismatch, "rank {with} uses a GPU, but rank {without} uses the CPU"));
         }
-        let reaches = |a: usize, b: usize| match (&cards[a], &cards[b]) {
-            (Some(a), Some(b)) => a.uuid == b.uuid || a.reaches.contains(&b.uuid),
-            _ => true,
-        };
-        let islands = Grouping::by(size, |a, b| node(a) == node(b) && reaches(a, b) && reaches(b, a));
+        let islands = islands(&nodes, &cards);
         let uuids: std::collections::HashSet<u128> = cards.iter().flatten().map(|card| card.uuid).collect();
         let gpu_shared = !uuids.is_empty() && uuids.len() < size;
         Ok((Self { nodes, islands, machines, gpu_shared }, gpu?))
     }
+}
+
+/// Without NVSwitch, a GPU has at most eight peers.
+fn island_gpus() -> Result<usize> {
+    let text = std::env::var("WHOLEMEM_ISLAND_GPUS").unwrap_or("8".into());
+    let most = text.trim().parse().ok().filter(|&most| most > 0);
+    most.ok_or_else(|| error!(InvalidInput, "WHOLEMEM_ISLAND_GPUS must be a number above 0, not {text:?}"))
+}
+
+fn islands(nodes: &Grouping, cards: &[Option<Card>]) -> Grouping {
+    let most = cards.iter().flatten().map(|card| card.most).min().unwrap_or(1);
+    let share = |rank: usize| {
+        let uuid = |rank: usize| cards[rank].as_ref().map(|card| card.uuid);
+        let before =
+            nodes.members(rank).iter().map(|&member| uuid(member)).take_while(|&other| other != uuid(rank));
+        (nodes.index(rank), before.collect::<std::collections::HashSet<_>>().len() / most)
+    };
+    let shares: Vec<_> = (0..cards.len()).map(share).collect();
+    let reaches = |a: usize, b: usize| match (&cards[a], &cards[b]) {
+        (Some(a), Some(b)) => a.uuid == b.uuid || a.reaches.contains(&b.uuid),
+        _ => true,
+    };
+    Grouping::by(cards.len(), |a, b| shares[a] == shares[b] && reaches(a, b) && reaches(b, a))
 }
 
 fn pick_gpu(device: Device, position: usize) -> Result<Option<&'static Gpu>> {
@@ -167,6 +189,12 @@ mod tests {
     fn gpus_without_peer_access_form_smaller_islands() {
         let bridged = |a: usize, b: usize| a / 2 == b / 2 || (a, b) == (2, 0);
         assert_eq!(Grouping::by(5, bridged).sets(), [vec![0, 1], vec![2, 3], vec![4]]);
+    }
+
+    #[test]
+    fn an_island_has_a_limited_number_of_gpus() {
+        let cards = [0, 1, 2, 0, 3].map(|uuid| Some(Card { uuid, reaches: (0..4).collect(), most: 2 }));
+        assert_eq!(islands(&Grouping::by(5, |_, _| true), &cards).sets(), [vec![0, 1, 3], vec![2, 4]]);
     }
 
     #[test]

@@ -41,7 +41,9 @@ def generate(nodes: int, classes: int = 8, dim: int = 64) -> Graph:
     centres = torch.randn(classes, dim, generator=random)
     features = centres[labels] + 4 * torch.randn(nodes, dim, generator=random)
     order = torch.randperm(nodes, generator=random)
-    return Graph(torch.cat([edges, edges.flip(0)], 1), features, labels, order[: nodes // 10], order[-nodes // 10 :])
+    return Graph(
+        torch.cat([edges, edges.flip(0)], 1), features, labels, order[: nodes // 10], order[-nodes // 10 :]
+    )
 
 
 def read_planetoid(folder: Path, name: str) -> Graph:
@@ -52,7 +54,9 @@ def read_planetoid(folder: Path, name: str) -> Graph:
     if not raw.is_dir():
         raise SystemExit(f"{raw} is no folder")
     data = read_planetoid_data(str(raw), name)
-    return Graph(data.edge_index, data.x, data.y, data.train_mask.nonzero()[:, 0], data.test_mask.nonzero()[:, 0])
+    return Graph(
+        data.edge_index, data.x, data.y, data.train_mask.nonzero()[:, 0], data.test_mask.nonzero()[:, 0]
+    )
 
 
 class Sampler:
@@ -73,7 +77,9 @@ class Sampler:
         In `tree[seed, i, j]`, i = 0 is the seed and j = 0 is node i itself; the rest are their neighbours.
         """
         near = torch.cat([seeds[:, None], self.neighbours(seeds, first)], 1)
-        nodes, tree = torch.cat([near[..., None], self.neighbours(near, second)], 2).unique(return_inverse=True)
+        nodes, tree = torch.cat([near[..., None], self.neighbours(near, second)], 2).unique(
+            return_inverse=True
+        )
         return nodes, tree
 
 

@@ -35,7 +35,10 @@ def batches(nodes: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor, t
     """This rank's share, in as many batches as every other's. The next batch travels while one is used."""
     mine = nodes[group.rank :: group.size]
     ahead = []
-    for seeds in [*mine[torch.randperm(len(mine))].tensor_split(math.ceil(len(nodes) / group.size / args.batch)), None]:
+    for seeds in [
+        *mine[torch.randperm(len(mine))].tensor_split(math.ceil(len(nodes) / group.size / args.batch)),
+        None,
+    ]:
         if seeds is not None:
             ids, tree = sampler.two_hops(seeds, 10, 10)
             rows = features.prefetch(ids) if isinstance(features, wm.Table) else features[ids]

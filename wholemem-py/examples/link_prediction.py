@@ -40,7 +40,9 @@ for epoch in range(done, args.epochs):
     mine = known[group.rank :: group.size]
     # Ranks may have different numbers of batches.
     with group.join():
-        for pairs in tqdm(mine[torch.randperm(len(mine))].split(BATCH), leave=False, disable=True if group.rank else None):
+        for pairs in tqdm(
+            mine[torch.randperm(len(mine))].split(BATCH), leave=False, disable=True if group.rank else None
+        ):
             torch.nn.functional.softplus(-margins(pairs)).mean().backward()
             optimizer.step()
     optimizer.save(args.checkpoint, extra={"epochs": epoch + 1})

@@ -1,6 +1,6 @@
 //! DLPack: a table's memory out, and other libraries' arrays in.
 
-use crate::call::exception;
+use crate::call::{detached, exception};
 use dlpark::ffi::{
     DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned,
 };
@@ -75,9 +75,9 @@ impl DlpackExporter for View {
         if self.writable { DlpackFlags::empty() } else { DlpackFlags::READ_ONLY }
     }
 
-    /// The table's queued work had ended when the view was taken.
-    fn prepare_export(&self, _: Python, _: &ExportRequest) -> PyResult<()> {
-        Ok(())
+    /// Waiting on the host serves whichever stream the consumer names.
+    fn prepare_export(&self, py: Python, _: &ExportRequest) -> PyResult<()> {
+        detached(py, || self.view.synchronize())
     }
 
     fn export_legacy(&self, _: Python) -> PyResult<Managed<DLManagedTensor>> {

@@ -88,8 +88,8 @@ impl Group {
         (self.0.rank(), self.0.size(), self.0.gpu(), self.0.nodes().into())
     }
 
-    fn barrier(&self, py: Python) -> PyResult<()> {
-        detached(py, || self.0.barrier())
+    fn barrier(&self, py: Python, stream: usize) -> PyResult<()> {
+        detached(py, || self.0.barrier_with(&crate::array::options(stream, false)))
     }
 
     fn max(&self, py: Python, value: u64) -> PyResult<u64> {

@@ -62,7 +62,9 @@ class Pool:
         pipes = [pipe for rank, pipe in enumerate(self.pipes) if rank not in absent]
         outcomes = [pipe.recv() if pipe.poll(PATIENCE) else (False, "a rank hangs") for pipe in pipes]
         if failures := [text for passed, text in outcomes if not passed]:
-            pytest.fail("\n".join([failures[0], *(text.splitlines()[-1] for text in failures[1:])]), pytrace=False)
+            pytest.fail(
+                "\n".join([failures[0], *(text.splitlines()[-1] for text in failures[1:])]), pytrace=False
+            )
         return [value for _, value in outcomes]
 
     def stop(self):
@@ -129,6 +131,8 @@ def python(*arguments, ranks=1, per_node=None, **keywords):
         launch = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), "--rdzv-backend", "c10d"]
         command += [*launch, "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
         command += ["--no-python", "sh", "-c", node, sys.executable]
-    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=300, **keywords)
+    done = subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=300, **keywords
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -131,6 +131,18 @@ def test_other_libraries_pass_through_dlpack(group, library, monkeypatch):
 
 
 @only_gpu
+def test_a_prefetch_is_awaited_in_any_stream(group):
+    table, ids = wm.Table.from_array(X), torch.tensor([1, 2], device=group.device)
+    torch.cuda._sleep(100_000_000)
+    flight = table.prefetch(ids, multiprocessors=2)
+    for stream in (torch.cuda.Stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            rows = flight.wait().clone()
+    stream.synchronize()
+    assert rows.tolist() == X[[1, 2]].tolist()
+
+
+@only_gpu
 def test_a_gather_is_captured_in_a_graph(group):
     table, ids = wm.Table.from_array(X), torch.tensor([1, 2], device=group.device)
     table[ids]

@@ -43,7 +43,8 @@ def test_a_gather_waits_for_no_other_stream(group):
     for settings in placements(group)[4:]:
         table, ids = wm.Table.from_array(torch.arange(9.0), **settings), torch.tensor([8], device="cuda")
         with torch.cuda.stream(ours := torch.cuda.Stream()):
-            out = table[ids]
+            # The first use of a kernel loads it, which waits for the whole GPU.
+            out = table[ids].zero_()
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             busy = keep_busy()
@@ -174,10 +175,14 @@ def test_one_rank_cannot_write_its_file(group, folder):
 
 def load_parts(group, folder):
     for settings in placements(group):
+        wm.Table((1, 256), **settings)[[0]]
         Path("/proc/self/clear_refs").write_text("5")
         before = resident_mib()
         table = wm.Table.from_files(folder / "x_part_*", dim=256, dtype="int32", **settings)
-        assert resident_mib("VmHWM") - before < 128 + 1024 / group.size * (table.location == "host")
+        # A GPU pins the shards that it maps, which then count for this process too.
+        pinned = group.device != "cpu" and table.layout in ("continuous", "chunked")
+        shards = 1024 / (1 if pinned else group.size) * (table.location == "host")
+        assert resident_mib("VmHWM") - before - shards < 128
         assert table[[0, 299_999, 300_000, 2**20 - 1]][:, 255].tolist() == [0, 1, 0, 3]
         table.close()
 

@@ -6,7 +6,9 @@ import pytest
 from ranks import ROOT, SHARED, python
 
 EXAMPLES = ROOT / "wholemem-py" / "examples"
-PAGES = [page for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")] if "```python" in page.read_text()]
+PAGES = [
+    page for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")] if "```python" in page.read_text()
+]
 
 
 def figures(output, word):

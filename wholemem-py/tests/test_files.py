@@ -38,7 +38,9 @@ VARIANTS = {
     "big-endian.npy": npy(X.astype(">f8")),
     "one.safetensors": safetensors(x=X),
     **{
-        f"{codec}.parquet": lambda path, codec=codec: FRAME.to_parquet(path, compression=codec, row_group_size=7)
+        f"{codec}.parquet": lambda path, codec=codec: FRAME.to_parquet(
+            path, compression=codec, row_group_size=7
+        )
         for codec in (None, "snappy", "gzip", "zstd", "lz4", "brotli")
     },
     "index.PARQUET": FRAME.set_index(np.arange(40) ** 2).to_parquet,
@@ -94,13 +96,17 @@ def test_parts_load_open_and_export(group, folder):
     np.testing.assert_array_equal(opened[[39, 0, 39]], X[[39, 0, 39]])
     with pytest.raises(wm.UnsupportedError, match="stays in its files"):
         opened[0] = 1
-    np.testing.assert_array_equal(wm.Table.from_files(folder / "*.parquet", columns=["c", "a"])[:], X[:, [2, 0]])
+    np.testing.assert_array_equal(
+        wm.Table.from_files(folder / "*.parquet", columns=["c", "a"])[:], X[:, [2, 0]]
+    )
     for settings in placements(group):
         table = wm.Table.from_files(folder / "part_*.npy", **settings)
         table.export_npy(folder / "all.npy")
         table.export_parts(folder / "raw")
         np.testing.assert_array_equal(np.load(folder / "all.npy"), X)
-        np.testing.assert_array_equal(wm.Table.from_files(folder / "raw_part_*", dim=3, dtype="float32")[:], X)
+        np.testing.assert_array_equal(
+            wm.Table.from_files(folder / "raw_part_*", dim=3, dtype="float32")[:], X
+        )
 
 
 @on_ranks("0011")

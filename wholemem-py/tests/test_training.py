@@ -92,7 +92,10 @@ def test_ddp_with_autocast_and_a_scaler_equals_one_process(group, folder):
 @on_ranks("00")
 def test_an_overflow_in_one_ranks_rows_skips_the_step_everywhere(group, folder):
     embedding = wm.torch.Embedding.from_table(wm.Table((2, 2)))
-    optimizer, scaler = wm.torch.SGD(embedding, 1.0), torch.amp.GradScaler(group.device.partition(":")[0], 8.0)
+    optimizer, scaler = (
+        wm.torch.SGD(embedding, 1.0),
+        torch.amp.GradScaler(group.device.partition(":")[0], 8.0),
+    )
     for factor in (np.inf if group.rank else 1, 1):
         scaler.scale(embedding([group.rank]).sum() * factor).backward()
         scaler.step(optimizer)
@@ -127,9 +130,13 @@ def repeat_wholegraph(group):
                 embedding(step_ids).backward(torch.tensor(step_gradients, device=group.device))
                 optimizer.step()
             for state, table in {"embedding_tensor": embedding.table, **optimizer.states(embedding)}.items():
-                saved = np.concatenate([np.fromfile(CASES / f"{name}_{state}_part_{i}_of_3", "f4") for i in range(3)])
+                saved = np.concatenate(
+                    [np.fromfile(CASES / f"{name}_{state}_part_{i}_of_3", "f4") for i in range(3)]
+                )
                 # Sums of squares pass 64, where two steps of float32 are more than 1e-5.
-                np.testing.assert_allclose(table[:].ravel(), saved, rtol=2e-7, atol=1e-5, err_msg=f"{name} {state}")
+                np.testing.assert_allclose(
+                    table[:].ravel(), saved, rtol=2e-7, atol=1e-5, err_msg=f"{name} {state}"
+                )
     return len(described["cases"])
 
 

@@ -44,7 +44,9 @@ def test_wholegraph_gives_the_same_and_each_loads_the_other(device, tmp_path, ra
 def test_views_windows_and_one_sided_scatters(group, folder):
     comm = wgth.get_global_communicator()
     for location in ("cuda", "cpu"):
-        tensor = wgth.create_wholememory_tensor(comm, "continuous", location, [torch.tensor(11), 4], X.dtype, None)
+        tensor = wgth.create_wholememory_tensor(
+            comm, "continuous", location, [torch.tensor(11), 4], X.dtype, None
+        )
         if group.rank == 1:
             tensor.scatter(X, torch.arange(11, device=group.device))
         comm.barrier()

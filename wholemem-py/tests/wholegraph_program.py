@@ -24,14 +24,20 @@ import pylibwholegraph.torch as wgth  # noqa: E402
 from pylibwholegraph.torch.comm import set_world_info  # noqa: E402
 
 if size == 1:
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", f"file://{folder}/{side}.store", rank=0, world_size=1)
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo", f"file://{folder}/{side}.store", rank=0, world_size=1
+    )
 else:
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
 wgth.init(rank, size, 0, size)
 set_world_info(rank, size, 0, size)
 comm, results = wgth.get_global_communicator(), {}
 torch.manual_seed(0)
-values, ids, gradients = torch.randn(101, 12).to(device), torch.randint(101, (3, size, 40)), torch.randn(3, size, 40, 12)
+values, ids, gradients = (
+    torch.randn(101, 12).to(device),
+    torch.randint(101, (3, size, 40)),
+    torch.randn(3, size, 40, 12),
+)
 everything = torch.arange(101, device=device)
 mine = everything[rank::size].contiguous()
 other = folder / {"ours": "theirs", "theirs": "ours"}[side]
@@ -46,12 +52,20 @@ for memory_type in ("continuous", "chunked", "distributed"):
         comm.barrier()
         local, first = tensor.get_local_tensor()
         results[name] = tensor.gather(everything, force_dtype=torch.float16)
-        results[f"{name} local"], results[f"{name} first"] = local.clone(), torch.tensor([first, *tensor.shape])
+        results[f"{name} local"], results[f"{name} first"] = (
+            local.clone(),
+            torch.tensor([first, *tensor.shape]),
+        )
         results[f"{name} columns"] = tensor.get_sub_tensor([0, 4], [-1, 8]).gather(mine).cpu()
         comm.barrier()
         wgth.destroy_wholememory_tensor(tensor)
 
-for method, parameters in {"sgd": {}, "adam": {"weight_decay": 0.1}, "adagrad": {}, "rmsprop": {"alpha": 0.9}}.items():
+for method, parameters in {
+    "sgd": {},
+    "adam": {"weight_decay": 0.1},
+    "adagrad": {},
+    "rmsprop": {"alpha": 0.9},
+}.items():
     embedding = wgth.create_embedding(comm, "distributed", "cuda", torch.float32, [101, 12])
     optimizer = wgth.create_wholememory_optimizer(embedding, method, parameters)
     embedding.get_embedding_tensor().scatter(values[mine], mine)

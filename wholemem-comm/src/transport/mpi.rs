@@ -112,14 +112,15 @@ fn finished(request: &mut ffi::MPI_Request) -> Result<bool> {
 }
 
 fn initialize(deadline: &Deadline) -> Result<()> {
-    // SAFETY: reads a constant of the library.
-    let serialized = unsafe { ffi::RSMPI_THREAD_SERIALIZED };
+    // SAFETY: reads constants of the library.
+    let (serialized, multiple) = unsafe { (ffi::RSMPI_THREAD_SERIALIZED, ffi::RSMPI_THREAD_MULTIPLE) };
     let (mut initialized, mut finalized, mut level) = (0, 0, 0);
     call!(MPI_Finalized(&mut finalized))?;
     ensure!(finalized == 0, Unsupported, "MPI has been finalized");
     call!(MPI_Initialized(&mut initialized))?;
     if initialized == 0 {
-        call!(MPI_Init_thread(null_mut(), null_mut(), serialized, &mut level))?;
+        // A prefetch polls on a thread of its own, beside any MPI calls of the program.
+        call!(MPI_Init_thread(null_mut(), null_mut(), multiple, &mut level))?;
         OWNER.get_or_init(|| (Process::current(), deadline.clone()));
         // SAFETY: the hook is a plain function that ignores its argument.
         unsafe { on_exit(finalize, null_mut()) };

@@ -187,7 +187,8 @@ impl Route {
             |rest: &std::ops::Range<usize>| keys[rest.clone()].get(quota).copied().unwrap_or(NO_KEY);
         let thresholds = self.call.minimum(self.rest.0.iter().map(first_left_out).collect())?;
         let take = |(rest, &threshold): (&mut std::ops::Range<usize>, &u64)| {
-            let below = if self.table.dedup {
+            // Only the plain gather keeps repeats, of which one key may have more than a round takes.
+            let below = if self.table.dedup || self.capacity.posts_rows {
                 keys[rest.clone()].partition_point(|&key| key < threshold)
             } else {
                 quota.min(rest.len())

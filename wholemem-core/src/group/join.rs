@@ -86,7 +86,7 @@ impl Turn<'_> {
             Ok(Table { core, group: group.clone() })
         };
         match request {
-            Request::Barrier => self.barrier(),
+            Request::Barrier => self.barrier(&self.group.queue()),
             Request::Max => self.max("take a maximum", 0).map(drop),
             Request::Gather(ids) => {
                 let tables = self.check("join", ids.into_iter().map(table).collect::<Result<Vec<_>>>())?;

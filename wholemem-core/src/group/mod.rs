@@ -131,9 +131,15 @@ impl Group {
         self.0.comm.topology().islands.sets()
     }
 
-    /// Waits for the queued work on this group's tables, and then for every rank. Collective.
+    /// Waits for the queued work on this group's tables and in the default stream, which may write
+    /// views, and then for every rank. Collective.
     pub fn barrier(&self) -> Result<()> {
-        self.turn(&Request::Barrier)?.barrier()
+        self.barrier_with(&Options::default())
+    }
+
+    /// As [`Group::barrier`], for the stream of `options`.
+    pub fn barrier_with(&self, options: &Options) -> Result<()> {
+        self.turn(&Request::Barrier)?.barrier(&self.queue_for(options))
     }
 
     /// The greatest of the ranks' values. Collective; a rank that has run out of work in a [`Join`] gives 0.

@@ -101,9 +101,10 @@ impl Turn<'_> {
         self.call(what, |call, _| Ok(call.agree(Ok(Vote { load, ..Vote::default() }))?.load))
     }
 
-    pub fn barrier(&mut self) -> Result<()> {
+    pub fn barrier(&mut self, queue: &crate::backend::Queue) -> Result<()> {
         let drained = self.group.0.tables.all().iter().try_for_each(|table| table.synchronize());
-        self.call("barrier", |call, _| call.settle(drained))
+        let written = queue.drain();
+        self.call("barrier", |call, _| call.settle(drained.and(written)))
     }
 
     /// Sets up what an exchange between `islands` needs, unless an earlier one has.

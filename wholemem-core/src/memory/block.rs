@@ -3,12 +3,13 @@
 use super::device::DeviceRange;
 use super::{Mapping, Span, check_available};
 use crate::{Error, ErrorKind, Result};
+use cudarc::driver::sys;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::time::Duration;
+use wholemem_comm::Deadline;
 use wholemem_comm::cuda::Gpu;
-use wholemem_comm::{Deadline, cu};
 
 /// How long a drop waits for the GPU before it leaves the release to a thread.
 const DROP_PATIENCE: Duration = Duration::from_millis(50);
@@ -170,8 +171,12 @@ impl Drop for Block {
         PENDING_RELEASES.fetch_add(1, AcqRel);
         let release = move || {
             if let Ok(_context) = gpu.enter() {
-                // SAFETY: takes no arguments. If it fails, the context runs nothing any more.
-                _ = unsafe { cu!(cuCtxSynchronize()) };
+                // SAFETY: takes no arguments. After any other failure, the context runs nothing any more.
+                while unsafe { sys::cuCtxSynchronize() }
+                    == sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+                {
+                    std::thread::sleep(DROP_PATIENCE);
+                }
             }
             drop(std::mem::ManuallyDrop::into_inner(memory));
             PENDING_RELEASES.fetch_sub(1, AcqRel);

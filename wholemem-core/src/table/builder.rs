@@ -221,8 +221,11 @@ impl<'a> TableBuilder<'a> {
                 _ => None,
             };
             if let Some(gpu) = group.queue().gpu() {
-                let lanes = (1 << (core.row_bytes() | 16).trailing_zeros()) / core.dtype.size();
-                [Module::Routing, Module::copy_rows(core.dtype, core.dtype, lanes)]
+                let lanes =
+                    |dtype: DType| (1 << ((core.dim * dtype.size()) | 16).trailing_zeros()) / dtype.size();
+                let copy = |from, to| Module::copy_rows(from, to, lanes(from).min(lanes(to)));
+                let (dtype, wire) = (core.dtype, core.wire);
+                [Module::Routing, copy(dtype, dtype), copy(dtype, wire), copy(wire, dtype)]
                     .into_iter()
                     .try_for_each(|module| gpu.preload(module))?;
             }

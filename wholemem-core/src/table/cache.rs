@@ -117,6 +117,7 @@ pub(crate) struct HotRows {
     chosen: (Vec<Word>, usize, usize),
     /// The slots of a whole island, as every rank counts them.
     capacity: u64,
+    /// Gathers so far outside the exchange.
     batches: AtomicU64,
     /// Rows written since a fixed cache was last filled.
     written: AtomicU64,
@@ -215,9 +216,9 @@ impl HotRows {
         }))
     }
 
-    /// The index for the next batch. In the exchange, all ranks count the same batches.
-    pub(super) fn next_batch(&self) -> CacheIndex {
-        CacheIndex { stamp: (self.batches.fetch_add(1, Relaxed) + 1) & 0xffff, ..self.index }
+    /// The index for the batch `number`. Ranks that share the cache must give the same.
+    pub(super) fn batch(&self, number: u64) -> CacheIndex {
+        CacheIndex { stamp: number & 0xffff, ..self.index }
     }
 
     /// Nothing while another thread or stream is changing a learning cache: the gather need not wait for it.
@@ -228,13 +229,18 @@ impl HotRows {
             }
             _ => None,
         };
-        Some(Visit { index: self.next_batch(), user })
+        Some(Visit { index: self.batch(self.batches.fetch_add(1, Relaxed) + 1), user })
     }
 
     /// Empties this rank's part, after a write of about `rows` rows by all ranks together.
     pub fn clear(&self, queue: &Queue, rows: u64) -> Result<()> {
         self.written.fetch_add(rows.min(self.capacity), Relaxed);
         queue.fill(self.entries, 0)
+    }
+
+    /// Takes back a [`HotRows::due_keys`] whose filling failed, perhaps because a peer never began it.
+    pub(super) fn still_due(&self) {
+        self.written.fetch_add(self.capacity, Relaxed);
     }
 
     /// The keys with which this rank fills a fixed cache, if that is due. After small writes it is

@@ -114,7 +114,17 @@ impl Table {
 impl Edit {
     /// Writes `values`, with a cast, to this rank's shard from its row `first` on.
     pub fn write_local<'a>(&self, first: usize, values: impl Into<Array<'a>>) -> Result<()> {
-        let (values, table) = (values.into(), &self.table);
+        let values = values.into();
+        self.queue_write(first, values).and_then(|()| self.release(values))
+    }
+
+    /// Waits until the caller may reuse `values`.
+    fn release(&self, values: Array) -> Result<()> {
+        if values.gpu.is_some() { self.queue.drain() } else { Ok(()) }
+    }
+
+    fn queue_write(&self, first: usize, values: Array) -> Result<()> {
+        let table = &self.table;
         values.check_device("values", &self.queue)?;
         let (count, store) = (table.check_local(first, &values)?, table.core.hold(Access::Write)?);
         self.queue.transfer(values, store.own_shard()?.rows(first..first + count, table.dim()), table.dim())
@@ -130,12 +140,12 @@ impl Edit {
             "{count} rows from id {first} on exceed a table of {rows} rows"
         );
         let mut locals = core.shards.locals(group.rank(), first..first + count);
-        core.shards.runs(group.rank(), locals.clone()).try_for_each(|ids| {
+        for ids in core.shards.runs(group.rank(), locals.clone()) {
             let run = (ids.start - first) as usize..(ids.end - first) as usize;
-            self.write_local(locals.start, values.rows(run.clone(), core.dim))?;
+            self.queue_write(locals.start, values.rows(run.clone(), core.dim))?;
             locals.start += run.len();
-            Ok(())
-        })
+        }
+        self.release(values)
     }
 
     /// Waits for this rank's writes, and then for every rank. Collective.

@@ -148,10 +148,9 @@ impl Table {
         );
         loop {
             let ids: Vec<i64> = ids.by_ref().take(window).collect();
-            if !gather(
-                (&ids).into(),
-                Staged::new(&self.group, queue, ids.len() * self.core.dim, self.core.dtype)?.array,
-            )? {
+            let room = Staged::new(&self.group, queue, ids.len() * self.core.dim, self.core.dtype);
+            let more = room.and_then(|room| gather((&ids).into(), room.array));
+            if !more.inspect_err(|_| store.cache.iter().for_each(HotRows::still_due))? {
                 return Ok(());
             }
         }
@@ -173,19 +172,19 @@ impl Table {
             let more = turn.max(&what, ids.len() as u64)? > 0;
             let batch = turn.check(&what, Batch::new(self, queue, *queue, ids, false))?;
             turn.call(&what, |call, lane| {
-                Gather::start(call, &self.group, lane, &batch, vec![self.target(store, out)], false)?
+                Gather::start(call, &self.group, lane, &batch, vec![self.target(call, store, out)], false)?
                     .finish(lane)
             })?;
             Ok(more)
         })
     }
 
-    fn target(&self, store: &Held, out: Array) -> Target {
+    fn target(&self, call: &Call, store: &Held, out: Array) -> Target {
         let cache = self.cache_of(store);
         Target {
             table: self.core.clone(),
             store: Arc::clone(store),
-            cache: cache.map(HotRows::next_batch).unwrap_or_default(),
+            cache: cache.map(|cache| cache.batch(call.number())).unwrap_or_default(),
             private_cache: cache.is_some_and(|cache| cache.private),
             out: out.dense(self.core.dim),
         }
@@ -262,7 +261,8 @@ impl<'a> Collective<'a> {
         let (batch, group, store) = (&self.batch, &self.tables[0].group, &self.stores[0]);
         let parts = || self.tables.iter().zip(&self.stores).zip(&self.rooms);
         if !store.all_mapped {
-            let targets = parts().map(|((table, store), room)| table.target(store, room.array)).collect();
+            let targets =
+                parts().map(|((table, store), room)| table.target(call, store, room.array)).collect();
             return Gather::start(call, group, lane, batch, targets, more_to_do).map(Some);
         }
         let (_scratch, bad) =

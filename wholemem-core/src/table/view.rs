@@ -14,7 +14,8 @@ pub struct View {
     array: Array<'static>,
     rows: usize,
     writable: bool,
-    _store: Arc<Store>,
+    store: Arc<Store>,
+    host: crate::backend::Queue,
 }
 
 impl View {
@@ -37,6 +38,11 @@ impl View {
     pub fn is_writable(&self) -> bool {
         self.writable
     }
+
+    /// Waits for this rank's queued work on the table.
+    pub fn synchronize(&self) -> Result<()> {
+        self.store.uses.before_write(&self.host)
+    }
 }
 
 /// A table as `wholemem::Table` of [`CUDA_HEADER`](crate::CUDA_HEADER), which it keeps alive.
@@ -57,7 +63,13 @@ impl Table {
         let store = self.hold_for_reading()?;
         store.own_shard()?;
         let (array, writable) = (find(&store)?, !self.core.cached || self.core.editing.load(Relaxed));
-        Ok(View { array, rows: array.len() / self.core.dim, writable, _store: Arc::clone(&store) })
+        Ok(View {
+            array,
+            rows: array.len() / self.core.dim,
+            writable,
+            store: Arc::clone(&store),
+            host: self.group.queue().host(),
+        })
     }
 
     /// This rank's shard.
@@ -102,7 +114,7 @@ impl Table {
             "a kernel addresses only continuous and chunked tables"
         );
         ensure!(self.group.gpu().is_some(), Unsupported, "this group runs on CPUs");
-        let store = self.local()?._store;
+        let store = self.local()?.store;
         Ok(DeviceView { map: store.map(&self.group.queue()), _store: store })
     }
 

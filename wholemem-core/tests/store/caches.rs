@@ -4,8 +4,11 @@ use crate::support::*;
 use wholemem_core::ErrorKind::*;
 use wholemem_core::{Device, *};
 
-pub const ON_EACH_RANK: crate::OnEachRank =
-    crate::cases![the_hottest_rows_never_travel, a_cached_table_is_written_only_collectively];
+pub const ON_EACH_RANK: crate::OnEachRank = crate::cases![
+    the_hottest_rows_never_travel,
+    a_refused_gather_leaves_a_shared_cache_in_step,
+    a_cached_table_is_written_only_collectively
+];
 pub const WHOLE: crate::Whole = crate::cases![a_learning_cache_follows_a_shift_and_outlasts_a_scan];
 
 fn the_hottest_rows_never_travel(group: &Group) {
@@ -26,6 +29,22 @@ fn the_hottest_rows_never_travel(group: &Group) {
         );
         if group.gpu().is_some() && table.location() == Location::Host {
             assert_eq!(after.cache_hits - before.cache_hits, 100, "{table:?}");
+        }
+    }
+}
+
+fn a_refused_gather_leaves_a_shared_cache_in_step(group: &Group) {
+    let (values, all) = (ramp(4000), (0..4000).collect::<Vec<i64>>());
+    for cache in [Cache::ratio(0.1), Cache::ratio(0.1).hotness(values.clone())] {
+        let builder = TableBuilder::new(&[4000], DType::F32).layout(Layout::Hierarchy).cache(cache);
+        let (table, mut random) =
+            (builder.build(group).unwrap(), fastrand::Rng::with_seed(group.rank() as u64));
+        table.scatter(&all, &values).unwrap();
+        let id = if group.rank() == 0 { 4000 } else { 0 };
+        fails(table.gather::<f32>(&[id]), ErrorKind::OutOfRange, &["4000"]);
+        for _ in 0..20 {
+            let ids: Vec<i64> = (0..300).map(|_| random.i64(0..4000)).collect();
+            assert_eq!(table.gather::<f32>(&ids).unwrap(), rows_of(&values, &ids, 1));
         }
     }
 }

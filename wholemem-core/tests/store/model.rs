@@ -5,7 +5,8 @@ use fastrand::Rng;
 use std::time::Duration;
 use wholemem_core::*;
 
-pub const ON_EACH_RANK: crate::OnEachRank = crate::cases![random_tables_match_a_plain_array];
+pub const ON_EACH_RANK: crate::OnEachRank =
+    crate::cases![random_tables_match_a_plain_array, the_highest_rank_wins_over_several_rounds];
 pub const WHOLE: crate::Whole = crate::cases![a_rank_that_is_slow_at_any_stage_changes_nothing];
 
 struct Model {
@@ -167,6 +168,19 @@ fn random_tables_match_a_plain_array(group: &Group) {
     let placements = placements(group);
     for seed in 0..if group.gpu().is_some() { 16 } else { 32 } {
         Model::new(group, placements[seed % placements.len()], (100 * group.size() + seed) as u64).run(20);
+    }
+}
+
+fn the_highest_rank_wins_over_several_rounds(group: &Group) {
+    for (layout, dedup) in
+        [(Layout::Hierarchy, true), (Layout::Distributed, true), (Layout::Distributed, false)]
+    {
+        let table = TableBuilder::new(&[4000], DType::F32).layout(layout).dedup(dedup).build(group).unwrap();
+        // Higher ranks have fewer ids, and so reach each one in an earlier round.
+        let ids: Vec<i64> = (0..4000).step_by(group.rank() + 1).collect();
+        table.scatter(&ids, &vec![group.rank() as f32; ids.len()]).unwrap();
+        let winner = |id: usize| (0..group.size()).rfind(|rank| id.is_multiple_of(rank + 1)).unwrap() as f32;
+        assert_eq!(read_all::<f32>(&table), (0..4000).map(winner).collect::<Vec<_>>());
     }
 }
 

@@ -19,19 +19,36 @@ class Prefetch:
     def __init__(self, rows: Any, flight: _native.Prefetch | None, ids: Any, gpu: int | None) -> None:
         self._rows, self._flight, self._ids = rows, flight, ids
         self._gpu, self._stream = gpu, current_stream(gpu)
+        self._ready_in = self._stream
+        self._failure: BaseException | None = None
 
     def wait(self) -> Any:
         """The rows as of the `prefetch` call. On a GPU, torch's current stream waits for them, not the host."""
+        if self._failure is not None:
+            raise self._failure
+        stream = current_stream(self._gpu)
         if self._flight is not None:
-            stream = current_stream(self._gpu)
-            self._flight.wait(stream)
-            if stream != self._stream:
-                import torch
-
-                for array in (self._rows, self._ids):
-                    if getattr(array, "is_cuda", False):
-                        array.record_stream(torch.cuda.current_stream(self._gpu))
+            flight, self._flight = self._flight, None
+            try:
+                flight.wait(stream)
+            except BaseException as error:
+                self._failure = error
+                raise
+            self._ready_in = stream
+        if self._gpu is not None and not stream == self._ready_in == self._stream:
+            self._lend_to_torchs_stream()
         return self._rows
+
+    def _lend_to_torchs_stream(self) -> None:
+        import torch
+
+        current, first = torch.cuda.current_stream(self._gpu), self._ready_in
+        current.wait_stream(
+            torch.cuda.ExternalStream(first, self._gpu) if first else torch.cuda.default_stream(self._gpu)
+        )
+        for array in (self._rows, self._ids):
+            if getattr(array, "is_cuda", False):
+                array.record_stream(current)
 
 
 class Access:

@@ -9,6 +9,7 @@ from typing import NoReturn
 from . import _native
 from ._arguments import natural
 from ._errors import Error, InvalidInputError, kind_of
+from ._libraries import current_stream
 
 _open: "weakref.WeakSet[Group]" = weakref.WeakSet()
 
@@ -36,8 +37,8 @@ class Group:
         atexit.register(_close_all)
 
     def barrier(self) -> None:
-        """Waits for the queued work on this group's tables, and then for every rank."""
-        self._native.barrier()
+        """Waits for the queued work on this group's tables and in torch's stream, and then for every rank."""
+        self._native.barrier(current_stream(self._gpu))
 
     def split(self, color: int, key: int = 0) -> "Group":
         """The group of the ranks that give the same `color`, ordered by `key` and then rank. Collective."""

@@ -121,6 +121,8 @@ class Table(Access):
         group = settings.get("group") or table.group
         with group._preparing():
             planned = plan(group, settings)
+        # Views may still be written in torch's stream.
+        group.barrier()
         return cls._over(planned.copy(table._native), group)
 
     @classmethod

@@ -39,23 +39,31 @@ pub(crate) fn nvrtc_version() -> Result<(i32, i32)> {
 }
 
 impl Module {
+    fn body(self) -> &'static str {
+        match self {
+            Self::Routing => sources!("copy_batch.cu", "dedup.cu", "cache.cu", "route.cu", "sort.cu"),
+            Self::CopyRows { .. } => sources!("scalar.cuh", "copy_rows.cu"),
+            Self::Reduce { .. } => sources!("scalar.cuh", "reduce.cu"),
+        }
+    }
+
+    pub(super) fn kernels(self) -> impl Iterator<Item = &'static str> {
+        self.body().lines().filter_map(|line| line.strip_prefix("KERNEL ")?.split('(').next())
+    }
+
     fn source(self) -> String {
-        let (defines, body) = match self {
-            Self::Routing => {
-                (String::new(), sources!("copy_batch.cu", "dedup.cu", "cache.cu", "route.cu", "sort.cu"))
+        let defines = match self {
+            Self::Routing => String::new(),
+            Self::CopyRows { from, to, cast, lanes, unroll } => {
+                format!("FROM {from:?},TO {to:?},CAST {},LANES {lanes},UNROLL {unroll}", cast as u8)
             }
-            Self::CopyRows { from, to, cast, lanes, unroll } => (
-                format!("FROM {from:?},TO {to:?},CAST {},LANES {lanes},UNROLL {unroll}", cast as u8),
-                sources!("scalar.cuh", "copy_rows.cu"),
-            ),
-            Self::Reduce { from, sum, to, lanes, formula } => (
-                format!("FROM {from:?},SUM {sum:?},TO {to:?},LANES {lanes},RULE {}", formula as u64),
-                sources!("scalar.cuh", "reduce.cu"),
-            ),
+            Self::Reduce { from, sum, to, lanes, formula } => {
+                format!("FROM {from:?},SUM {sum:?},TO {to:?},LANES {lanes},RULE {}", formula as u64)
+            }
         };
         let defines: String =
             defines.split_terminator(',').map(|define| format!("#define {define}\n")).collect();
-        [&defines, crate::CUDA_HEADER, sources!("common.cuh"), body].concat()
+        [&defines, crate::CUDA_HEADER, sources!("common.cuh"), self.body()].concat()
     }
 
     /// Machine code for a GPU of this compute capability. Unlike PTX, it loads on an older driver.
@@ -103,7 +111,7 @@ impl Kernels {
         Ok(Self { gpu, capability, modules: Mutex::default(), functions: RwLock::default() })
     }
 
-    pub fn load(&self, module: Module) -> Result<sys::CUmodule> {
+    fn load(&self, module: Module) -> Result<sys::CUmodule> {
         let mut modules = self.modules.lock();
         if let Some(&handle) = modules.get(&module) {
             return Ok(handle as sys::CUmodule);

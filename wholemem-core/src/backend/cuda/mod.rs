@@ -68,7 +68,8 @@ impl GpuQueue {
     /// Compiles and loads `module` now. Loading may wait for running kernels, so it should not
     /// happen behind one that waits for a peer.
     pub fn preload(&self, module: Module) -> Result<()> {
-        self.resources.kernels.load(module).map(drop)
+        // The driver loads a kernel only when it is looked up.
+        module.kernels().try_for_each(|name| self.resources.kernels.function(module, name).map(drop))
     }
 
     /// Launches the kernel `name`, whose one parameter has the layout of `argument`.

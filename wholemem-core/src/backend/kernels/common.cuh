@@ -79,7 +79,10 @@ struct Rows {
     if (kind == BY_ADDRESS) return entry;
     if (entry == NO_KEY) return SKIP;
     if (!table.shards) return table.base + entry * table.row_bytes;
+    // After an aborted transfer the stream runs on, over keys that never came.
+    if (entry >= table.rows) return SKIP;
     Place at = table.place_at(entry);
-    return table.shards[at.owner] + at.local * table.row_bytes;
+    u64 shard = table.shards[at.owner];
+    return shard ? shard + at.local * table.row_bytes : SKIP;
   }
 };

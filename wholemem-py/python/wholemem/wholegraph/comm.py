@@ -28,9 +28,6 @@ class WholeMemoryCommunicator:
         return self.group.size
 
     def barrier(self) -> None:
-        if self.group.device != "cpu":
-            # Callers write through views, and expect the others to see it after this.
-            torch.cuda.current_stream(self.group.device).synchronize()
         self.group.barrier()
 
     def support_type_location(self, memory_type: str, memory_location: str) -> bool:
