@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def zipf_hotness(rows: int) -> torch.Tensor:
 
 
 def gpu_ms(call: Callable[[torch.Tensor], Any], ids: Sequence[torch.Tensor], warmup: int = 3) -> float:
-    """The median time of `call` by CUDA events, each time on another batch."""
+    """The median time of `call` by CUDA events, each time on another batch, queued back to back."""
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(ids) + 1)]
     torch.cuda.synchronize()
     marks[0].record()
@@ -36,6 +37,17 @@ def gpu_ms(call: Callable[[torch.Tensor], Any], ids: Sequence[torch.Tensor], war
         mark.record()
     torch.cuda.synchronize()
     return statistics.median(marks[i].elapsed_time(marks[i + 1]) for i in range(warmup, len(ids)))
+
+
+def idle_gpu_ms(call: Callable[[torch.Tensor], Any], ids: Sequence[torch.Tensor]) -> float:
+    """As `gpu_ms`, but each call starts on an idle GPU, so its time on the host counts too."""
+    return statistics.median(gpu_ms(call, [batch], 0) for batch in ids)
+
+
+def settle() -> None:
+    """Waits until the driver has wiped freed memory, which takes an eighth of the bandwidth meanwhile."""
+    torch.cuda.synchronize()
+    time.sleep(0.4)
 
 
 def require(agree: Any, what: str) -> None:

@@ -2,22 +2,22 @@
 
 import argparse
 import contextlib
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import pylibwholegraph.torch as wgth
 import torch
-from measuring import WORKLOADS, batches, gpu_ms, report, require, zipf_hotness
+from measuring import WORKLOADS, batches, gpu_ms, idle_gpu_ms, report, require, settle, zipf_hotness
 
 import wholemem as wm
 import wholemem.wholegraph
 
 GIB, MIB = 1 << 30, 1 << 20
 DEVICE_COLUMNS, HOST_COLUMNS = (8, 32, 100, 128, 256, 602, 1024, 1433), (32, 100, 128, 602, 1024)
-Case = Callable[[torch.Tensor, int], None]
 Calls = dict[str, Callable[[torch.Tensor], Any]]
 
 
@@ -34,7 +34,7 @@ def theirs(
         comm, layout, location, plain.dtype, list(plain.shape), cache_policy=policy
     )
     embedding.get_embedding_tensor().get_local_tensor()[0].copy_(plain)
-    torch.cuda.synchronize()
+    settle()
     yield embedding
     api.destroy_embedding(embedding)
 
@@ -48,28 +48,11 @@ def rates(calls: Calls, plain: torch.Tensor, ids: list[torch.Tensor], warmup: in
     return found
 
 
-def over(
-    table_bytes: int, batch_bytes: int, columns: tuple[int, ...]
-) -> Callable[[Case], Callable[[], None]]:
-    """Makes a suite of `case(rows, ids in a batch)`, for each number of columns."""
-
-    def suite(case: Case) -> None:
-        for dim in columns:
-            case(
-                torch.randn(table_bytes // (4 * dim), dim, device="cuda"),
-                min(4 * MIB, batch_bytes // (4 * dim)),
-            )
-            torch.cuda.empty_cache()
-
-    return lambda case: wraps(case)(partial(suite, case))
-
-
 def copy_rate(size: int) -> float:
     source, target = torch.randn(2, size // 4, device="cuda")
     return size / gpu_ms(target.copy_, [source] * 13) / 1e6
 
 
-@over(8 * GIB, 512 * MIB, DEVICE_COLUMNS)
 def device(plain: torch.Tensor, size: int) -> None:
     ours, chunked = (wm.Table.from_array(plain, layout=layout) for layout in ("continuous", "chunked"))
     with theirs(plain, "continuous", "cuda") as peer:
@@ -81,23 +64,23 @@ def device(plain: torch.Tensor, size: int) -> None:
             "index_select": select,
         }
         for workload in WORKLOADS:
-            figures = rates(calls, plain, batches(workload, len(plain), size, 19, "cuda"))
-            figures["copy"] = copy_rate(4 * size * plain.shape[1])
+            ids, moved = batches(workload, len(plain), size, 19, "cuda"), 4 * size * plain.shape[1]
+            figures = rates(calls, plain, ids) | {"copy": copy_rate(moved)}
+            figures |= {f"{name}, idle": moved / idle_gpu_ms(call, ids) / 1e6 for name, call in calls.items()}
             report("device", {"dim": plain.shape[1], "ids": workload}, "GB/s", figures)
 
 
-@over(8 * GIB, 512 * MIB, (32, 100, 128, 1024))
 def cast(plain: torch.Tensor, size: int) -> None:
     ids, figures = batches("uniform", len(plain), size, 14, "cuda"), {}
     for name in ("float16", "bfloat16"):
         narrow = plain.to(getattr(torch, name))
         call = partial(wm.Table.from_array(narrow).gather, dtype="float32")
+        settle()
         # Six bytes move for each element, where a copy moves eight.
         figures[name] = rates({name: call}, narrow, ids)[name] * 6 / 8 / copy_rate(512 * MIB)
     report("cast", {"dim": plain.shape[1]}, "share of a copy's bytes moved", figures)
 
 
-@over(8 * GIB, 512 * MIB, DEVICE_COLUMNS)
 def scatter(plain: torch.Tensor, size: int) -> None:
     ours, values = wm.Table.from_array(plain, layout="continuous"), plain[:size].neg()
     ids = list(torch.randperm(len(plain), device="cuda")[: 13 * size].view(13, size))
@@ -140,7 +123,6 @@ def small() -> None:
     report("small", {"dim": 128, "batch": 1024}, "us", figures)
 
 
-@over(4 * GIB, 128 * MIB, HOST_COLUMNS)
 def host(plain: torch.Tensor, size: int) -> None:
     ours = wm.Table.from_array(plain, location="host")
     with theirs(plain, "continuous", "cpu") as peer:
@@ -195,13 +177,38 @@ def start() -> None:
     torch.manual_seed(0)
 
 
-if __name__ == "__main__":
-    suites = {suite.__name__: suite for suite in (device, cast, scatter, small, host, cache, step)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=suites, default=list(suites))
-    names = parser.parse_args().suites
+# The bytes of the table and of a batch, and the columns.
+GRIDS = {
+    device: (8 * GIB, 512 * MIB, DEVICE_COLUMNS),
+    cast: (8 * GIB, 512 * MIB, (32, 100, 128, 1024)),
+    scatter: (8 * GIB, 512 * MIB, DEVICE_COLUMNS),
+    host: (4 * GIB, 128 * MIB, HOST_COLUMNS),
+}
+SUITES: dict[str, Any] = {suite.__name__: suite for suite in (*GRIDS, small, cache, step)}
+
+
+def run(suite: Any, columns: tuple[int, ...]) -> None:
     start()
-    for name in names:
-        suites[name]()
+    for dim in columns:
+        rows, size = (total // (4 * dim) for total in GRIDS[suite][:2])
+        suite(torch.randn(rows, dim, device="cuda"), min(4 * MIB, size))
         torch.cuda.empty_cache()
+    if not columns:
+        suite()
     wgth.finalize()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["torch"])
+    for suite in map(SUITES.get, parser.parse_args().suites):
+        columns = GRIDS[suite][2] if suite in GRIDS else ()
+        # Memory does not all come back from one case to the next with WholeGraph, so a process takes few.
+        for first in range(0, len(columns) or 1, 5):
+            process = processes.Process(target=run, args=(suite, columns[first : first + 5]))
+            process.start()
+            process.join()
+            if process.exitcode:
+                raise SystemExit(process.exitcode)

@@ -24,7 +24,7 @@ pub struct Raw(u64, usize, Code, Option<usize>);
 
 impl<'a> From<&'a Raw> for Array<'a> {
     fn from(&Raw(address, len, Code(dtype), gpu): &'a Raw) -> Self {
-        // SAFETY: `_arrays.py` describes only compact, aligned arrays, and holds them until the call has
+        // SAFETY: `_libraries.py` describes only compact, aligned arrays, and holds them until the call has
         // returned. GPU memory is then freed in the order of the call's stream, or after a synchronize.
         unsafe { Array::from_raw(address, len, dtype, gpu) }
     }

@@ -28,11 +28,13 @@ only_cpu = pytest.mark.parametrize("device", ["cpu"])
 _pools = {}
 
 
-def _serve(pipe, rank, nodes, device, store, timeout):
+def _serve(pipe, rank, nodes, device, store, timeout, backend):
     os.environ.update(WHOLEMEM_NODE_ID=nodes[rank], LOCAL_WORLD_SIZE=str(nodes.count(nodes[rank])))
     os.environ.update({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    if backend == "nccl":
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=len(nodes))
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=len(nodes))
     group = wm.init(device, timeout)
     while True:
         module, name, arguments = pipe.recv()
@@ -45,11 +47,11 @@ def _serve(pipe, rank, nodes, device, store, timeout):
 
 
 class Pool:
-    def __init__(self, device, nodes, timeout=60):
+    def __init__(self, device, nodes, timeout=60, backend="gloo"):
         self.folder, self.pipes, self.workers = tempfile.TemporaryDirectory(), [], []
         for rank in range(len(nodes)):
             ours, theirs = processes.Pipe()
-            arguments = theirs, rank, nodes, device, f"{self.folder.name}/store", timeout
+            arguments = theirs, rank, nodes, device, f"{self.folder.name}/store", timeout, backend
             self.workers.append(processes.Process(target=_serve, args=arguments))
             self.workers[-1].start()
             self.pipes.append(ours)

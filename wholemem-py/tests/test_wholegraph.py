@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from ranks import on_ranks, only_gpu, python, run
+from ranks import Pool, on_ranks, only_gpu, python
 
 import wholemem as wm
 import wholemem.wholegraph as wgth
@@ -68,7 +68,7 @@ def test_views_windows_and_one_sided_scatters(group, folder):
 def test_nodes_caches_and_the_older_forms(group, folder):
     comm = wgth.get_global_communicator()
     assert [comm.support_type_location(kind, "cuda") for kind in ("chunked", "hierarchy")] == [False, True]
-    with pytest.raises(wm.UnsupportedError, match="island|node"):
+    with pytest.raises(wm.UnsupportedError, match=r"island|node"):
         wgth.create_embedding(comm, "chunked", "cpu", X.dtype, [11, 4])
     assert wgth.get_local_node_communicator().get_rank() == group.rank % 2
     assert wgth.create_group_communicator(2, 2).get_rank() == group.rank // 2
@@ -123,4 +123,5 @@ def use_cugraph_pyg(group):
 @pytest.mark.skipif(not importlib.util.find_spec("cugraph_pyg"), reason="cugraph-pyg is not installed")
 @pytest.mark.parametrize("nodes", ["0", "000"])
 def test_cugraph_pygs_stores_run_unchanged(device, nodes):
-    run(device, nodes, use_cugraph_pyg)
+    with Pool(device, nodes, backend="nccl") as pool:
+        pool.run(use_cugraph_pyg)

@@ -223,7 +223,7 @@ impl<'a> TableBuilder<'a> {
             if let Some(gpu) = group.queue().gpu() {
                 let lanes =
                     |dtype: DType| (1 << ((core.dim * dtype.size()) | 16).trailing_zeros()) / dtype.size();
-                let copy = |from, to| Module::copy_rows(from, to, lanes(from).min(lanes(to)));
+                let copy = |from, to| Module::copy_rows(from, to, lanes(from).min(lanes(to)), core.dim);
                 let (dtype, wire) = (core.dtype, core.wire);
                 [Module::Routing, copy(dtype, dtype), copy(dtype, wire), copy(wire, dtype)]
                     .into_iter()

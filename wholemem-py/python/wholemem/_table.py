@@ -60,7 +60,7 @@ class Table(Access):
         if held.raw[3] is None:
             return cls._over(planned.array(list(held.shape), held.raw), group)
         # Only an edit runs in the stream that may still be writing `x`.
-        return cls.from_blocks([x], **{"shape": held.shape, **_typed(settings, held.raw[2])})
+        return cls.from_blocks([x], held.shape, **_typed(settings, held.raw[2]))
 
     @classmethod
     def from_local(cls, x: Any, **settings: Unpack[Settings]) -> Self:
@@ -87,7 +87,8 @@ class Table(Access):
         first: Settings = (
             {"dtype": settings["dtype"], "location": "host", "group": group} if moves else settings
         )
-        table = cls((sum(counts), *row), **{**first, "partition": counts})
+        first = {**first, "partition": counts}
+        table = cls((sum(counts), *row), **first)
         with table._editing() as edit:
             edit.write(0, held.raw, True)
         return cls.from_table(table, **settings) if moves else table

@@ -56,7 +56,7 @@ class Gloo:
             absent = [peer for peer, name in enumerate(names) if not store.check([name])]
             listed = ", ".join(names[peer] for peer in absent[:8])
             raise build("Timeout", f"timed out waiting for {listed} to call init", next(iter(absent), None))
-        self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._store = store
         self._waiters = ThreadPoolExecutor(256, "wholemem")
 

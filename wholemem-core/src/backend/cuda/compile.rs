@@ -148,10 +148,10 @@ mod tests {
     fn every_kernel_compiles() {
         use DType::*;
         let mut modules = vec![Module::Routing];
-        modules.extend([1, 2, 4, 8, 16].map(|lanes| Module::copy_rows(U8, U8, lanes)));
+        modules.extend([1, 2, 4, 8, 16].map(|lanes| Module::copy_rows(U8, U8, lanes, 1024)));
         for dtype in DType::ALL {
             let (lanes, sum) = (16 / dtype.size().max(4), dtype.sum_type());
-            modules.extend([Module::copy_rows(dtype, F32, lanes), Module::copy_rows(F32, dtype, 1)]);
+            modules.extend([Module::copy_rows(dtype, F32, lanes, 16), Module::copy_rows(F32, dtype, 1, 1)]);
             modules.push(Module::Reduce { from: dtype, sum, to: sum, lanes: 1, formula: Formula::Store });
             modules.push(Module::Reduce { from: sum, sum, to: dtype, lanes, formula: Formula::Add });
         }

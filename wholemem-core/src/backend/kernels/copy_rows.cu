@@ -26,7 +26,29 @@ __device__ inline Stored cast(Loaded loaded) {
 #endif
 }
 
-KERNEL copy_rows(const __grid_constant__ CopyRows op) {
+// Marking a table's rows as the last to leave the L2 cache keeps hot ones there while the output streams past.
+template <typename T>
+__device__ inline T load_to_keep(const T* at) { return __ldca(at); }
+#if __CUDA_ARCH__ >= 800
+__device__ inline u64 keep_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+#define LOAD_TO_KEEP(T, operands, ...)                                                                 \
+  __device__ inline T load_to_keep(const T* at) {                                                      \
+    T v;                                                                                               \
+    asm volatile("ld.global.L2::cache_hint" operands : __VA_ARGS__ : "l"(at), "l"(keep_policy()));     \
+    return v;                                                                                          \
+  }
+LOAD_TO_KEEP(u32, ".u32 %0, [%1], %2;", "=r"(v))
+LOAD_TO_KEEP(uint2, ".v2.u32 {%0, %1}, [%2], %3;", "=r"(v.x), "=r"(v.y))
+LOAD_TO_KEEP(uint4, ".v4.u32 {%0, %1, %2, %3}, [%4], %5;", "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w))
+#endif
+
+// A gather's targets lie back to back, which spares each vector half of its address work.
+template <bool GATHER>
+__device__ inline void copy_tiles(const CopyRows& op) {
   extern __shared__ ulonglong2 ends[];  // each row's source and target
   auto row_of = [&](u32 vector) { return op.width >= TILE ? vector >= op.width : __umulhi(2 * vector, op.reciprocal); };
   const u64 total = op.count * op.width, stride = (u64)gridDim.x * TILE;
@@ -43,17 +65,25 @@ KERNEL copy_rows(const __grid_constant__ CopyRows op) {
 
     Loaded loaded[UNROLL];
     Stored* target[UNROLL];
+    bool live[UNROLL];
 #pragma unroll
     for (u32 i = 0; i < UNROLL; i++) {
       u32 vector = begin + i * THREADS + threadIdx.x, row = row_of(vector), column = vector - row * op.width;
       ulonglong2 pair = vector < end ? ends[row] : make_ulonglong2(SKIP, SKIP);
-      target[i] = pair.y == SKIP ? nullptr : (Stored*)pair.y + column;
-      loaded[i] = pair.x > ZEROS ? __ldca((const Loaded*)pair.x + column) : Loaded{};
+      const Loaded* source = (const Loaded*)pair.x + column;
+      live[i] = pair.x != SKIP;
+      target[i] = GATHER ? (Stored*)op.to.table.base + first + threadIdx.x + i * THREADS : (Stored*)pair.y + column;
+      loaded[i] = pair.x <= ZEROS ? Loaded{} : GATHER ? load_to_keep(source) : __ldca(source);
     }
 #pragma unroll
     for (u32 i = 0; i < UNROLL; i++) {
-      if (target[i]) __stcs(target[i], cast(loaded[i]));
+      if (live[i]) __stcs(target[i], cast(loaded[i]));
     }
     if (first + stride < total) __syncthreads();
   }
+}
+
+KERNEL copy_rows(const __grid_constant__ CopyRows op) {
+  bool packed = op.to.kind == DENSE && !op.to.via.at && op.to.table.row_bytes == op.width * sizeof(Stored);
+  if (packed) copy_tiles<true>(op); else copy_tiles<false>(op);
 }

@@ -96,7 +96,7 @@ impl Op for CopyRows {
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
         let lanes = self.from.lanes().min(self.to.lanes());
         let width = self.dim / lanes;
-        let module = Module::copy_rows(self.from.dtype, self.to.dtype, lanes);
+        let module = Module::copy_rows(self.from.dtype, self.to.dtype, lanes, self.dim);
         let tile = THREADS * module.unroll();
         let launch = Launch {
             from: self.from.rows,
@@ -111,13 +111,18 @@ impl Op for CopyRows {
 }
 
 impl Module {
-    /// The variant of the kernel that moves `lanes` elements at a time.
-    pub(crate) fn copy_rows(from: DType, to: DType, lanes: usize) -> Self {
+    /// The variant of the kernel that moves rows of `dim` elements, `lanes` at a time.
+    pub(crate) fn copy_rows(from: DType, to: DType, lanes: usize, dim: usize) -> Self {
+        let long = dim * from.size() >= 1024;
         let cast = !from.copies_as(to);
         let (from, to, lanes) =
             if cast { (from, to, lanes) } else { (DType::U8, DType::U8, lanes * from.size()) };
-        // Narrow loads need more of them in flight.
-        let unroll = if lanes * from.size() >= 16 { 4 } else { 8 };
+        // Narrow loads need more of them in flight, and short rows more to pay for finding them.
+        let unroll = match lanes * from.size() {
+            16.. if long => 2,
+            16.. => 4,
+            _ => 8,
+        };
         Self::CopyRows { from, to, cast, lanes, unroll }
     }
 

@@ -18,7 +18,7 @@ Embeddings = torch.nn.Module | Iterable[torch.nn.Module] | Iterable[dict[str, An
 
 
 def _find(modules: Any) -> list[Embedding]:
-    listed = [modules] if isinstance(modules, torch.nn.Module | torch.Tensor) else list(modules)
+    listed: list[Any] = [modules] if isinstance(modules, torch.nn.Module | torch.Tensor) else list(modules)
     if not all(isinstance(module, torch.nn.Module) for module in listed):
         raise InvalidInputError("give the optimizer embeddings, or modules that hold them, not parameters")
     found = {id(each): each for module in listed for each in module.modules() if isinstance(each, Embedding)}
