@@ -51,6 +51,7 @@ def train(name: str, request: Callable[[torch.Tensor], Callable[[], Any]]) -> No
     report("epoch", {"store": name, "rows_a_batch": len(ids)}, "ms", {"feature_wait": wait, "epoch": total})
 
 
+train("a tensor on the GPU", lambda ids: partial(plain.index_select, 0, ids))
 table = wm.Table.from_array(plain, location="host", cache=wm.Cache(0.1, sampler.degrees))
 train("wholemem, cache", lambda ids: partial(table.gather, ids))
 train("wholemem, cache and prefetch", lambda ids: table.prefetch(ids).wait)

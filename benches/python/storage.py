@@ -1,4 +1,4 @@
-"""Files and checkpoints beside numpy and plain reads and writes, with a cold page cache. Needs 16 GiB of disk."""
+"""Files and checkpoints beside numpy and plain I/O, with a cold page cache. Needs 16 GiB of disk."""
 
 import argparse
 import json
@@ -35,7 +35,7 @@ def write_npy(path: Path, rows: int) -> None:
 def cold(
     folder: Path, work: Callable[[], Any], ids: npt.NDArray[Any] | None = None, picks: bool = True
 ) -> float:
-    """The seconds of `work`, once the folder has left the page cache. It gives a table, or the rows of `ids`."""
+    """The seconds of `work`, which gives a table to pick `ids` from, or else their rows."""
     for path in folder.rglob("*.*"):
         with open(path, "rb") as file:
             os.fsync(file.fileno())

@@ -51,6 +51,8 @@ def test_a_gather_waits_for_no_other_stream(group):
         with torch.cuda.stream(ours):
             assert table.gather(ids, out=out.zero_()).tolist() == [8]
         assert not busy.query()
+        # Freeing memory does wait for the whole GPU.
+        table.close()
 
 
 @only_gpu

@@ -58,6 +58,11 @@ impl Queue {
         Self { gpu: self.gpu.map(|gpu| GpuQueue { stream: stream.unwrap_or(gpu.stream), ..gpu }), ..*self }
     }
 
+    /// The same queue, in which a row copy occupies at most `blocks`.
+    pub fn narrowed(&self, blocks: usize) -> Self {
+        Self { gpu: self.gpu.map(|gpu| GpuQueue { max_blocks: gpu.max_blocks.min(blocks), ..gpu }), ..*self }
+    }
+
     pub fn gpu(&self) -> Option<&GpuQueue> {
         self.gpu.as_ref()
     }

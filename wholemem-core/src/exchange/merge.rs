@@ -89,6 +89,7 @@ impl MergeSpace {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "one lives on the stack for the length of a write")]
 enum How {
     Last(Typed, Span<u32>),
     Sum(Grouped),

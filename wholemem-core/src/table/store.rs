@@ -13,6 +13,9 @@ use crate::{Array, DType, Group, Result};
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use wholemem_comm::{Call, Grouping, ensure, error};
 
+/// Enough to fill the link to the host. More rows in flight only crowd each other's address translations out.
+const HOST_READ_BLOCKS: usize = 128;
+
 /// The lists that kernels read, in one back end's memory.
 #[derive(Clone, Copy)]
 struct Lists {
@@ -225,6 +228,7 @@ impl Store {
         match &self.files {
             Some(files) => files.read_keys(queue, keys, to),
             None => {
+                let queue = &if self.on_host() { queue.narrowed(HOST_READ_BLOCKS) } else { *queue };
                 queue.copy_rows(Rows::by_key(self.map(queue), keys).of(self.dtype), to, keys.len(), self.dim)
             }
         }

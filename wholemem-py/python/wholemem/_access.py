@@ -23,7 +23,7 @@ class Prefetch:
         self._failure: BaseException | None = None
 
     def wait(self) -> Any:
-        """The rows as of the `prefetch` call. On a GPU, torch's current stream waits for them, not the host."""
+        """The rows as of the `prefetch` call. On a GPU, torch's current stream waits, not the host."""
         if self._failure is not None:
             raise self._failure
         stream = current_stream(self._gpu)
@@ -67,6 +67,8 @@ class Access:
         self._native, self.group, self.shape, self.dtype = native, group, tuple(shape), DTYPES[dtype]
         self._row, self._gpu = self.shape[1:], group._gpu
         self._collective = self.layout in ("distributed", "hierarchy")
+        self._shortcut_for: type | None = None
+        self._shortcut: Any = None
 
     def _refuse_gather(self, error: Exception) -> None:
         if self._collective:
@@ -80,7 +82,7 @@ class Access:
         return rows, library_of(rows).hold(rows)
 
     def gather(self, ids: Any, out: Any = None, dtype: Any = None, padding: bool = False) -> Any:
-        """The rows of `ids`, in the shape `ids.shape + (columns,)`. Collective unless the layout is one-sided.
+        """The rows of `ids`, in the shape `ids.shape + (columns,)`. Collective, except on mapped layouts.
 
         torch ids give a tensor on the group's device, CuPy and JAX ids an array of theirs, and all
         others a numpy array, in which bfloat16 becomes float32.
@@ -91,8 +93,16 @@ class Access:
             dtype: The type to cast to.
             padding: Whether a negative id reads as zeros, where it would be an error.
         """
+        if type(ids) is self._shortcut_for and out is None and dtype is None:
+            rows = self._shortcut(ids, bool(padding))
+            if rows is not None:
+                return rows
         try:
             library = library_of(ids)
+            if self._shortcut_for is None and not self._collective:
+                self._shortcut_for, self._shortcut = library.shortcut(
+                    self._native, self._row, self.dtype, self._gpu
+                )
             ids = as_ids(library, ids, self.shape[0])
             index = library.hold(ids)
             if out is None:
@@ -159,13 +169,13 @@ class Access:
     def scatter(
         self, ids: Any, values: Any, *, padding: bool = False, unique: bool = False, one_sided: bool = False
     ) -> None:
-        """Writes `values`, with a cast. Of repeated ids the last wins, and among ranks the highest. Collective.
+        """Writes `values`, with a cast. Collective. Of repeated ids the last on the highest rank wins.
 
         Args:
             values: A row for each id, or one row or number for all.
             padding: Whether a negative id is skipped, where it would be an error.
             unique: Promises that no id repeats on any rank, which saves time.
-            one_sided: Involves no other rank; for Continuous and Chunked. Others see the rows after a barrier.
+            one_sided: Involves no other rank; for Continuous and Chunked. Others see it after a barrier.
         """
         self._write(ids, values, (False, bool(padding), bool(unique), bool(one_sided)))
 

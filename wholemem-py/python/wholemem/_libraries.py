@@ -41,6 +41,15 @@ class Library:
             return array.astype(np.int64)
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
+    def shortcut(
+        self, table: _native.Table, row: tuple[int, ...], dtype: DType, gpu: int | None
+    ) -> tuple[type | None, Any]:
+        """A type of ids, and a one-sided `gather(ids, padding)` that serves the usual ones or gives None.
+
+        With few ids, the general checks would take a third of the time.
+        """
+        return None, None
+
     def dtype(self, array: Any) -> DType:
         return _cached_dtype(array.dtype)
 

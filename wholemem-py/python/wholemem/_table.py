@@ -64,7 +64,7 @@ class Table(Access):
 
     @classmethod
     def from_local(cls, x: Any, **settings: Unpack[Settings]) -> Self:
-        """A table of each rank's `x`, in rank order. A rank's rows stay with it, unless `partition` is given."""
+        """A table of each rank's `x`, in rank order. The rows stay there, unless `partition` is given."""
         group = group_of(settings)
         with group._preparing():
             held = hold_array(x)
@@ -138,7 +138,7 @@ class Table(Access):
     ) -> Self:
         """The rows of one file, a list of files or a glob. Each rank reads only its own.
 
-        The extension gives the format: `.npy`, `.safetensors`, `.parquet` or `.pq`, and raw rows for any other.
+        The extension gives the format: `.npy`, `.safetensors`, `.parquet` or `.pq`, and else raw rows.
 
         Args:
             dim: The columns of raw files, or 0 for a 1-D table.
@@ -191,7 +191,7 @@ class Table(Access):
         return counts if block is None else RoundRobin(block)
 
     def local(self, kind: str | None = None) -> Any:
-        """This rank's shard, with no copy, after its queued work on the table. The view keeps the memory alive.
+        """This rank's shard, with no copy, after its queued work on the table. It keeps the memory alive.
 
         Args:
             kind: "numpy", "torch" or "dlpack". By default, numpy where it can see the rows, and else torch.
@@ -230,7 +230,7 @@ class Table(Access):
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[Self]:
-        """A block in which each rank may write views. It empties the cache, and ends in a barrier. Collective."""
+        """A block in which each rank may write views. It is collective, and empties the cache."""
         with self._editing():
             yield self
 
@@ -242,7 +242,7 @@ class Table(Access):
         edit.finish()
 
     def migrate(self, to: str, read_mostly: bool = False) -> None:
-        """Moves this rank's managed shard to the "device" or the "host", and advises the driver to keep it there."""
+        """Moves this rank's managed shard to the "device" or the "host", with advice to keep it there."""
         self._native.migrate(to, read_mostly)
 
     def on(self, group: Group) -> Self:
@@ -254,7 +254,7 @@ class Table(Access):
         return dict(json.loads(self._native.stats()))
 
     def synchronize(self) -> None:
-        """Waits for this rank's queued work on the table, and raises for a bad id that a one-sided call met."""
+        """Waits for this rank's queued work on the table, and raises for a one-sided call's bad id."""
         self._native.synchronize()
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """torch as an array library. Imported only once the program has shown a tensor, or asked for one."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,35 @@ _IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{operator}__" for operator in _OPER
 
 
 class Torch(Library):
+    def shortcut(
+        self, table: _native.Table, row: tuple[int, ...], dtype: DType, gpu: int | None
+    ) -> tuple[type | None, Any]:
+        if gpu is None:
+            return None, None
+        allocate, dim, code = self.empty(None, (0,), dtype, gpu).new_empty, math.prod(row), dtype.code
+        native, stream, wide = table.gather, torch._C._cuda_getCurrentRawStream, DTYPES["int64"].code
+        int64, strided = torch.int64, torch.strided
+
+        def gather(ids: torch.Tensor, padding: bool) -> torch.Tensor | None:
+            if (
+                ids.dtype is not int64
+                or ids.layout is not strided
+                or ids.get_device() != gpu
+                or ids.stride() != (1,)
+            ):
+                return None
+            count = ids.numel()
+            rows = allocate((count, *row))
+            native(
+                (ids.data_ptr(), count, wide, gpu),
+                (rows.data_ptr(), count * dim, code, gpu),
+                stream(gpu),
+                padding,
+            )
+            return rows
+
+        return torch.Tensor, gather
+
     def convert(self, data: Any) -> Any:
         if data.layout is not torch.strided or not (data.is_cuda or data.is_cpu):
             raise InvalidInputError(f"a {data.layout} tensor on {data.device} is no dense array in memory")

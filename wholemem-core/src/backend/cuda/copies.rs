@@ -17,8 +17,8 @@ const SLOT_BYTES: usize = 4 << 20;
 const INLINE_BYTES: usize = 64 << 10;
 /// The driver may overlap copies with compute, which pays only below this mean size.
 const OVERLAP_BELOW: usize = 2 << 20;
-/// From this mean size on, the driver's copies are as fast as our kernel and leave the multiprocessors free.
-const DRIVER_FROM: usize = 64 << 20;
+/// Our kernel is the faster up to copies of 128 MiB. The driver's cost for each fades beyond that.
+const DRIVER_FROM: usize = 256 << 20;
 
 struct Slot {
     bytes: Span<u8>,

@@ -77,13 +77,16 @@ __device__ inline void copy_tiles(const CopyRows& op) {
     }
 #pragma unroll
     for (u32 i = 0; i < UNROLL; i++) {
-      if (live[i]) __stcs(target[i], cast(loaded[i]));
+      // A scattered row may end inside a sector, which should stay cached for its neighbour.
+      if (live[i]) GATHER ? __stcs(target[i], cast(loaded[i])) : __stwb(target[i], cast(loaded[i]));
     }
-    if (first + stride < total) __syncthreads();
+    if (first + stride >= total) return;
+    // No key follows an absent one.
+    if (op.from.kind == BY_KEY && !op.from.via.at && op.from.list[first_row] == NO_KEY) return;
+    __syncthreads();
   }
 }
 
-KERNEL copy_rows(const __grid_constant__ CopyRows op) {
-  bool packed = op.to.kind == DENSE && !op.to.via.at && op.to.table.row_bytes == op.width * sizeof(Stored);
-  if (packed) copy_tiles<true>(op); else copy_tiles<false>(op);
-}
+// Two kernels, so that the gather is not held to the other's registers.
+KERNEL gather_rows(const __grid_constant__ CopyRows op) { copy_tiles<true>(op); }
+KERNEL copy_rows(const __grid_constant__ CopyRows op) { copy_tiles<false>(op); }

@@ -106,7 +106,8 @@ impl Op for CopyRows {
             reciprocal: (1u32 << 31).div_ceil(width as u32),
         };
         let blocks = (self.count * width).div_ceil(tile).min(queue.max_blocks);
-        queue.launch(module, "copy_rows", Grid { blocks, shared_bytes: 16 * (tile / width + 2) }, &launch)
+        let kernel = if self.to.rows.is_dense() { "gather_rows" } else { "copy_rows" };
+        queue.launch(module, kernel, Grid { blocks, shared_bytes: 16 * (tile / width + 2) }, &launch)
     }
 }
 
@@ -120,7 +121,7 @@ impl Module {
         // Narrow loads need more of them in flight, and short rows more to pay for finding them.
         let unroll = match lanes * from.size() {
             16.. if long => 2,
-            16.. => 4,
+            8.. => 4,
             _ => 8,
         };
         Self::CopyRows { from, to, cast, lanes, unroll }

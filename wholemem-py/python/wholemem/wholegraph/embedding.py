@@ -247,7 +247,7 @@ def destroy_embedding(wm_embedding: WholeMemoryEmbedding) -> None:
 def create_wholememory_optimizer(
     embeddings: Any = None, optimizer_type: Any = None, param_dict: dict[str, Any] | None = None
 ) -> WholeMemoryOptimizer:
-    """An optimizer for one embedding or a list. The older form starts with the type, and has no embeddings."""
+    """An optimizer for one embedding or a list. The older form has none, and starts with the type."""
     if isinstance(embeddings, str):
         embeddings, optimizer_type, param_dict = None, embeddings, optimizer_type or param_dict
     optimizer = WholeMemoryOptimizer(optimizer_type, param_dict or {})

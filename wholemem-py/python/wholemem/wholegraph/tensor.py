@@ -78,7 +78,7 @@ class WholeMemoryTensor:
         return WholeMemoryTensor(self.table, self._comm, self._cached, window)
 
     def _view(self, rank: int | None, first: int, host_view: bool) -> tuple[torch.Tensor, int]:
-        """What the window shows of a view that begins with the id `first`, and where in the window that is."""
+        """What the window shows of a view that begins at the id `first`, and where in the window."""
         view, span = self.table._native.view(rank), self._window[0]
         if host_view and view.gpu is not None:
             raise UnsupportedError("a table in GPU memory has no host view")

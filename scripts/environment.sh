@@ -1,0 +1,28 @@
+# Sourced from the repository's root: installs Open MPI and a Python environment, and puts that on the PATH.
+# Only conda-forge has a build of the sampler that PyG's NeighborLoader needs, so micromamba is preferred.
+
+if ! command -v mpicc >/dev/null || ! command -v pkg-config >/dev/null || ! ls /usr/lib*/llvm*/lib/libclang* >/dev/null 2>&1; then
+    if ! command -v apt-get >/dev/null; then
+        echo "The tests need Open MPI, libclang and pkg-config. Trying with what is installed." >&2
+    else
+        as_root=$([ "$(id -u)" = 0 ] || echo sudo)
+        $as_root apt-get update -qq
+        $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y \
+            libopenmpi-dev openmpi-bin libclang-dev pkg-config python3-venv >/dev/null
+    fi
+fi
+
+if [ ! -e .env/complete ]; then
+    rm -rf .env
+    if command -v micromamba >/dev/null && ! command -v nvidia-smi >/dev/null; then
+        micromamba create -q -y -p "$PWD/.env" -c conda-forge python=3.12 pip pytorch-cpu pytorch_sparse pytorch_geometric
+    else
+        python3 -m venv .env
+        .env/bin/python -m pip install --quiet torch torch_geometric
+    fi
+    .env/bin/python -m pip install --quiet pytest 'dask[array]' pandas pyarrow safetensors tqdm mpi4py ruff mypy
+    # Compiles the kernels where there is no CUDA toolkit.
+    .env/bin/python -m pip install --quiet --target .env/nvrtc 'nvidia-cuda-nvrtc==13.0.*'
+    touch .env/complete
+fi
+export PATH="$PWD/.env/bin:$PATH"
