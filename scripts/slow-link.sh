@@ -25,7 +25,7 @@ for node in $near $far; do
 done
 
 # The far ranks reach mpirun over the link. MPI must use TCP, or it would take shared memory past it.
-export PMIX_MCA_ptl_tcp_remote_connections=1 PMIX_MCA_ptl_tcp_if_include=slow
+export PMIX_MCA_ptl_base_remote_connections=1
 export PMIX_MCA_ptl_base_if_include=slow
 rank=("$bench" "$@" --device cpu --ranks-per-node "$each" --interface slow)
 ip netns exec $near mpirun --allow-run-as-root --oversubscribe --bind-to none \

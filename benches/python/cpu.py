@@ -25,17 +25,19 @@ for dim in (8, 32, 100, 128, 256, 602):
         "index_select": partial(torch.index_select, plain, 0),
     }
     for workload in WORKLOADS if group.rank == 0 else ():
-        ids, figures = batches(workload, rows, size, 12, "cpu"), {}
-        for name, call in calls.items():
-            seconds = []
-            # The other's threads spin for a while after their last work.
-            time.sleep(0.3)
-            for batch in ids:
-                start = time.perf_counter()
-                call(batch, out=out)
-                seconds.append(time.perf_counter() - start)
-            require(torch.equal(out, plain[batch]), name)
-            figures[name] = out.zero_().nbytes / statistics.median(seconds[3:]) / 1e9
+        seconds: dict[str, list[float]] = {name: [] for name in calls}
+        # They take turns, so that both meet the same noise.
+        for ids in [batches(workload, rows, size, 5, "cpu") for _ in range(5)]:
+            for name, call in calls.items():
+                out.zero_()
+                # torch's threads spin for a while after their last work.
+                time.sleep(0.25)
+                for batch in ids:
+                    start = time.perf_counter()
+                    call(batch, out=out)
+                    seconds[name].append(time.perf_counter() - start)
+                require(torch.equal(out, plain[batch]), name)
+        figures = {name: out.nbytes / statistics.median(times) / 1e9 for name, times in seconds.items()}
         report(
             "cpu", {"processes": group.size, "threads": threads, "dim": dim, "ids": workload}, "GB/s", figures
         )

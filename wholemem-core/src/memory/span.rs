@@ -133,10 +133,10 @@ impl<T: Pod> Span<T> {
     /// Lends the values as a slice. Nobody may write them meanwhile.
     #[inline(always)]
     pub fn read<R>(self, work: impl FnOnce(&[T]) -> R) -> R {
-        // SAFETY: the whole span, and the slice does not outlive the call.
         work(if self.len == 0 {
             &[]
         } else {
+            // SAFETY: the whole span, and the slice does not outlive the call.
             unsafe { std::slice::from_raw_parts(self.pointer(0), self.len) }
         })
     }

@@ -28,16 +28,15 @@ const TASK_BYTES: usize = 256 << 10;
 const STREAM_FROM: usize = 16 << 20;
 /// Addresses are found this many rows at a time, which keeps the copying loop short.
 const BLOCK: usize = 256;
-/// How far prefetching runs ahead of the copy, and the most that it asks for of one row.
-const AHEAD_BYTES: usize = 2048;
-const ROW_PREFETCH_BYTES: usize = 1024;
+/// How far prefetching runs ahead of the copy.
+const AHEAD_BYTES: usize = 4096;
 const MAX_AHEAD: usize = 32;
 
 impl CopyRows {
     #[inline(always)]
     fn copy_piece(&self, piece: Range<usize>, copy: impl Fn(Span<u8>, Span<u8>)) {
         let (from_bytes, to_bytes) = (self.dim * self.from.dtype.size(), self.dim * self.to.dtype.size());
-        let prefetch_bytes = from_bytes.min(ROW_PREFETCH_BYTES);
+        let prefetch_bytes = from_bytes.min(AHEAD_BYTES);
         let ahead = (AHEAD_BYTES / prefetch_bytes).min(MAX_AHEAD);
         let (mut sources, from, to) = ([SKIP; BLOCK + MAX_AHEAD], self.from.rows, self.to.rows);
         for first in piece.clone().step_by(BLOCK) {
@@ -82,6 +81,10 @@ impl Op for CopyRows {
             _ if !plain => self.copy_piece(piece, |from, to| to.write_with(from, convert)),
             4 => self.copy_piece(piece, host_copy::fixed::<4>),
             8 => self.copy_piece(piece, host_copy::fixed::<8>),
+            256.. if stream => {
+                self.copy_piece(piece, host_copy::streaming_lines);
+                host_copy::finish_streaming();
+            }
             _ if stream => {
                 self.copy_piece(piece, host_copy::streaming);
                 host_copy::finish_streaming();

@@ -59,6 +59,36 @@ pub(super) fn streaming(from: Span<u8>, to: Span<u8>) {
     }
 }
 
+/// As [`streaming`], for rows of several cache lines: one store fills a line, where the CPU can.
+#[inline(always)]
+pub(super) fn streaming_lines(from: Span<u8>, to: Span<u8>) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512f") {
+        // SAFETY: the CPU has the instructions.
+        return unsafe { with_avx512(from, to) };
+    }
+    streaming(from, to)
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f")]
+fn with_avx512(from: Span<u8>, to: Span<u8>) {
+    let (len, line) = (to.len().min(from.len()), LINE as usize);
+    let mut at = len.min((to.address().wrapping_neg() % LINE) as usize);
+    streaming(from.first(at), to.first(at));
+    while at + line <= len {
+        // SAFETY: the line lies inside both spans, and is aligned in the target.
+        unsafe {
+            _mm512_stream_si512(
+                (to.address() as usize + at) as _,
+                _mm512_loadu_si512((from.address() as usize + at) as _),
+            )
+        };
+        at += line;
+    }
+    streaming(from.slice(at..len), to.slice(at..len));
+}
+
 /// Makes this thread's streaming stores visible to the others.
 pub(super) fn finish_streaming() {
     #[cfg(target_arch = "x86_64")]
