@@ -42,10 +42,12 @@ struct Settings {
     location: Option<String>,
     counts: Option<Vec<u64>>,
     block: Option<u64>,
-    /// The ratio, the bytes, the hotness, and whether it is private.
-    cache: Option<(f64, Option<u64>, Option<PyBuffer<f32>>, bool)>,
+    cache: Option<CacheSettings>,
     wire: Option<Code>,
 }
+
+/// The ratio, the bytes, the hotness, and whether it is private.
+type CacheSettings = (f64, Option<u64>, Option<PyBuffer<f32>>, bool);
 
 /// Settings that have been checked as far as one rank can.
 #[pyclass(frozen)]

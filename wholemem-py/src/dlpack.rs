@@ -103,7 +103,7 @@ impl View {
 
     fn __dlpack_device__(&self) -> (u32, i32) {
         let DLDevice { device_type, device_id } = self.device();
-        (device_type.0 as u32, device_id)
+        (device_type.0, device_id)
     }
 
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]

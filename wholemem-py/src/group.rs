@@ -121,7 +121,10 @@ impl Group {
     fn refuse(&self, py: Python, kind: &str, message: String) -> PyResult<()> {
         let kind: ErrorKind = serde_json::from_value(kind.into())
             .map_err(|cause| exception(error!(InvalidInput, "{cause}")))?;
-        detached(py, || Ok(drop(self.0.refuse(Error::new(kind, message)))))
+        detached(py, || {
+            self.0.refuse(Error::new(kind, message));
+            Ok(())
+        })
     }
 
     fn leave(&self, py: Python) {

@@ -227,10 +227,8 @@ fn views_map_the_shards(group: &Group) {
             let last = table.shard(group.size() - 1).unwrap();
             drop(table);
             // SAFETY: the view keeps its rows alive, and nobody writes them.
-            assert_eq!(
-                unsafe { *(last.address() as *const f32).add(3 * last.rows() - 1) },
-                values[values.len() - 1]
-            );
+            let element = unsafe { *(last.address() as *const f32).add(3 * last.rows() - 1) };
+            assert_eq!(element, values[values.len() - 1]);
         }
     }
 }
