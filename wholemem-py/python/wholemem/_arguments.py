@@ -1,5 +1,6 @@
 """What callers pass as ids, values and outputs, checked and made compact."""
 
+import math
 import operator
 import os
 from typing import Any
@@ -38,12 +39,17 @@ def as_path(path: Any) -> str:
     return os.path.expanduser(os.fsdecode(path))
 
 
+def _check_count(ids: int) -> None:
+    """The native module checks this too, but only after the ids are copied and the output is allocated."""
+    if ids > _MAX_IDS:
+        raise InvalidInputError(f"{ids} ids exceed the limit of {_MAX_IDS} for one call")
+
+
 def as_ids(library: Library, ids: Any, rows: int) -> Any:
     """`ids` as an array of int32 or int64."""
     if isinstance(ids, slice | range):
         run = range(rows)[ids] if isinstance(ids, slice) else ids
-        if len(run) > _MAX_IDS:
-            raise InvalidInputError(f"a call takes at most {_MAX_IDS} ids, not {len(run)}")
+        _check_count(len(run))
         return np.arange(run.start, run.stop, run.step, dtype=np.int64)
     array = library.convert(ids)
     try:
@@ -52,12 +58,13 @@ def as_ids(library: Library, ids: Any, rows: int) -> Any:
         if getattr(array, "dtype", None) == np.dtype(object) and all(type(i) is int for i in array.flat):
             raise OutOfRangeError(f"id {max(array.flat, key=abs)} is out of range for {rows} rows") from None
         raise InvalidInputError(f"ids must be integers, not {getattr(array, 'dtype', type(ids))}") from None
-    if dtype is _INT64 or dtype is _INT32:
-        return array
     if dtype is DTYPES["bool"]:
         if tuple(array.shape) != (rows,):
             raise OutOfRangeError(f"a mask of shape {tuple(array.shape)} does not fit a table of {rows} rows")
         return library.positions(array)
+    _check_count(math.prod(array.shape))
+    if dtype is _INT64 or dtype is _INT32:
+        return array
     # An empty list, and `torch.tensor([])`, have a float type that nobody chose.
     if "float" in dtype and 0 not in array.shape:
         raise InvalidInputError(f"ids must be integers, not {dtype}")
