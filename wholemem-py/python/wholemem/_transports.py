@@ -7,6 +7,7 @@ that is still awaited. After a failure, or at the deadline, it calls `abort`.
 import atexit
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
@@ -22,6 +23,7 @@ Message = tuple[int, int, memoryview]
 Poll = Callable[[], int | None]
 
 _UNUSED_TAG = 32_767
+_ABORT_SECONDS = 15
 _FOR_EVER = timedelta(days=10_000)
 
 
@@ -110,7 +112,7 @@ class Mpi:
         self._timeout, self._process, self._failed = timeout, os.getpid(), False
         self._communicator, request = communicator.Idup()
         if not _within(timeout, request.Test):
-            self._end_job_at_exit()
+            atexit.register(self._end_job)
             raise DeadlineError("timed out waiting for every rank to call init")
         self._communicator.Set_errhandler(MPI.ERRORS_RETURN)
         atexit.register(self._say_farewell)
@@ -140,13 +142,16 @@ class Mpi:
         failed = self._failed or hasattr(sys, "last_value")
         limit = min(self._timeout, timedelta(seconds=10)) if failed else self._timeout
         if not _within(limit, self._communicator.Ibarrier().Test) and failed:
-            self._end_job_at_exit()
+            self._end_job()
 
     @staticmethod
-    def _end_job_at_exit() -> None:
+    def _end_job() -> None:
+        """At exit, has mpi4py call `MPI_Abort`. That waits for the launcher, which may be out of reach."""
         from mpi4py.run import set_abort_status
 
         set_abort_status(1)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_ABORT_SECONDS)
 
 
 def _number(variable: str, default: int | None = None) -> int:
