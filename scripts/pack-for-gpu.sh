@@ -11,5 +11,7 @@ strip -o "$pack/wholemem-bench" target/release/wholemem-bench
 tests=$(cargo test --no-run --message-format json -p wholemem-core -p wholemem-comm --features wholemem-core/mpi --test store |
     python3 -c 'import json, sys; print(*filter(None, (json.loads(line).get("executable") for line in sys.stdin)))')
 strip -o "$pack/store-tests" "$tests"
+cargo build -p wholemem-core --features mpi --example sampler
+strip -o "$pack/sampler" target/debug/examples/sampler
 rm -f "$pack"/wholemem-*.whl
 maturin build --release --out "$pack"

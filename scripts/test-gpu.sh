@@ -8,5 +8,6 @@ trap 'rm -rf "$site"' EXIT
 python3 -m zipfile -e "$pack"/wholemem-*.whl "$site"
 
 "$pack/wholemem-bench" info
+"$pack/sampler"
 (cd wholemem-core && "$pack/store-tests" gpu:: --test-threads 4)
 PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}" python3 -m pytest -k cuda

@@ -10,5 +10,6 @@ rust() {
 }
 rust
 rust --lib -- --ignored
+"${CARGO_TARGET_DIR:-target}/debug/examples/sampler" --batches 3
 MATURIN_PEP517_ARGS="--profile dev" python -m pip install --quiet --force-reinstall --no-deps .
 python -m pytest

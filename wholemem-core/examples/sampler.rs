@@ -92,9 +92,10 @@ fn run(Arguments { edges, threads, batches, dim }: Arguments) -> Result<()> {
     let (graph, start) = (Graph::new(&group, edges, dim)?, Instant::now());
     let work = |seed| -> Result<()> {
         let mut random = fastrand::Rng::with_seed(seed);
+        let mut features = DeviceBuffer::<f32>::zeros(&group, 0)?;
         for _ in 0..batches {
             let nodes = graph.sample(&mut random)?;
-            let mut features = DeviceBuffer::<f32>::zeros(&group, nodes.len() * dim as usize)?;
+            features.reuse(nodes.len() * dim as usize)?;
             graph.features.gather_into(&nodes, &mut features)?;
         }
         Ok(())

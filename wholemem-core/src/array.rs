@@ -151,6 +151,7 @@ impl<'a> From<&'a mut ArrayMut<'_>> for ArrayMut<'a> {
 /// Elements in the memory that a group computes in: its GPU's, or the host's for a group on CPUs.
 pub struct DeviceBuffer<T> {
     block: Block,
+    len: usize,
     queue: Queue,
     element: PhantomData<T>,
 }
@@ -158,10 +159,13 @@ pub struct DeviceBuffer<T> {
 impl<T: Element> DeviceBuffer<T> {
     /// `len` zeros.
     pub fn zeros(group: &Group, len: usize) -> Result<Self> {
-        let queue = group.queue();
+        Self::allocate(group.queue(), len)
+    }
+
+    fn allocate(queue: Queue, len: usize) -> Result<Self> {
         let block = Block::new(queue.space(), len.saturating_mul(size_of::<T>()).min(isize::MAX as usize))?;
         queue.fill(block.bytes(), 0).and_then(|()| queue.drain())?;
-        Ok(Self { block, queue, element: PhantomData })
+        Ok(Self { block, len, queue, element: PhantomData })
     }
 
     /// A copy of `values`.
@@ -171,10 +175,20 @@ impl<T: Element> DeviceBuffer<T> {
         buffer.queue.drain().map(|()| buffer)
     }
 
+    /// Makes it `len` elements long, to be filled again: what they hold is not defined. Its memory never
+    /// shrinks and grows with room to spare, so batches of varying size soon stop allocating.
+    pub fn reuse(&mut self, len: usize) -> Result<()> {
+        if len > self.block.bytes().len() / size_of::<T>() {
+            *self = Self::allocate(self.queue, len.saturating_add(len / 4))?;
+        }
+        self.len = len;
+        Ok(())
+    }
+
     /// A copy of the elements, after the work in the default stream.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut values = zeroed(self.block.bytes().len() / size_of::<T>())?;
-        self.queue.download(self.block.bytes(), ArrayMut::from(&mut values).0.bytes)?;
+        let mut values = zeroed(self.len)?;
+        self.queue.download(Array::from(self).bytes, ArrayMut::from(&mut values).0.bytes)?;
         Ok(values)
     }
 
@@ -186,7 +200,7 @@ impl<T: Element> DeviceBuffer<T> {
 
 impl<'a, T: Element> From<&'a DeviceBuffer<T>> for Array<'a> {
     fn from(buffer: &'a DeviceBuffer<T>) -> Self {
-        Self::in_queue(buffer.block.bytes(), T::DTYPE, &buffer.queue)
+        Self::in_queue(buffer.block.bytes().first(buffer.len * size_of::<T>()), T::DTYPE, &buffer.queue)
     }
 }
 

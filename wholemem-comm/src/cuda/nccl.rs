@@ -180,25 +180,11 @@ impl Nccl {
         // SAFETY: the caller vouches for the memory. The group is closed whatever fails inside it.
         unsafe {
             api.check((api.ncclGroupStart)())?;
-            for m in sends.iter().filter(|m| m.len > 0) {
-                codes.push((api.ncclSend)(
-                    m.address as _,
-                    m.len,
-                    bytes,
-                    m.peer as c_int,
-                    communicator,
-                    stream,
-                ));
+            for (at, len, peer) in parts(sends) {
+                codes.push((api.ncclSend)(at as _, len, bytes, peer, communicator, stream));
             }
-            for m in receives.iter().filter(|m| m.len > 0) {
-                codes.push((api.ncclRecv)(
-                    m.address as _,
-                    m.len,
-                    bytes,
-                    m.peer as c_int,
-                    communicator,
-                    stream,
-                ));
+            for (at, len, peer) in parts(receives) {
+                codes.push((api.ncclRecv)(at as _, len, bytes, peer, communicator, stream));
             }
             codes.push((api.ncclGroupEnd)());
         }
@@ -232,4 +218,9 @@ impl Nccl {
             tracing::warn!(%error, "NCCL did not shut down");
         }
     }
+}
+
+/// The address, length and peer of each message that is not empty.
+fn parts(messages: &[Message]) -> impl Iterator<Item = (u64, usize, c_int)> {
+    messages.iter().filter(|m| m.len > 0).map(|m| (m.address, m.len, m.peer as c_int))
 }

@@ -10,6 +10,7 @@ pub const ON_EACH_RANK: crate::OnEachRank = crate::cases![
     a_table_may_have_one_dimension_or_no_rows,
     a_bad_id_fails_everywhere_and_changes_nothing,
     each_remote_row_crosses_once_per_node,
+    one_buffer_serves_batches_of_any_size,
     ranges_follow_a_csr_graph,
     one_route_serves_several_tables,
     rows_may_travel_as_16_bits,
@@ -126,6 +127,19 @@ fn each_remote_row_crosses_once_per_node(group: &Group) {
             .unwrap();
         assert_eq!(sum(group, table.stats().unwrap().rows_to_other_nodes), 2 * expected);
     }
+}
+
+fn one_buffer_serves_batches_of_any_size(group: &Group) {
+    let values = ramp(200);
+    let table = TableBuilder::from_array(&[100, 2], &values).build(group).unwrap();
+    let mut out = DeviceBuffer::<f32>::zeros(group, 0).unwrap();
+    let addresses = [40, 7, 0, 45, 400].map(|len| {
+        let ids = zipf(len as u64, 100, len);
+        out.reuse(2 * len).and_then(|()| table.gather_into(&ids, &mut out)).unwrap();
+        assert_eq!(out.to_vec().unwrap(), rows_of(&values, &ids, 2));
+        out.address()
+    });
+    assert_eq!(addresses[..4], [addresses[0]; 4]);
 }
 
 fn ranges_follow_a_csr_graph(group: &Group) {

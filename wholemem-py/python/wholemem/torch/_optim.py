@@ -28,7 +28,7 @@ def _find(modules: Any) -> list[Embedding]:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """What the optimizers share. Only the rows that got a gradient change.
+    """The base of the optimizers, never made by itself. Only the rows that got a gradient change.
 
     Each takes embeddings, modules that hold them, or groups such as `{"params": [embedding], "lr": 0.1}`,
     and these keywords. Making one is collective.
@@ -38,12 +38,14 @@ class Optimizer(torch.optim.Optimizer):
         stochastic_rounding: Whether a 16-bit table is rounded at random, so that small updates add up.
     """
 
-    def __init__(self, method: str, embeddings: Embeddings, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self, method: str, embeddings: Embeddings, settings: dict[str, Any], average: bool, rounding: bool
+    ) -> None:
         self._method = method
         self._trained: dict[torch.Tensor, tuple[Embedding, _native.Optimizer]] = {}
         listed: list[Any] = [embeddings] if isinstance(embeddings, torch.nn.Module) else list(embeddings)
         groups = listed if listed and isinstance(listed[0], dict) else [{"params": listed}]
-        super().__init__(groups, defaults)
+        super().__init__(groups, {**settings, "average": average, "stochastic_rounding": rounding})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Trains the embeddings under "params" too. Collective."""
@@ -146,12 +148,8 @@ class SGD(Optimizer):
         average: bool = False,
         stochastic_rounding: bool = True,
     ) -> None:
-        common = {
-            "weight_decay": weight_decay,
-            "average": average,
-            "stochastic_rounding": stochastic_rounding,
-        }
-        super().__init__("sgd", embeddings, {"lr": lr, **common})
+        settings = {"lr": lr, "weight_decay": weight_decay}
+        super().__init__("sgd", embeddings, settings, average, stochastic_rounding)
 
 
 class Adam(Optimizer):
@@ -168,12 +166,8 @@ class Adam(Optimizer):
         average: bool = False,
         stochastic_rounding: bool = True,
     ) -> None:
-        common = {
-            "weight_decay": weight_decay,
-            "average": average,
-            "stochastic_rounding": stochastic_rounding,
-        }
-        super().__init__("adam", embeddings, {"lr": lr, "betas": betas, "eps": eps, **common})
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__("adam", embeddings, settings, average, stochastic_rounding)
 
 
 class AdamW(Optimizer):
@@ -190,12 +184,8 @@ class AdamW(Optimizer):
         average: bool = False,
         stochastic_rounding: bool = True,
     ) -> None:
-        common = {
-            "weight_decay": weight_decay,
-            "average": average,
-            "stochastic_rounding": stochastic_rounding,
-        }
-        super().__init__("adamw", embeddings, {"lr": lr, "betas": betas, "eps": eps, **common})
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__("adamw", embeddings, settings, average, stochastic_rounding)
 
 
 class Adagrad(Optimizer):
@@ -211,12 +201,8 @@ class Adagrad(Optimizer):
         average: bool = False,
         stochastic_rounding: bool = True,
     ) -> None:
-        common = {
-            "weight_decay": weight_decay,
-            "average": average,
-            "stochastic_rounding": stochastic_rounding,
-        }
-        super().__init__("adagrad", embeddings, {"lr": lr, "eps": eps, **common})
+        settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
+        super().__init__("adagrad", embeddings, settings, average, stochastic_rounding)
 
 
 class RMSprop(Optimizer):
@@ -233,9 +219,5 @@ class RMSprop(Optimizer):
         average: bool = False,
         stochastic_rounding: bool = True,
     ) -> None:
-        common = {
-            "weight_decay": weight_decay,
-            "average": average,
-            "stochastic_rounding": stochastic_rounding,
-        }
-        super().__init__("rmsprop", embeddings, {"lr": lr, "alpha": alpha, "eps": eps, **common})
+        settings = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
+        super().__init__("rmsprop", embeddings, settings, average, stochastic_rounding)
