@@ -30,32 +30,30 @@ impl Graph {
         Self { offsets, neighbours }
     }
 
-    /// Reads the first two fields of each line. The first line may name them.
+    /// Reads two node ids from each line, parted by a comma, semicolon or blanks. The first line may name them.
     pub fn read(path: &Path) -> Result<Self> {
         let mut reader = csv::ReaderBuilder::new()
             .has_headers(false)
             .flexible(true)
             .comment(Some(b'#'))
-            .trim(csv::Trim::All)
             .from_path(path)?;
         let mut ends = Vec::new();
         for (index, record) in reader.records().enumerate() {
             let record = record?;
             let line = record.position().map_or(0, csv::Position::line);
-            if record.iter().all(str::is_empty)
-                || (index == 0
-                    && record.len() > 1
-                    && record.iter().all(|field| field.parse::<f64>().is_err()))
-            {
+            let cells = || record.iter().flat_map(|field| field.split(['\t', ';']));
+            let fields: Vec<&str> = cells().flat_map(str::split_whitespace).collect();
+            let is_number =
+                |cell: &str| cell.split_whitespace().next().is_some_and(|word| word.parse::<f64>().is_ok());
+            if fields.is_empty() || (index == 0 && !cells().any(is_number)) {
                 continue;
             }
-            // pandas writes its index as a first column without a name, which would pass for a node.
+            // Further fields are not ignored: pandas writes its index first, which would pass for a node.
             ensure!(
-                record.len() == 2,
-                "line {line} has {} fields, not two node ids with a comma between them",
-                record.len()
+                fields.len() == 2,
+                "line {line} should hold two node ids and nothing else, not {fields:?}"
             );
-            for field in &record {
+            for field in fields {
                 let node = field.parse().ok().filter(|&node: &u32| (node as u64) < MAX_NODES);
                 ends.push(node.with_context(|| {
                     format!("line {line}: {field:?} is no node id from 0 to {MAX_NODES}")

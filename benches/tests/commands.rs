@@ -33,14 +33,15 @@ fn each_arm_sends_fewer_rows_than_the_one_before() {
 #[test]
 fn edge_lists_read_alike_however_they_were_saved() {
     let folder = tempfile::tempdir().unwrap();
-    let saved = ["0,1\n1,2\n2,3\n", "\u{feff}id_1,id_2\r\n0,1\r\n1, 2\r\n\r\n2,3"];
+    let saved =
+        ["0,1\n1,2\n2,3\n", "\u{feff}Id 1,Id 2\r\n0,1\r\n1, 2\r\n\r\n2,3", "# A graph\n0\t1\n1 2\n2;3;\n"];
     let read = saved.map(|text| {
         std::fs::write(folder.path().join("edges.csv"), text).unwrap();
         let row =
             rows(&format!("gather {SMALL} --ids graph:{}/edges.csv", folder.path().display())).remove(0);
         [&row["rows"], &row["batch"], &row["verified"]].map(Value::clone)
     });
-    assert!(read[0] == read[1] && read[0][0] == 4 && read[0][2] == true, "{read:?}");
+    assert!(read.iter().all(|each| each == &read[0]) && read[0][0] == 4 && read[0][2] == true, "{read:?}");
 }
 
 #[test]
