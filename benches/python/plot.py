@@ -1,4 +1,4 @@
-"""Draws the device grid from the lines that `one_gpu.py` has printed."""
+"""Draws the device grid from the lines that `scripts/bench-gpu.sh` has printed."""
 
 import argparse
 import json
@@ -16,7 +16,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("results", type=Path)
 parser.add_argument("picture", type=Path)
 args = parser.parse_args()
-cases = [case for case in map(json.loads, args.results.read_text().splitlines()) if case["suite"] == "device"]
+lines = map(json.loads, args.results.read_text().splitlines())
+cases = [case for case in lines if case.get("suite") == "device"]
 figure, panels = plt.subplots(1, 2, figsize=(10, 3.2), sharey=True, layout="constrained")
 for panel, workload in zip(panels, ("uniform", "zipf"), strict=True):
     shown = [case for case in cases if case["ids"] == workload]
