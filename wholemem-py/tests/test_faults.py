@@ -68,6 +68,8 @@ def test_without_a_join_the_absent_rank_is_named(device):
 
 def interrupt_a_wait(group):
     if group.rank == 0:
+        # A shell's background job starts with the signal ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             group.barrier()
