@@ -9,6 +9,7 @@ use crate::{Call, Deadline, Error, Result, error};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 const MAX_WHAT: usize = 240;
@@ -30,7 +31,7 @@ pub struct Vote {
     pub counts: Vec<u64>,
     /// A number whose maximum everyone learns.
     pub load: u64,
-    /// Up to 200 bytes. Everyone learns the notice of one of the ranks that have one.
+    /// Up to 200 bytes. Everyone learns one notice: that which came with the greatest load.
     pub notice: Option<Vec<u8>>,
 }
 
@@ -43,7 +44,7 @@ pub struct Verdict {
     pub load: u64,
     /// No rank's counts add up to more. The same on every rank.
     pub inflow: u64,
-    /// The notice of the first node that has one.
+    /// The notice that came with the greatest load; among equals, the first node's.
     pub notice: Option<Vec<u8>>,
 }
 
@@ -53,6 +54,7 @@ struct Header {
     number: u64,
     what: String,
     digest: u64,
+    continues: bool,
     error: Option<Error>,
 }
 
@@ -80,12 +82,24 @@ fn objection<'a>(mut headers: impl Iterator<Item = &'a Header> + Clone) -> Optio
     Some(error.brief())
 }
 
+fn leading_notice<'a>(votes: impl Iterator<Item = &'a Vote>) -> Option<Vec<u8>> {
+    let leader = votes.filter(|vote| vote.notice.is_some()).min_by_key(|vote| std::cmp::Reverse(vote.load));
+    leader?.notice.clone()
+}
+
 impl Call {
     fn header(&self, error: Option<Error>) -> Header {
         let mut hasher = DefaultHasher::new();
         self.what.hash(&mut hasher);
         let (rank, what) = (self.comm.rank(), shorten(&self.what, MAX_WHAT));
-        Header { rank, number: self.number, what, digest: hasher.finish(), error: error.map(|e| e.brief()) }
+        Header {
+            rank,
+            number: self.number,
+            what,
+            digest: hasher.finish(),
+            continues: self.continues(),
+            error: error.map(|error| error.brief()),
+        }
     }
 
     /// The values of the node's ranks, by position, provided that they all make this call and none
@@ -107,6 +121,7 @@ impl Call {
         let opened: Vec<_> =
             opened.collect::<Result<_, _>>().map_err(|e| error!(Mismatch, "a bad note: {e}"))?;
         let Some(error) = objection(opened.iter().map(|(header, _)| header)) else {
+            self.continues.fetch_or(opened.iter().any(|(header, _)| header.continues), Relaxed);
             return opened.iter().map(|(_, value)| decode(value)).collect();
         };
         // The other nodes wait for our frames all the same.
@@ -155,7 +170,7 @@ impl Call {
             vote: Vote {
                 counts: counts(target).collect(),
                 load: votes.iter().map(|vote| vote.load).max().unwrap_or(0),
-                notice: votes.iter().find_map(|vote| vote.notice.clone()),
+                notice: leading_notice(votes.iter()),
             },
             inflow,
         };
@@ -169,12 +184,17 @@ impl Call {
         if let Some(error) = objection(frames.iter().map(|frame| &frame.header)) {
             return Err(error);
         }
-        let mut verdict = Verdict { counts: vec![0; self.comm.size()], ..Verdict::default() };
+        self.attended.store(true, Relaxed);
+        self.continues.fetch_or(frames.iter().any(|frame| frame.header.continues), Relaxed);
+        let mut verdict = Verdict {
+            counts: vec![0; self.comm.size()],
+            notice: leading_notice(frames.iter().map(|frame| &frame.vote)),
+            ..Verdict::default()
+        };
         for (frame, node) in frames.into_iter().zip(nodes.sets()) {
             node.iter().zip(frame.vote.counts).for_each(|(&rank, count)| verdict.counts[rank] = count);
             verdict.load = verdict.load.max(frame.vote.load);
             verdict.inflow += frame.inflow;
-            verdict.notice = verdict.notice.or(frame.vote.notice);
         }
         Ok(verdict)
     }

@@ -5,7 +5,8 @@ use crate::cuda::{Event, Stream, nccl::Nccl};
 use crate::{Communicator, Deadline, Error, ErrorKind, Message, Result, Vote, error};
 use serde::{Serialize, de::DeserializeOwned};
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 /// A collective call in progress.
 ///
@@ -16,12 +17,41 @@ pub struct Call {
     pub(crate) number: u64,
     pub(crate) what: String,
     deadline: Deadline,
+    /// Whether every rank has come to this call.
+    pub(crate) attended: AtomicBool,
+    /// What to tell the user if one does not.
+    advice: OnceLock<&'static str>,
+    /// Whether this rank, or after an agreement any rank, has more to do than fits this call.
+    pub(crate) continues: AtomicBool,
 }
 
 impl Call {
     pub(crate) fn new(comm: Arc<Communicator>, number: u64, what: String) -> Self {
         let deadline = comm.deadline().of_call(comm.node.as_ref().map(|node| &node.board), number);
-        Self { comm, number, what, deadline }
+        Self {
+            comm,
+            number,
+            what,
+            deadline,
+            attended: false.into(),
+            advice: OnceLock::new(),
+            continues: false.into(),
+        }
+    }
+
+    /// Adds `advice` to the error, should a rank never come to this call.
+    pub fn advise_on_absence(&self, advice: &'static str) {
+        self.advice.get_or_init(|| advice);
+    }
+
+    /// Tells the other ranks, with the next agreement, that another call of this kind must follow.
+    pub fn ask_to_continue(&self) {
+        self.continues.store(true, Relaxed);
+    }
+
+    /// After an agreement, whether any rank has asked for that.
+    pub fn continues(&self) -> bool {
+        self.continues.load(Relaxed)
     }
 
     /// The group.
@@ -49,6 +79,12 @@ impl Call {
         outcome.map_err(|mut error| {
             if !in_step {
                 self.comm.poison(&error);
+            }
+            let absence = matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost)
+                && error.rank().is_some_and(|rank| rank != self.comm.rank())
+                && !self.attended.load(Relaxed);
+            if let (true, Some(advice)) = (absence, self.advice.get()) {
+                error = error.suffixed(advice);
             }
             if error.kind() == ErrorKind::Timeout {
                 let (rank, calls) = (self.comm.rank(), self.comm.latest_calls());

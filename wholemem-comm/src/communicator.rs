@@ -6,12 +6,21 @@ use crate::node::{Board, Doorway, Handles};
 use crate::{Call, Deadline, Device, Error, Process, Result, Topology, Transport, agree, ensure, error};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 /// The most ranks in a group.
 pub const MAX_RANKS: usize = 4096;
 const HISTORY: usize = 5;
+
+static POISONED: AtomicBool = AtomicBool::new(false);
+
+/// Whether a group of this process has failed. Its peers may then be out of reach, whichever transport
+/// noticed it, so the end of the process must not wait for them.
+pub fn any_poisoned() -> bool {
+    POISONED.load(Relaxed)
+}
 
 /// How a rank joins a group.
 #[derive(Clone, Debug)]
@@ -160,6 +169,7 @@ impl Communicator {
     /// Makes this and every later call fail, tells the node, and stops NCCL's kernels.
     pub fn poison(&self, cause: &Error) {
         if self.failure.set(cause.clone()).is_ok() {
+            POISONED.store(true, Relaxed);
             tracing::warn!(rank = self.rank(), %cause, "group poisoned");
             if let Some(node) = &self.node {
                 node.board.fail(cause);

@@ -18,7 +18,7 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The ranks made different calls.
     Mismatch,
-    /// Another thread is inside a collective call on the same group or table.
+    /// Another thread is inside a collective call on the same group, or another job saves to the same folder.
     Busy,
     /// A wait reached its deadline.
     Timeout,

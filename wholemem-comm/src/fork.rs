@@ -3,6 +3,10 @@
 use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+/// What to do about a call that a forked process cannot make.
+pub const FORK_ADVICE: &str = "let a DataLoader's workers only sample, and use tables in the main process; \
+                               for PyG's loaders, pass filter_per_worker=False";
+
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 extern "C" fn count_fork() {

@@ -45,6 +45,10 @@ impl DType {
             [self as usize]
     }
 
+    pub(crate) fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
     /// Whether copying the bytes gives a valid `to`. A stored bool may be any byte.
     pub(crate) fn copies_as(self, to: Self) -> bool {
         self == to && self != Self::Bool

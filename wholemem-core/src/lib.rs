@@ -20,6 +20,7 @@ mod checkpoint;
 mod dtype;
 mod exchange;
 mod files;
+mod fit;
 mod group;
 mod limits;
 mod memory;
@@ -33,6 +34,8 @@ mod transfer;
 pub use array::{Array, ArrayMut, DeviceBuffer};
 pub use backend::{BulkCopy, Staging};
 pub use checkpoint::Checkpoint;
+#[doc(hidden)]
+pub use checkpoint::Snapshot;
 pub use dtype::{DType, Element};
 pub use files::Files;
 pub use group::{Group, GroupBuilder, Join};

@@ -40,7 +40,8 @@ impl Method {
     }
 }
 
-/// The hyperparameters of one step. Every rank gives the same.
+/// The hyperparameters of one step. Every rank gives the same. Once a [`Join`](crate::Join) has had ranks
+/// with fewer calls than others, those of the rank that has made the most steps count for all.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Step {
@@ -74,7 +75,9 @@ impl Step {
         }
     }
 
-    fn check(&self) -> Result<()> {
+    /// For the Python package, which checks every table's step before it makes the first.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
         for (name, value) in
             [("lr", self.lr), ("weight_decay", self.weight_decay), ("eps", self.eps), ("scale", self.scale)]
         {
@@ -106,6 +109,8 @@ pub(crate) struct OptimizerCore {
     pub states: Vec<Table>,
     /// Seeds the rounding, so a resumed run repeats an unbroken one.
     pub steps: AtomicU64,
+    /// The steps that this rank has asked for, and not only served.
+    own_steps: AtomicU64,
 }
 
 impl Optimizer {
@@ -141,8 +146,14 @@ impl Optimizer {
             Ok(state)
         };
         let states = method.state_names().iter().map(state).collect::<Result<_>>()?;
-        let core =
-            Arc::new(OptimizerCore { id, table: table.clone(), method, states, steps: AtomicU64::new(0) });
+        let core = Arc::new(OptimizerCore {
+            id,
+            table: table.clone(),
+            method,
+            states,
+            steps: 0.into(),
+            own_steps: 0.into(),
+        });
         table.group.0.optimizers.add(id, &core);
         Ok(Self(core))
     }
@@ -166,8 +177,9 @@ impl Optimizer {
         step: &Step,
         options: &Options,
     ) -> Result<()> {
-        let mut turn = self.0.table.group.turn(&Request::Step(self.0.id, *step))?;
-        self.0.step(&mut turn, Some((ids.into(), gradients.into())), *step, options)
+        let taken = self.0.own_steps.fetch_add(1, Relaxed);
+        let (mut turn, step) = self.0.table.group.step_turn(self.0.id, *step, taken)?;
+        self.0.step(&mut turn, Some((ids.into(), gradients.into())), step, options)
     }
 
     /// The table that it trains.
@@ -208,7 +220,8 @@ impl OptimizerCore {
         let (method, name) = (self.method, &self.table.core.name);
         turn.check("step", step.check())?;
         let what = format!(
-            "{method} step on {name} with lr {lr}, decay {weight_decay}, betas {betas:?}, alpha {alpha}, eps {eps:e}, scale {scale}"
+            "{method} step on {name} with lr {lr}, decay {weight_decay}, betas {betas:?}, alpha {alpha}, eps {eps:e}, scale {scale}{}",
+            if stochastic_rounding { "" } else { ", rounding to nearest" }
         );
         let decoupled = method == Method::AdamW;
         let update = Update {

@@ -7,6 +7,8 @@ pub struct Options {
     pub(crate) padding: bool,
     pub(crate) unique: bool,
     pub(crate) one_sided: bool,
+    /// Whether gathered rows travel as they are, whatever the table's wire type.
+    pub(crate) exact: bool,
     pub(crate) stream: usize,
     pub(crate) multiprocessors: Option<usize>,
 }

@@ -1,5 +1,6 @@
 //! Calling the store from Python: without the GIL, open to Ctrl-C, and with errors as exceptions.
 
+use crate::exit;
 use pyo3::prelude::*;
 use std::cell::{Cell, RefCell};
 use wholemem_core::{Error, Result};
@@ -11,8 +12,11 @@ thread_local! {
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
 }
 
-/// Runs Python's signal handlers, and says whether one raised.
+/// Runs Python's signal handlers, and says whether one raised or the interpreter is ending.
 pub fn interrupted() -> bool {
+    if CALLED_FROM_PYTHON.get() && exit::left_behind() {
+        return true;
+    }
     if CALLED_FROM_PYTHON.get()
         && let Some(Err(raised)) = Python::try_attach(|py| py.check_signals())
     {
@@ -29,7 +33,7 @@ pub fn interrupt(raised: PyErr) -> bool {
 
 pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     let outer = CALLED_FROM_PYTHON.replace(true);
-    let outcome = py.detach(work);
+    let outcome = exit::detach(py, work);
     CALLED_FROM_PYTHON.set(outer);
     RAISED.take().map_or_else(|| outcome.map_err(exception), Err)
 }

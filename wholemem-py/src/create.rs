@@ -1,6 +1,6 @@
 //! Making tables.
 
-use crate::array::{Code, Raw};
+use crate::array::Code;
 use crate::call::{detached, parse};
 use crate::group::Group;
 use crate::table::Table;
@@ -12,25 +12,46 @@ use wholemem_core::{Cache, DType, Layout, Location, Partition, TableBuilder};
 #[pyclass(frozen)]
 pub struct Files(pub wholemem_core::Files);
 
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Reading {
+    row: Option<Vec<u64>>,
+    raw_dtype: Option<Code>,
+    names: Option<Vec<String>>,
+    format: Option<String>,
+    header: Option<bool>,
+}
+
 #[pymethods]
 impl Files {
     #[new]
-    fn new(
-        paths: Vec<PathBuf>,
-        row: Option<Vec<u64>>,
-        raw_dtype: Option<Code>,
-        names: Option<Vec<String>>,
-        format: Option<&str>,
-    ) -> Self {
-        let files = wholemem_core::Files::new(paths);
-        let files = row.iter().fold(files, |files, row| files.row_shape(row));
-        let files = raw_dtype.iter().fold(files, |files, dtype| files.raw_dtype(dtype.0));
-        let files = names.iter().fold(files, |files, names| files.select(names));
-        Self(format.iter().fold(files, |files, format| files.format(format)))
+    fn new(paths: Vec<PathBuf>, reading: Reading) -> Self {
+        let mut files = wholemem_core::Files::new(paths);
+        if let Some(row) = reading.row {
+            files = files.row_shape(&row);
+        }
+        if let Some(Code(dtype)) = reading.raw_dtype {
+            files = files.raw_dtype(dtype);
+        }
+        if let Some(names) = reading.names {
+            files = files.select(names);
+        }
+        if let Some(format) = reading.format {
+            files = files.format(&format);
+        }
+        if let Some(header) = reading.header {
+            files = files.header(header);
+        }
+        Self(files)
     }
 
-    fn describe(&self, py: Python) -> PyResult<(Vec<u64>, String)> {
-        detached(py, || self.0.describe()).map(|(shape, dtype)| (shape, dtype.to_string()))
+    /// The shape and dtype that they hold, for a table of `dtype`.
+    fn describe(&self, py: Python, dtype: Code) -> PyResult<(Vec<u64>, String)> {
+        detached(py, || self.0.describe_for(Some(dtype.0))).map(|(shape, dtype)| (shape, dtype.to_string()))
+    }
+
+    fn take_warnings(&self) -> Vec<String> {
+        self.0.take_warnings()
     }
 }
 
@@ -109,10 +130,6 @@ impl Plan {
 
     fn copy(&self, py: Python, table: &Table) -> PyResult<Table> {
         self.build(py, || TableBuilder::from_table(&table.0))
-    }
-
-    fn array(&self, py: Python, shape: Vec<u64>, values: Raw) -> PyResult<Table> {
-        self.build(py, || TableBuilder::from_array(&shape, &values))
     }
 
     fn files(&self, py: Python, files: &Files) -> PyResult<Table> {

@@ -38,15 +38,15 @@ pub struct View {
     shape: Vec<i64>,
     #[pyo3(get)]
     gpu: Option<usize>,
-    #[pyo3(get)]
-    writable: bool,
+    /// Whether to leave out the read-only flag.
+    unflagged: bool,
 }
 
 impl View {
     pub fn new(table: &wholemem_core::Table, view: wholemem_core::View) -> Self {
         let shape =
             std::iter::once(view.rows() as i64).chain(table.shape()[1..].iter().map(|&n| n as i64)).collect();
-        Self { dtype: table.dtype(), shape, gpu: view.gpu(), writable: view.is_writable(), view }
+        Self { dtype: table.dtype(), shape, gpu: view.gpu(), unflagged: false, view }
     }
 
     fn export<M: ManagedTensorBase>(
@@ -72,7 +72,7 @@ impl DlpackExporter for View {
     }
 
     fn flags(&self) -> DlpackFlags {
-        if self.writable { DlpackFlags::empty() } else { DlpackFlags::READ_ONLY }
+        if self.unflagged || self.writable() { DlpackFlags::empty() } else { DlpackFlags::READ_ONLY }
     }
 
     /// Waiting on the host serves whichever stream the consumer names.
@@ -96,9 +96,14 @@ impl View {
         self.view.address()
     }
 
+    #[getter]
+    fn writable(&self) -> bool {
+        self.view.is_writable()
+    }
+
     /// For torch, which has no read-only tensors. Pinned host rows may pass as those of the GPU `gpu`.
     fn for_torch(&self, gpu: Option<usize>) -> Self {
-        Self { gpu: self.gpu.or(gpu), writable: true, ..self.clone() }
+        Self { gpu: self.gpu.or(gpu), unflagged: true, ..self.clone() }
     }
 
     fn __dlpack_device__(&self) -> (u32, i32) {

@@ -92,8 +92,17 @@ impl Group {
         detached(py, || self.0.barrier_with(&crate::array::options(stream, false)))
     }
 
-    fn max(&self, py: Python, value: u64) -> PyResult<u64> {
-        detached(py, || self.0.max(value))
+    fn drain(&self, py: Python, stream: usize) -> PyResult<()> {
+        detached(py, || self.0.drain(&crate::array::options(stream, false)))
+    }
+
+    fn island_count(&self) -> usize {
+        self.0.islands().len()
+    }
+
+    /// `what` names the call for the ranks to compare.
+    fn max(&self, py: Python, what: &str, value: u64) -> PyResult<u64> {
+        detached(py, || self.0.max_for(what, value))
     }
 
     fn all_gather<'py>(&self, py: Python<'py>, bytes: &[u8]) -> PyResult<Vec<Bound<'py, PyBytes>>> {
@@ -127,8 +136,11 @@ impl Group {
         })
     }
 
-    fn leave(&self, py: Python) {
-        py.detach(|| self.0.leave());
+    fn leave(&self, py: Python) -> PyResult<()> {
+        detached(py, || {
+            self.0.leave();
+            Ok(())
+        })
     }
 }
 
@@ -137,6 +149,14 @@ pub struct Join(Mutex<Option<wholemem_core::Join>>);
 
 #[pymethods]
 impl Join {
+    fn pause(&self, py: Python, point: u32) -> PyResult<()> {
+        detached(py, || self.0.lock().iter().try_for_each(|join| join.pause(point)))
+    }
+
+    fn serve(&self, py: Python) -> PyResult<Option<u32>> {
+        detached(py, || self.0.lock().as_ref().map_or(Ok(None), wholemem_core::Join::serve))
+    }
+
     fn end(&self, py: Python, serve: bool) -> PyResult<()> {
         detached(py, || self.0.lock().take().filter(|_| serve).map_or(Ok(()), wholemem_core::Join::finish))
     }

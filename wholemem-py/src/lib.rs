@@ -5,10 +5,12 @@ mod array;
 mod call;
 mod create;
 mod dlpack;
+mod exit;
 mod group;
 mod table;
 mod train;
 mod transport;
+mod waiters;
 
 #[pyo3::pymodule]
 mod _native {
@@ -16,9 +18,11 @@ mod _native {
     use crate::{
         create::{Files, Plan},
         dlpack::{Foreign, View},
+        exit::{any_poisoned, prepare_exit},
         group::{Group, Join, allocations, gpu_count},
         table::{Edit, Prefetch, Table, gather_many},
-        train::{Checkpoint, Optimizer},
+        train::{Checkpoint, Optimizer, Snapshot, check_step},
+        waiters::Waiters,
     };
 
     #[pymodule_export]

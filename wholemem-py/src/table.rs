@@ -35,6 +35,10 @@ impl Table {
         }
     }
 
+    fn is_cached(&self) -> bool {
+        self.0.is_cached()
+    }
+
     fn local_rows(&self) -> usize {
         self.0.local_rows()
     }
@@ -105,6 +109,15 @@ impl Table {
         detached(py, view).map(|view| View::new(&self.0, view))
     }
 
+    /// The first address of the views, and the one past their end.
+    fn addresses(&self, py: Python) -> PyResult<(u64, u64)> {
+        detached(py, || self.0.addresses()).map(|range| (range.start, range.end))
+    }
+
+    fn cache_may_hold_rows(&self, py: Python) -> PyResult<bool> {
+        detached(py, || self.0.cache_may_hold_rows())
+    }
+
     fn read_local(&self, py: Python, first: usize, mut out: Raw) -> PyResult<()> {
         detached(py, || self.0.read_local(first, &mut out))
     }
@@ -145,6 +158,10 @@ impl Table {
 
     fn load_files(&self, py: Python, files: &Files) -> PyResult<()> {
         detached(py, || self.0.load_files(&files.0))
+    }
+
+    fn check_files(&self, py: Python, files: &Files) -> PyResult<()> {
+        detached(py, || self.0.check_files(&files.0))
     }
 
     fn export(&self, py: Python, path: PathBuf, parts: bool) -> PyResult<()> {
@@ -189,7 +206,7 @@ impl Drop for Prefetch {
     /// The flight may need the GIL to land.
     fn drop(&mut self) {
         if let Some(flight) = self.flight.get_mut().take() {
-            Python::try_attach(|py| py.detach(|| drop(flight)));
+            Python::try_attach(|py| crate::exit::detach(py, || drop(flight)));
         }
     }
 }
@@ -205,6 +222,15 @@ impl Edit {
             if local { edit.write_local(first as usize, &values) } else { edit.write_rows(first, &values) }
         };
         detached(py, || self.0.lock().iter().try_for_each(write))
+    }
+
+    fn require_exact(&self) {
+        self.0.lock().iter_mut().for_each(wholemem_core::Edit::require_exact);
+    }
+
+    /// Ends it on this rank alone, unless it has been finished.
+    fn abandon(&self, py: Python) {
+        crate::exit::detach(py, || drop(self.0.lock().take()));
     }
 
     fn finish(&self, py: Python) -> PyResult<()> {

@@ -1,14 +1,15 @@
 //! Optimizers and their checkpoints.
 
 use crate::array::{Raw, options};
-use crate::call::{detached, parse};
+use crate::call::{detached, exception, parse};
+use crate::group::Group;
 use crate::table::Table;
 use pyo3::prelude::*;
 use std::path::PathBuf;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-struct Step {
+pub struct Step {
     lr: f32,
     weight_decay: f32,
     betas: [f32; 2],
@@ -16,6 +17,24 @@ struct Step {
     eps: f32,
     scale: f32,
     stochastic_rounding: bool,
+}
+
+impl From<Step> for wholemem_core::Step {
+    fn from(given: Step) -> Self {
+        let mut step = Self::new(given.lr);
+        step.weight_decay = given.weight_decay;
+        step.betas = given.betas.into();
+        step.alpha = given.alpha;
+        step.eps = given.eps;
+        step.scale = given.scale;
+        step.stochastic_rounding = given.stochastic_rounding;
+        step
+    }
+}
+
+#[pyfunction]
+pub fn check_step(given: Step) -> PyResult<()> {
+    wholemem_core::Step::from(given).check().map_err(exception)
 }
 
 #[pyclass(frozen)]
@@ -31,11 +50,7 @@ impl Optimizer {
 
     /// Negative ids are skipped.
     fn step(&self, py: Python, ids: Raw, gradients: Raw, stream: usize, given: Step) -> PyResult<()> {
-        let mut step = wholemem_core::Step::new(given.lr);
-        (step.weight_decay, step.betas, step.alpha) = (given.weight_decay, given.betas.into(), given.alpha);
-        (step.eps, step.scale, step.stochastic_rounding) =
-            (given.eps, given.scale, given.stochastic_rounding);
-        detached(py, || self.0.step_with(&ids, &gradients, &step, &options(stream, true)))
+        detached(py, || self.0.step_with(&ids, &gradients, &given.into(), &options(stream, true)))
     }
 
     fn states(&self) -> Vec<(&'static str, Table)> {
@@ -61,7 +76,22 @@ impl Checkpoint {
         detached(py, || self.0.clone().note(note).save(folder))
     }
 
-    fn load(&self, py: Python, folder: PathBuf) -> PyResult<String> {
-        detached(py, || self.0.load(folder))
+    fn load(&self, py: Python, snapshot: &Snapshot) -> PyResult<()> {
+        detached(py, || self.0.load_from(&snapshot.0))
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Snapshot(wholemem_core::Snapshot);
+
+#[pymethods]
+impl Snapshot {
+    #[new]
+    fn new(py: Python, group: &Group, folder: PathBuf) -> PyResult<Self> {
+        detached(py, || wholemem_core::Snapshot::open(&group.0, &folder)).map(Self)
+    }
+
+    fn note(&self) -> &str {
+        self.0.note()
     }
 }

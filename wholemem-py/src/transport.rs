@@ -4,10 +4,13 @@ use crate::call::interrupt;
 use pyo3::exceptions::PyException;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use wholemem_comm::{Deadline, Message, Result, Transport, error};
+use std::mem::ManuallyDrop;
+use wholemem_comm::{Deadline, Message, Process, Result, Transport, error};
 
 pub struct PythonTransport {
-    object: Py<PyAny>,
+    /// A forked process never drops it: gloo would wait for threads that only the parent has.
+    object: ManuallyDrop<Py<PyAny>>,
+    process: Process,
     rank: usize,
     size: usize,
 }
@@ -17,8 +20,18 @@ impl PythonTransport {
         Ok(Self {
             rank: object.getattr("rank")?.extract()?,
             size: object.getattr("size")?.extract()?,
-            object: object.unbind(),
+            object: ManuallyDrop::new(object.unbind()),
+            process: Process::current(),
         })
+    }
+}
+
+impl Drop for PythonTransport {
+    fn drop(&mut self) {
+        if !self.process.forked() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.object) }
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! A GPU and its primary context, which is the one that torch and the CUDA runtime use.
 
 use super::sys::{self, CUdevice_attribute as Attribute};
-use crate::{Process, Result, cu, ensure};
+use crate::{FORK_ADVICE, Process, Result, cu, ensure};
 use parking_lot::Mutex;
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -99,11 +99,7 @@ impl Gpu {
 
     /// Makes this GPU's context current for as long as the guard lives.
     pub fn enter(&self) -> Result<Entered> {
-        ensure!(
-            !self.process.forked(),
-            Unsupported,
-            "CUDA cannot be used in a forked process, such as a DataLoader worker: gather in the main process"
-        );
+        ensure!(!self.process.forked(), Unsupported, "a forked process cannot use CUDA: {FORK_ADVICE}");
         let mut current = null_mut();
         // SAFETY: writes one handle.
         unsafe { cu!(cuCtxGetCurrent(&mut current)) }?;

@@ -2,10 +2,12 @@
 //!
 //! The libraries load at run time, so the same build runs where there is no GPU.
 
+mod capture;
 mod gpu;
 pub mod nccl;
 mod stream;
 
+pub use capture::RelaxedCapture;
 pub use cudarc::driver::sys;
 pub use gpu::{Gpu, driver_version, gpu_count};
 pub use stream::{Event, OwnedStream, Stream};

@@ -1,6 +1,6 @@
 //! Streams and events. The host never blocks in the driver for them: it polls, with a deadline.
 
-use super::{Gpu, check, sys};
+use super::{Gpu, RelaxedCapture, check, sys};
 use crate::{Deadline, Result, cu};
 use std::ptr::null_mut;
 
@@ -145,6 +145,7 @@ impl Event {
     /// Whether the work before it has run.
     pub fn is_done(&self) -> Result<bool> {
         let _context = self.gpu.enter()?;
+        let _relaxed = RelaxedCapture::enter()?;
         // SAFETY: the handle is live.
         finished("cuEventQuery", unsafe { sys::cuEventQuery(self.raw()) })
     }

@@ -1,7 +1,7 @@
 //! Host bytes over MPI. Only non-blocking calls are used, so that every wait has a deadline.
 
 use super::{Message, Transport};
-use crate::{Deadline, Process, Result, ensure, error};
+use crate::{Deadline, Helper, Process, Result, ensure, error};
 use mpi::ffi;
 use parking_lot::Mutex;
 use std::ffi::{c_int, c_void};
@@ -134,7 +134,8 @@ fn initialize(deadline: &Deadline) -> Result<()> {
 /// A rank that exits without it makes the launcher end the job.
 extern "C" fn finalize(status: c_int, _: *mut c_void) {
     let Some((process, deadline)) = OWNER.get() else { return };
-    if status != 0 || process.forked() || ABANDONED.load(Relaxed) {
+    // A prefetch that nobody waited for still calls MPI.
+    if status != 0 || process.forked() || Helper::await_all(deadline).is_err() || ABANDONED.load(Relaxed) {
         return;
     }
     let mut request = null_request();

@@ -1,10 +1,11 @@
 //! Loading: each rank reads and checks the blocks that hold its rows, however they were partitioned.
 
-use super::Checkpoint;
-use super::manifest::{self, BLOCK_BYTES, Entry, Manifest, checksum};
+use super::manifest::{self, BLOCK_BYTES, Entry, checksum};
+use super::{Checkpoint, Snapshot};
 use crate::array::windows;
 use crate::backend::ops::NO_KEY;
-use crate::files::{Part, at, each};
+use crate::files::{Lock, Part, at, each};
+use crate::fit::Fit;
 use crate::group::{Request, Turn};
 use crate::partition::Shards;
 use crate::table::Store;
@@ -14,6 +15,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::{Call, ensure, error};
 
@@ -26,6 +28,8 @@ pub(crate) struct Saved {
     shards: Shards,
     /// Each shard's file, and where its rows start.
     files: Vec<(PathBuf, u64)>,
+    name: String,
+    _lock: Option<Arc<Lock>>,
 }
 
 /// Rows of a saved shard that have one checksum.
@@ -37,47 +41,52 @@ struct Block {
 }
 
 impl Saved {
-    pub fn open(folder: &Path, name: Option<&str>) -> Result<Self> {
-        let mut manifest = Manifest::read(folder)?;
+    /// The table called `name`, or else the only one.
+    pub fn choose(snapshot: &Snapshot, name: Option<&str>) -> Result<Self> {
+        let manifest = &snapshot.manifest;
         let is_state = |name: &str| {
             name.rsplit_once('/').is_some_and(|(owner, _)| manifest.optimizers.contains_key(owner))
         };
-        let names: Vec<String> = manifest.tables.keys().filter(|name| !is_state(name)).cloned().collect();
+        let names: Vec<&str> =
+            manifest.tables.keys().map(String::as_str).filter(|name| !is_state(name)).collect();
         match (name, &names[..]) {
-            (Some(name), _) => Self::take(folder, &mut manifest, name),
-            (None, [only]) => Self::take(folder, &mut manifest, only),
-            _ => Err(error!(InvalidInput, "{} holds the tables {names:?}: name one", folder.display())),
+            (Some(name), _) | (None, &[name]) => Self::open(snapshot, name),
+            _ => Err(error!(
+                InvalidInput,
+                "{} holds the tables {names:?}: name one",
+                snapshot.folder.display()
+            )),
         }
     }
 
-    fn take(folder: &Path, manifest: &mut Manifest, name: &str) -> Result<Self> {
-        let entry = manifest.tables.remove(name).ok_or_else(|| {
+    fn open(Snapshot { folder, manifest, lock }: &Snapshot, name: &str) -> Result<Self> {
+        let entry = manifest.tables.get(name).cloned().ok_or_else(|| {
             error!(InvalidInput, "{} has no table {name:?}", folder.join(manifest::NAME).display())
         })?;
         let shards = entry.shards()?;
-        let open = |(rank, shard): (usize, &manifest::Shard)| {
+        let mut files = Vec::new();
+        for (rank, shard) in entry.shards.iter().enumerate() {
             let path = folder.join(&shard.file);
-            let part = Part::open(&path, &Files::new([&path]).select(["rows"]), None)
+            let part = Part::open(&path, None, &Files::new([&path]).select(["rows"]), None)
                 .map_err(|error| error!(Io, "{error}"))?;
             let shape = [&[shards.count(rank) as u64], &entry.shape[1..]].concat();
-            let offset = part
-                .plain()
-                .filter(|_| (&part.shape, part.dtype) == (&shape, entry.dtype))
-                .map(|plain| plain.offset);
-            Ok((
-                path,
-                offset.ok_or_else(|| {
-                    error!(
-                        Io,
-                        "{}: it does not hold {shape:?} of {}, as the manifest says",
-                        part.path.display(),
-                        entry.dtype
-                    )
-                })?,
-            ))
-        };
-        let files = entry.shards.iter().enumerate().map(open).collect::<Result<_>>()?;
-        Ok(Self { entry, shards, files })
+            let as_listed = part.shape() == shape && part.dtype() == entry.dtype;
+            let Some(plain) = part.plain().filter(|_| as_listed) else {
+                return Err(error!(
+                    Io,
+                    "{}: it does not hold {shape:?} of {}, as the manifest says",
+                    path.display(),
+                    entry.dtype
+                ));
+            };
+            files.push((path, plain.offset));
+        }
+        Ok(Self { entry, shards, files, name: name.into(), _lock: lock.clone() })
+    }
+
+    /// What ranks compare, to learn whether they load the same table.
+    pub fn describe(&self) -> String {
+        format!("the checkpoint's {:?}", self.name)
     }
 
     pub fn shape(&self) -> &[u64] {
@@ -135,6 +144,12 @@ impl Saved {
         })
     }
 
+    fn check_fit(&self, block: &Block, rows: Array, table: &Table) -> Result<()> {
+        let Some(misfit) = Fit::Whole.first_misfit(rows, table.dtype()) else { return Ok(()) };
+        let id = self.shards.id(block.shard, (block.rows.start + misfit.index / table.dim()) as u64);
+        Err(misfit.error(format_args!("row {id} of {}", self.describe())))
+    }
+
     /// Reads and checks this rank's rows, and writes them to `store` if there is one.
     fn pass(&self, call: &Call, table: &Table, store: Option<&Store>) -> Result<()> {
         let (blocks, dim, dtype, queue) =
@@ -169,7 +184,9 @@ impl Saved {
                     )
                 };
                 let read = each(blocks.iter().enumerate().map(place).collect(), |(block, to)| {
-                    self.read(block, to).map(|()| (block, to))
+                    self.read(block, to)?;
+                    self.check_fit(block, to, table)?;
+                    Ok((block, to))
                 })?;
                 for &(block, rows) in &read {
                     match (store.zip(shard), &block.wanted) {
@@ -217,10 +234,18 @@ impl Checkpoint {
     /// Loads the tables and optimizers of the same names, whatever ranks and layout saved them, and gives
     /// the note. Every file is checked first, so a damaged checkpoint changes nothing. Collective.
     pub fn load(&self, folder: impl AsRef<Path>) -> Result<String> {
-        let (folder, what) = (folder.as_ref(), self.describe("load"));
+        let snapshot = Snapshot::open(self.group()?, folder.as_ref())?;
+        self.load_from(&snapshot)?;
+        Ok(snapshot.manifest.note)
+    }
+
+    /// For the Python package: as [`Checkpoint::load`], from a checkpoint that has been opened.
+    #[doc(hidden)]
+    pub fn load_from(&self, snapshot: &Snapshot) -> Result<()> {
+        let Snapshot { folder, manifest, .. } = snapshot;
+        let what = self.describe("load");
         let mut turn = self.group()?.turn(&Request::Other)?;
         let open = || {
-            let mut manifest = Manifest::read(folder)?;
             for (name, optimizer) in &self.optimizers {
                 let (saved, method) =
                     (manifest.optimizers.get(name).map(|saved| saved.method), optimizer.method());
@@ -233,7 +258,7 @@ impl Checkpoint {
                 );
             }
             let take = |(name, table): &(String, Table)| {
-                let saved = Saved::take(folder, &mut manifest, name)?;
+                let saved = Saved::open(snapshot, name)?;
                 ensure!(
                     saved.shape() == table.shape(),
                     InvalidInput,
@@ -244,15 +269,15 @@ impl Checkpoint {
                 );
                 Ok(saved)
             };
-            Ok((self.tables.iter().map(take).collect::<Result<Vec<_>>>()?, manifest))
+            self.tables.iter().map(take).collect::<Result<Vec<_>>>()
         };
-        let (saved, manifest) = turn.check("load a checkpoint", open())?;
+        let saved = turn.check("load a checkpoint", open())?;
         let pairs = || saved.iter().zip(self.tables.iter().map(|named| &named.1));
         turn.call(what, |call, _| pairs().try_for_each(|(saved, table)| saved.pass(call, table, None)))?;
         pairs().try_for_each(|(saved, table)| saved.load_into(&mut turn, table))?;
         self.optimizers
             .iter()
             .for_each(|(name, optimizer)| optimizer.0.steps.store(manifest.optimizers[name].steps, Relaxed));
-        Ok(manifest.note)
+        Ok(())
     }
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 use twox_hash::XxHash3_64;
 use wholemem_comm::{Context, MAX_RANKS, ensure};
 
-pub(super) const NAME: &str = "wholemem.json";
+pub(crate) const NAME: &str = "wholemem.json";
 const FORMAT: &str = "wholemem checkpoint";
 const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 32 << 20;
@@ -50,7 +50,7 @@ pub(super) struct SavedOptimizer {
     pub steps: u64,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub shape: Vec<u64>,
     pub dtype: DType,
@@ -60,7 +60,7 @@ pub(super) struct Entry {
     pub shards: Vec<Shard>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Shard {
     pub file: String,
     /// One for each block of rows.
@@ -110,6 +110,15 @@ impl Manifest {
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
+        Self::parse_in(folder, &Self::read_text(folder)?)
+    }
+
+    /// Parses the `text` of the manifest in `folder`.
+    pub fn parse_in(folder: &Path, text: &[u8]) -> Result<Self> {
+        Self::parse(text).map_err(|error| error.prefixed(folder.join(NAME).display()))
+    }
+
+    pub fn read_text(folder: &Path) -> Result<Vec<u8>> {
         let path = folder.join(NAME);
         let file = at(&path, path.metadata())?;
         ensure!(
@@ -118,7 +127,7 @@ impl Manifest {
             "{} is no file within a manifest's limit of {MAX_BYTES} bytes",
             path.display()
         );
-        Self::parse(&at(&path, std::fs::read(&path))?).map_err(|error| error.prefixed(path.display()))
+        at(&path, std::fs::read(&path))
     }
 
     fn parse(text: &[u8]) -> Result<Self> {

@@ -4,8 +4,11 @@ mod folder;
 mod load;
 mod manifest;
 mod save;
+mod snapshot;
 
 pub(crate) use load::Saved;
+pub(crate) use manifest::NAME as MANIFEST;
+pub use snapshot::Snapshot;
 
 use crate::{Group, Optimizer, Result, Table};
 use std::hash::{BuildHasher, RandomState};

@@ -18,7 +18,8 @@ use wholemem_comm::{Call, Vote};
 
 impl Checkpoint {
     /// Saves to a folder that all ranks share. Whatever fails and whenever, the folder holds its earlier
-    /// checkpoint or this one, whole, and any other file in it stays. Collective.
+    /// checkpoint or this one, whole, and any other file in it stays. While another job saves there, it
+    /// fails as [`Busy`](crate::ErrorKind::Busy). Collective.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (path, group, what) = (folder.as_ref(), self.group()?, self.describe("save"));
         let mut turn = group.turn(&Request::Other)?;

@@ -49,7 +49,7 @@ impl Fetch {
         for (target, &offset) in self.targets.iter().zip(&self.offsets) {
             let (Target { table, store, .. }, row_bytes) = (target, target.wire_bytes());
             let landing = self.buffers.of(me).rows.slice(offset..self.buffers.bytes);
-            let rows = |bytes: Span<u8>| Rows::dense(bytes, row_bytes).of(table.wire);
+            let rows = |bytes: Span<u8>| Rows::dense(bytes, row_bytes).of(target.wire);
             store.read(queue, inbox, rows(own.packed))?;
             link.swap_rows((own.packed, &incoming), (landing, outgoing), row_bytes, &table.counters)?;
             // Rows of its own shard come this way where that is slow memory, to be read once per island.

@@ -15,6 +15,8 @@ use wholemem_comm::Call;
 pub(crate) struct Target {
     pub table: Arc<Core>,
     pub store: Arc<Store>,
+    /// The type in which its rows travel.
+    pub wire: DType,
     pub cache: CacheIndex,
     /// Whether each rank admits rows to the cache for itself. Otherwise their relay does.
     pub private_cache: bool,
@@ -23,7 +25,7 @@ pub(crate) struct Target {
 
 impl Target {
     pub(super) fn wire_bytes(&self) -> usize {
-        self.table.dim * self.table.wire.size()
+        self.table.dim * self.wire.size()
     }
 }
 
@@ -113,7 +115,7 @@ impl Gather {
             self.fill(&round)?;
         }
         lane.done = self.route.queue.mark()?;
-        self.targets.iter().try_for_each(|target| target.store.uses.after_read(&self.route.queue))
+        self.targets.iter().try_for_each(|target| target.store.after_read(&self.route.queue))
     }
 
     /// Checks the ids, and finds the address of each row that lies near and the key of each other.
@@ -223,7 +225,7 @@ impl Gather {
             tracing::debug_span!("fence").in_scope(|| self.route.call.fence())?;
         }
         let _span = tracing::debug_span!("fill").entered();
-        if self.targets.iter().any(|Target { table, .. }| table.wire != table.dtype || !table.dedup) {
+        if self.targets.iter().any(|Target { table, wire, .. }| *wire != table.dtype || !table.dedup) {
             self.copy_near()?;
         }
         let (queue, work, with_near) =
@@ -234,11 +236,11 @@ impl Gather {
             let (Target { table, store, cache, .. }, row_bytes) = (target, target.wire_bytes());
             let segments = queue.put(&self.segments(round, offset, row_bytes), work.segments)?;
             queue.resolve(work.distinct.inverse, segments, row_bytes, with_near, addresses)?;
-            self.copy(target, addresses, table.wire)?;
+            self.copy(target, addresses, target.wire)?;
             if target.private_cache {
                 let [landed, room] = work.admitted;
                 queue.resolve(Span::default(), segments, row_bytes, false, landed)?;
-                let rows = Rows::by_address(landed, 0, row_bytes).of(table.wire);
+                let rows = Rows::by_address(landed, 0, row_bytes).of(target.wire);
                 cache.admit(queue, store.map(queue), work.distinct.keys, rows, table.dtype, room)?;
             }
         }

@@ -1,94 +1,121 @@
 //! Tables from and to the files that users have.
 
 mod export;
+mod format;
 mod load;
+mod lock;
+mod npz;
 mod open;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod part;
+mod parts;
+mod paths;
 mod plain;
 mod reads;
+mod replace;
+mod source;
+mod text;
 
-pub(crate) use load::Parts;
+pub(crate) use lock::{Lock, LockFile};
 pub(crate) use open::OpenFiles;
 pub(crate) use part::Part;
+pub(crate) use parts::Parts;
 pub(crate) use plain::safetensors_header;
 
-use crate::{DType, ErrorKind, Result};
+use crate::{DType, Result};
+use parking_lot::Mutex;
 use std::path::{Path, PathBuf};
-use wholemem_comm::{Context, ensure};
+use std::sync::Arc;
 
-/// Files that hold a table's rows, one after another. The extension gives the format: `.npy`,
-/// `.safetensors`, `.parquet` or `.pq` (with the `parquet` feature), and raw rows for any other.
+/// Files that hold a table's rows, one after another. The extension gives the format: `.npy`, `.npz`,
+/// `.safetensors`, `.csv` and `.tsv` (also gzipped), or `.parquet` and `.pq` (with the `parquet` feature).
+/// Other well-known formats are refused, and any other name stands for raw rows.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Files {
     paths: Vec<PathBuf>,
-    raw_row: Option<Vec<u64>>,
+    row: Option<Vec<u64>>,
     raw_dtype: Option<DType>,
     names: Option<Vec<String>>,
     format: Option<String>,
+    header: Option<bool>,
+    warnings: Arc<Mutex<Vec<String>>>,
 }
 
 impl Files {
-    /// These files, in this order. A path that does not exist is a glob, in which `part_10` follows `part_9`.
+    /// These files or folders of Parquet parts, in this order. A path that does not exist is a glob, in
+    /// which `part_10` follows `part_9`.
     pub fn new(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         Self {
             paths: paths.into_iter().map(Into::into).collect(),
-            raw_row: None,
+            row: None,
             raw_dtype: None,
             names: None,
             format: None,
+            header: None,
+            warnings: Arc::default(),
         }
     }
 
     /// The shape of one row: `[columns]`, or `[]` for a 1-D table. Raw files need it; others are checked against it.
     pub fn row_shape(self, shape: &[u64]) -> Self {
-        Self { raw_row: Some(shape.into()), ..self }
+        Self { row: Some(shape.into()), ..self }
     }
 
-    /// The type of the elements of raw files, where it is not the table's.
+    /// The type of the elements of raw files and text, where it is not the table's. Other files are
+    /// checked against it.
     pub fn raw_dtype(self, dtype: DType) -> Self {
         Self { raw_dtype: Some(dtype), ..self }
     }
 
-    /// The Parquet columns to read, in order, or the one tensor of a safetensors file.
+    /// The Parquet or CSV columns to read, in order, or the one array of a safetensors or `.npz` file.
+    /// `a.b` is the field `b` of the Parquet column `a`. Without a header, CSV columns are `0`, `1` and so on.
     pub fn select(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { names: Some(names.into_iter().map(Into::into).collect()), ..self }
     }
 
-    /// Reads the files as if their names had this extension.
+    /// Reads the files as if their names had this extension. `raw` stands for raw rows.
     pub fn format(self, extension: &str) -> Self {
         Self { format: Some(extension.into()), ..self }
     }
 
-    /// The shape and dtype that the headers give.
+    /// Whether the first line of CSV and TSV files names the columns. By default it does if it holds no number.
+    pub fn header(self, header: bool) -> Self {
+        Self { header: Some(header), ..self }
+    }
+
+    /// The shape and dtype that the files hold. Text is read through for that.
     pub fn describe(&self) -> Result<(Vec<u64>, DType)> {
-        self.open(None).map(|parts| (parts.shape(), parts.dtype()))
+        self.describe_for(None)
+    }
+
+    /// For the Python package: as [`Files::describe`], for a table that is to have the dtype `cast`.
+    #[doc(hidden)]
+    pub fn describe_for(&self, cast: Option<DType>) -> Result<(Vec<u64>, DType)> {
+        self.open(cast).map(|parts| (parts.shape(), parts.dtype()))
+    }
+
+    /// For the Python package: the warnings about these files so far.
+    #[doc(hidden)]
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock())
+    }
+
+    fn warn(&self, message: String) {
+        tracing::warn!("{message}");
+        self.warnings.lock().push(message);
     }
 
     /// Reads the headers. `cast` is the dtype that the table is to have.
     pub(crate) fn open(&self, cast: Option<DType>) -> Result<Parts> {
         let mut parts = Vec::new();
-        for path in &self.paths {
-            for path in expand(path)? {
-                parts.push(Part::open(&path, self, cast)?);
-            }
+        for found in paths::expand(&self.paths, self.format.as_deref())? {
+            let format = if found.in_dataset { Some("parquet") } else { self.format.as_deref() };
+            parts.push(Part::open(&found.path, format, self, cast)?);
         }
-        Parts::new(parts)
+        Parts::new(parts, self.row.as_deref())
     }
-}
-
-fn expand(path: &Path) -> Result<Vec<PathBuf>> {
-    let Some(pattern) = path.to_str().filter(|text| text.contains(['*', '?', '[']) && !path.exists()) else {
-        return Ok(vec![path.into()]);
-    };
-    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let matches = glob::glob_with(pattern, options).context(ErrorKind::InvalidInput, pattern)?;
-    let mut paths = matches.collect::<Result<Vec<_>, _>>().context(ErrorKind::Io, pattern)?;
-    ensure!(!paths.is_empty(), Io, "{pattern}: no file matches");
-    paths.sort_by(|a, b| natord::compare(&a.to_string_lossy(), &b.to_string_lossy()));
-    Ok(paths)
 }
 
 /// Names `path` in the error of an operation on it.
@@ -99,6 +126,14 @@ pub(crate) fn at<T>(path: &Path, outcome: std::io::Result<T>) -> Result<T> {
         }
         _ => wholemem_comm::error!(Io, "{}: {cause}", path.display()),
     })
+}
+
+/// A hash that is the same on every rank.
+fn hash_of(value: &impl std::hash::Hash) -> u64 {
+    std::hash::BuildHasher::hash_one(
+        &std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default(),
+        value,
+    )
 }
 
 /// Maps `items`, in parallel where this thread may.

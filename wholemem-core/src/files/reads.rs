@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 /// Reads in flight on one ring, and the rings or threads that work at once.
 const DEPTH: usize = 256;
@@ -24,14 +25,14 @@ pub(super) struct Read {
 type Outcome = Result<(), (usize, io::Error)>;
 
 impl Read {
-    fn run(&self, files: &[File]) -> Outcome {
+    fn run(&self, files: &[Arc<File>]) -> Outcome {
         self.to
             .write(|to| files[self.file].read_exact_at(to, self.offset))
             .map_err(|cause| (self.file, cause))
     }
 }
 
-pub(super) fn read_all(files: &[File], reads: &[Read]) -> Outcome {
+pub(super) fn read_all(files: &[Arc<File>], reads: &[Read]) -> Outcome {
     let rings = (0..reads.len().div_ceil(4 * DEPTH).min(RINGS)).map(|_| IoUring::new(DEPTH as u32));
     match rings.collect::<io::Result<Vec<_>>>() {
         Ok(rings) => spread(reads, rings, |ring, reads| on_ring(ring, files, reads)),
@@ -39,7 +40,7 @@ pub(super) fn read_all(files: &[File], reads: &[Read]) -> Outcome {
     }
 }
 
-fn on_threads(files: &[File], reads: &[Read]) -> Outcome {
+fn on_threads(files: &[Arc<File>], reads: &[Read]) -> Outcome {
     let threads = vec![(); reads.len().div_ceil(READS_PER_THREAD).min(THREADS)];
     spread(reads, threads, |(), reads| reads.iter().try_for_each(|read| read.run(files)))
 }
@@ -62,7 +63,7 @@ fn spread<W: Send>(reads: &[Read], workers: Vec<W>, work: impl Fn(W, &[Read]) ->
     })
 }
 
-fn on_ring(mut ring: IoUring, files: &[File], reads: &[Read]) -> Outcome {
+fn on_ring(mut ring: IoUring, files: &[Arc<File>], reads: &[Read]) -> Outcome {
     let (mut next, mut in_flight, mut incomplete) = (0, 0, Vec::new());
     while next < reads.len() || in_flight > 0 {
         while let Some(read) = reads.get(next).filter(|_| in_flight < DEPTH) {
@@ -105,7 +106,7 @@ mod tests {
         let (mut file, bytes): (_, Vec<u8>) =
             (tempfile::tempfile().unwrap(), (0..9000).map(|i| (i % 251) as u8).collect());
         file.write_all(&bytes).unwrap();
-        let files = [file];
+        let files = [Arc::new(file)];
         for method in [read_all, on_threads] {
             let mut out = vec![0u8; bytes.len()];
             let room = Span::of_mut(&mut out);

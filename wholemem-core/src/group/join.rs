@@ -13,10 +13,13 @@ use wholemem_comm::{Context, Vote, error};
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     Barrier,
-    Max,
+    /// With what the ranks call it.
+    Max(String),
     Gather(Vec<u64>),
     Write(u64, WriteRequest),
     Step(u64, Step),
+    /// The working ranks are about to wait in a collective call of another library, at this point.
+    Pause(u32),
     /// One that needs every rank's own arguments.
     Other,
 }
@@ -47,10 +50,22 @@ impl Join {
         let Some(group) = self.0.take() else { return Ok(()) };
         let mut turn = group.silent_turn()?;
         turn.lane.joining = false;
-        while let Some(request) = turn.announce(None)? {
-            turn.serve(request)?;
-        }
+        while turn.serve_until_pause()?.is_some() {}
         Ok(())
+    }
+
+    /// For the Python package: has the finished ranks return `point` from [`Join::serve`].
+    #[doc(hidden)]
+    pub fn pause(&self, point: u32) -> Result<()> {
+        self.0.iter().try_for_each(|group| group.turn(&Request::Pause(point)).map(drop))
+    }
+
+    /// For the Python package: serves the other ranks until they pause, or else until all of them serve.
+    /// The join goes on.
+    #[doc(hidden)]
+    pub fn serve(&self) -> Result<Option<u32>> {
+        let Some(group) = &self.0 else { return Ok(None) };
+        group.silent_turn()?.serve_until_pause()
     }
 }
 
@@ -63,12 +78,25 @@ impl Drop for Join {
 }
 
 impl Turn<'_> {
-    /// Says what this rank does next, and learns what one of the working ranks does.
-    pub(super) fn announce(&mut self, request: Option<&Request>) -> Result<Option<Request>> {
-        self.call("go on with a join", |call, _| {
+    fn serve_until_pause(&mut self) -> Result<Option<u32>> {
+        loop {
+            match self.announce(None, 0)? {
+                Some(Request::Pause(point)) => return Ok(Some(point)),
+                Some(request) => self.serve(request)?,
+                None => return Ok(None),
+            }
+        }
+    }
+
+    /// Says what this rank does next, and learns what the working rank with the greatest `priority` does.
+    pub(super) fn announce(&mut self, request: Option<&Request>, priority: u64) -> Result<Option<Request>> {
+        self.call("announce a step, or a call inside a join", |call, lane| {
             let notice =
                 request.map(postcard::to_stdvec).transpose().context(ErrorKind::InvalidInput, "a request");
-            let verdict = call.agree(notice.map(|notice| Vote { notice, ..Vote::default() }))?;
+            let finished = vec![request.is_none().into()];
+            let verdict =
+                call.agree(notice.map(|notice| Vote { notice, load: priority, counts: finished }))?;
+            lane.uneven |= verdict.inflow > 0 && verdict.notice.is_some();
             verdict
                 .notice
                 .map(|bytes| postcard::from_bytes(&bytes))
@@ -87,7 +115,8 @@ impl Turn<'_> {
         };
         match request {
             Request::Barrier => self.barrier(&self.group.queue()),
-            Request::Max => self.max("take a maximum", 0).map(drop),
+            Request::Max(what) => self.max(&what, 0).map(drop),
+            Request::Pause(_) => Ok(()),
             Request::Gather(ids) => {
                 let tables = self.check("join", ids.into_iter().map(table).collect::<Result<Vec<_>>>())?;
                 Table::serve_gather(self, &tables)

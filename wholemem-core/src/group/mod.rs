@@ -131,8 +131,8 @@ impl Group {
         self.0.comm.topology().islands.sets()
     }
 
-    /// Waits for the queued work on this group's tables and in the default stream, which may write
-    /// views, and then for every rank. Collective.
+    /// Waits for the prefetches and queued work on this group's tables, for the default stream, which may
+    /// write views, and then for every rank. Collective.
     pub fn barrier(&self) -> Result<()> {
         self.barrier_with(&Options::default())
     }
@@ -144,7 +144,19 @@ impl Group {
 
     /// The greatest of the ranks' values. Collective; a rank that has run out of work in a [`Join`] gives 0.
     pub fn max(&self, value: u64) -> Result<u64> {
-        self.turn(&Request::Max)?.max("take a maximum", value)
+        self.max_for("take a maximum", value)
+    }
+
+    /// For the Python package: as [`Group::max`], under the name `what`, of at most 160 bytes.
+    #[doc(hidden)]
+    pub fn max_for(&self, what: &str, value: u64) -> Result<u64> {
+        self.turn(&Request::Max(what.into()))?.max(what, value)
+    }
+
+    /// For the Python package: waits for this rank's work in the stream of `options`.
+    #[doc(hidden)]
+    pub fn drain(&self, options: &Options) -> Result<()> {
+        self.queue_for(options).drain()
     }
 
     /// Every rank's bytes, by rank. Collective, and meant for set-up and reports.
@@ -179,8 +191,10 @@ impl Group {
         self.silent_turn().map_or(error.clone(), |mut turn| turn.refuse(error))
     }
 
-    /// Leaves the group without waiting for anyone, as dropping its last handle and table does.
+    /// Leaves the group, as dropping its last handle and table does. It waits for no other rank's call,
+    /// but completes a prefetch that is under way, since the other ranks need their rows.
     pub fn leave(&self) {
+        let _after_any_prefetch = self.silent_turn();
         self.0.comm.leave();
     }
 

@@ -4,11 +4,11 @@ use super::{Group, Request};
 use crate::backend::Mark;
 use crate::backend::cuda::HostWords;
 use crate::exchange::Buffers;
-use crate::{Error, Result};
+use crate::{Error, Result, Step};
 use parking_lot::{ArcMutexGuard, MutexGuard, RawMutex};
 use std::sync::Arc;
 use std::time::Duration;
-use wholemem_comm::{Call, Grouping, Vote, ensure, error};
+use wholemem_comm::{Call, FORK_ADVICE, Grouping, Vote, ensure, error};
 
 /// What a group's collective calls use, one after another.
 pub(crate) struct Lane {
@@ -18,18 +18,22 @@ pub(crate) struct Lane {
     /// The end of the last call's work on the buffers.
     pub done: Mark,
     pub joining: bool,
+    /// Whether some rank has ever served the others in a join, and so has made fewer calls.
+    pub uneven: bool,
     linked: bool,
 }
 
 impl Lane {
     pub(super) fn new(report: HostWords) -> Self {
-        Self { buffers: None, report, done: Mark::default(), joining: false, linked: false }
+        Self { buffers: None, report, done: Mark::default(), joining: false, uneven: false, linked: false }
     }
 }
 
 pub(crate) struct Turn<'g> {
     pub group: &'g Group,
     pub lane: ArcMutexGuard<RawMutex, Lane>,
+    /// Whether a join would have let the other ranks go without this operation.
+    could_join: bool,
     _caller: MutexGuard<'g, ()>,
 }
 
@@ -38,16 +42,32 @@ impl Group {
     pub(crate) fn turn(&self, request: &Request) -> Result<Turn<'_>> {
         let mut turn = self.silent_turn()?;
         if turn.lane.joining {
-            turn.announce(Some(request))?;
+            turn.announce(Some(request), 0)?;
         }
+        turn.could_join = !turn.lane.joining && !matches!(request, Request::Other);
         Ok(turn)
+    }
+
+    /// Takes the turn for a step of the optimizer `id`, which this rank has itself stepped `taken` times.
+    /// After a join in which some ranks made fewer steps, their schedulers lag. So every rank then gets
+    /// the hyperparameters of the one that has made the most.
+    pub(crate) fn step_turn(&self, id: u64, step: Step, taken: u64) -> Result<(Turn<'_>, Step)> {
+        let mut turn = self.silent_turn()?;
+        turn.could_join = !turn.lane.joining;
+        if !turn.lane.joining && !turn.lane.uneven {
+            return Ok((turn, step));
+        }
+        match turn.announce(Some(&Request::Step(id, step)), taken)? {
+            Some(Request::Step(other, leading)) if other == id && turn.lane.uneven => Ok((turn, leading)),
+            _ => Ok((turn, step)),
+        }
     }
 
     pub(super) fn silent_turn(&self) -> Result<Turn<'_>> {
         ensure!(
             !self.0.comm.forked(),
             Unsupported,
-            "a forked process, such as a DataLoader worker, cannot make collective calls: make them in the main process"
+            "a forked process cannot make collective calls: {FORK_ADVICE}"
         );
         let caller = self.0.caller.try_lock().ok_or_else(|| {
             error!(Busy, "another thread is in a collective call on this group: give each thread table.on(group.duplicate())")
@@ -58,6 +78,7 @@ impl Group {
         Ok(Turn {
             group: self,
             lane: lane.map_err(|e| e.prefixed("waiting for a prefetch"))?,
+            could_join: false,
             _caller: caller,
         })
     }
@@ -65,7 +86,11 @@ impl Group {
 
 impl Turn<'_> {
     pub fn begin(&self, what: impl Into<String>) -> Result<Arc<Call>> {
-        self.group.0.comm.begin(what.into()).map(Arc::new)
+        let call = self.group.0.comm.begin(what.into())?;
+        if self.could_join {
+            call.advise_on_absence("if ranks have different numbers of batches, loop inside group.join()");
+        }
+        Ok(Arc::new(call))
     }
 
     /// Ends the caller's turn, and keeps the lane for the thread that completes its call.

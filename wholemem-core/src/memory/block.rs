@@ -1,15 +1,14 @@
 //! An owned allocation in any kind of memory, which is freed only once the GPU has finished with it.
 
-use super::device::DeviceRange;
+use super::device::{DeviceRange, await_all_streams};
 use super::{Mapping, Span, check_available};
 use crate::{Error, ErrorKind, Result};
-use cudarc::driver::sys;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::time::Duration;
 use wholemem_comm::Deadline;
-use wholemem_comm::cuda::Gpu;
+use wholemem_comm::cuda::{Gpu, RelaxedCapture};
 
 /// How long a drop waits for the GPU before it leaves the release to a thread.
 const DROP_PATIENCE: Duration = Duration::from_millis(50);
@@ -99,6 +98,9 @@ impl Block {
                 check_available(len as u64)?;
             }
             let mut block = Self::unpinned(space, len)?;
+            if matches!(space, Space::Pinned(_)) {
+                block.populate(0..len);
+            }
             block.pin()?;
             Ok(block)
         })
@@ -106,7 +108,8 @@ impl Block {
 
     pub(super) fn unpinned(space: Space, len: usize) -> Result<Self> {
         let memory = match space {
-            Space::Host | Space::Pinned(_) => Memory::Host(Mapping::private(len)?),
+            Space::Host => Memory::Host(Mapping::private(len)?),
+            Space::Pinned(_) => Memory::Host(Mapping::pinnable(len)?),
             Space::Device(gpu) => Memory::Device(DeviceRange::plain(gpu, len)?),
             Space::Managed(gpu) => Memory::Device(DeviceRange::managed(gpu, len)?),
         };
@@ -135,9 +138,9 @@ impl Block {
         Self { memory: Some(memory), bytes: unsafe { Span::from_raw(address, len) }, space, kept: None }
     }
 
-    pub(super) fn populate(&self, part: Range<usize>, shared: bool) {
+    pub(super) fn populate(&self, part: Range<usize>) {
         if let Some(Memory::Host(mapping)) = &self.memory {
-            mapping.populate(part, shared, self.space.gpu());
+            mapping.populate(part, self.space.gpu());
         }
     }
 
@@ -170,14 +173,8 @@ impl Drop for Block {
         }
         PENDING_RELEASES.fetch_add(1, AcqRel);
         let release = move || {
-            if let Ok(_context) = gpu.enter() {
-                // SAFETY: takes no arguments. After any other failure, the context runs nothing any more.
-                while unsafe { sys::cuCtxSynchronize() }
-                    == sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
-                {
-                    std::thread::sleep(DROP_PATIENCE);
-                }
-            }
+            let _relaxed = RelaxedCapture::enter();
+            await_all_streams(gpu);
             drop(std::mem::ManuallyDrop::into_inner(memory));
             PENDING_RELEASES.fetch_sub(1, AcqRel);
         };

@@ -116,6 +116,19 @@ impl Drop for DeviceRange {
     }
 }
 
+/// Waits for the work so far in every stream. Synchronizing the context would spoil a graph that some
+/// thread is capturing, and the driver cannot be asked whether one is. Freeing memory waits as well, and
+/// leaves captures alone.
+pub(super) fn await_all_streams(gpu: &'static Gpu) {
+    // The driver keeps smaller allocations for reuse, without a wait.
+    if DeviceRange::plain(gpu, 2 << 20).is_err()
+        && let Ok(_context) = gpu.enter()
+    {
+        // SAFETY: takes no arguments. After a failure, the context runs nothing any more.
+        _ = unsafe { cu!(cuCtxSynchronize()) };
+    }
+}
+
 fn managed_location(gpu: &Gpu, on_gpu: bool) -> sys::CUmemLocation {
     if on_gpu {
         location(gpu)

@@ -20,6 +20,7 @@ pub(crate) struct Mapping {
     len: usize,
     /// What `mmap` returned, which is more where the range was aligned.
     reserved: (u64, usize),
+    shared: bool,
     pinned_by: Option<&'static Gpu>,
 }
 
@@ -34,6 +35,7 @@ impl Mapping {
             address: start.next_multiple_of(align as u64),
             len,
             reserved: (start, reserved),
+            shared: flags.contains(MapFlags::SHARED),
             pinned_by: None,
         })
     }
@@ -43,6 +45,13 @@ impl Mapping {
         let mapping = Self::anonymous(len, MapFlags::PRIVATE)?;
         mapping.advise(0..len, libc::MADV_HUGEPAGE);
         Ok(mapping)
+    }
+
+    /// Memory of this process alone that is to be pinned. It is mapped as shared all the same, because
+    /// Linux copies pinned private pages at every fork.
+    pub fn pinnable(len: usize) -> Result<Self> {
+        let len = len.max(1);
+        Self::of_parts(len, &[(0..len, Self::shareable(len)?)])
     }
 
     /// Memory that forked children go on sharing.
@@ -59,7 +68,8 @@ impl Mapping {
 
     /// One range in which each file lies at its offsets.
     pub(super) fn of_parts(len: usize, parts: &[(Range<usize>, OwnedFd)]) -> Result<Self> {
-        let mapping = Self::anonymous(len, MapFlags::PRIVATE | MapFlags::NORESERVE)?;
+        let mut mapping = Self::anonymous(len, MapFlags::PRIVATE | MapFlags::NORESERVE)?;
+        mapping.shared = true;
         for (part, file) in parts {
             let flags = MapFlags::SHARED | MapFlags::FIXED;
             // SAFETY: replaces a part of the range that we have just reserved.
@@ -80,7 +90,7 @@ impl Mapping {
     }
 
     /// Takes the pages of `part`, which nobody has used yet, on the NUMA node of `gpu`.
-    pub(super) fn populate(&self, part: Range<usize>, shared: bool, gpu: Option<&Gpu>) {
+    pub(super) fn populate(&self, part: Range<usize>, gpu: Option<&Gpu>) {
         if let Some(node) = gpu.and_then(Gpu::numa_node).filter(|&node| node < 63) {
             let (start, mask) = (self.at(part.start), 1u64 << node);
             // SAFETY: the part is ours, and the mask is as long as we say. A refusal only costs speed.
@@ -92,7 +102,7 @@ impl Mapping {
             for start in pages.map(|page| part.start + page * HUGE_PAGE) {
                 let page = start..part.end.min(start + HUGE_PAGE);
                 // Shared memory gets a huge page only when asked to collapse one that it has begun.
-                if shared
+                if self.shared
                     && page.len() == HUGE_PAGE
                     && self.advise(start..start + 1, libc::MADV_POPULATE_WRITE)
                 {

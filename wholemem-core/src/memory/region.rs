@@ -76,7 +76,7 @@ impl Region {
                 queue.fill(block.bytes().slice(own.clone()), 0)?;
                 queue.drain()?;
             } else if resident {
-                block.populate(own.clone(), shared);
+                block.populate(own.clone());
             }
             Ok(block)
         }))?;

@@ -4,8 +4,9 @@ use super::{Block, Span};
 use crate::Result;
 use crate::backend::Queue;
 use bytemuck::Pod;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use std::sync::Arc;
+use wholemem_comm::Process;
 use wholemem_comm::cuda::{Event, Stream};
 
 const ALIGN: usize = 256;
@@ -58,13 +59,18 @@ pub(crate) struct Lease {
 }
 
 impl ScratchPool {
+    /// Nothing in a forked process whose parent held the lock, on a thread that the child has not.
+    fn lock(&self) -> Option<MutexGuard<'_, Vec<Scratch>>> {
+        if Process::any_fork() { self.0.try_lock() } else { Some(self.0.lock()) }
+    }
+
     pub fn borrow<T>(&self, queue: &Queue, layout: impl Fn(&mut Carver) -> T) -> Result<(Lease, T)> {
         let (len, stream) = (Carver::measure(&layout), queue.stream());
         let free = |scratch: &Scratch| match (&scratch.last, stream) {
             (Some((last, end)), Some(stream)) => *last == stream || end.is_done().unwrap_or(false),
             (last, stream) => last.is_none() && stream.is_none(),
         };
-        let found = self.0.try_lock_for(queue.deadline().limit()).and_then(|mut idle| {
+        let found = self.lock().and_then(|mut idle| {
             // The smallest that fits, or else the largest, which is replaced.
             let size = |i: &usize| idle[*i].block.bytes().len();
             let best = (0..idle.len())
@@ -98,8 +104,10 @@ impl Drop for Lease {
         else {
             return;
         };
-        if scratch.last.iter().all(|(stream, end)| stream.record(end).is_ok()) {
-            self.pool.0.lock().push(scratch);
+        if scratch.last.iter().all(|(stream, end)| stream.record(end).is_ok())
+            && let Some(mut idle) = self.pool.lock()
+        {
+            idle.push(scratch);
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::{Array, DType, Error, Group, Result};
 use wholemem_comm::{Call, ensure, error};
 
 pub(super) fn bad_id(id: i64, position: usize, rows: u64) -> Error {
-    let hint = if id < 0 { " (with padding, a negative id is skipped)" } else { "" };
+    let hint = if id < 0 { ": ids do not count from the end" } else { "" };
     error!(OutOfRange, "id {id} at position {position} is out of range for a table of {rows} rows{hint}")
 }
 

@@ -1,18 +1,19 @@
 //! Making a table: empty, or from an array, another table, files or a checkpoint.
 
 use super::cache::HotRows;
+use super::edit::Edits;
 use super::{Access, Cache, Core, Counters, Layout, Location, Store, Table};
 use crate::backend::cuda::Module;
-use crate::checkpoint::Saved;
+use crate::checkpoint::{Saved, Snapshot};
 use crate::exchange::min_capacity;
 use crate::files::{OpenFiles, Parts};
-use crate::group::Request;
+use crate::group::{Request, Turn};
 use crate::limits::check_shape;
 use crate::partition::Shards;
 use crate::{Array, DType, Files, Group, Partition, Result};
 use std::path::PathBuf;
 use std::sync::Arc;
-use wholemem_comm::ensure;
+use wholemem_comm::{ensure, error};
 
 enum Source<'a> {
     Zeros(Vec<u64>, DType),
@@ -83,7 +84,8 @@ impl<'a> TableBuilder<'a> {
         Self::of(Source::Checkpoint(folder.into(), name.map(String::from)))
     }
 
-    /// Casts the source's elements to `dtype`.
+    /// Casts the source's elements to `dtype`. A value beyond its range is an error, and so is a NaN for
+    /// an integer type. So is a fraction there, unless it comes from an array or a table.
     pub fn dtype(self, dtype: DType) -> Self {
         Self { dtype: Some(dtype), ..self }
     }
@@ -118,37 +120,26 @@ impl<'a> TableBuilder<'a> {
         Self { dedup, ..self }
     }
 
-    fn open(&self, group: &Group) -> Result<(Vec<u64>, DType, Content<'a>)> {
-        Ok(match &self.source {
-            Source::Zeros(shape, dtype) => (shape.clone(), *dtype, Content::Zeros),
-            Source::Array(shape, array) => {
-                let (rows, dim) = check_shape(shape, array.dtype.size())?;
-                ensure!(
-                    array.len() as u64 == rows * dim as u64,
-                    InvalidInput,
-                    "{} elements do not fill the shape {shape:?}",
-                    array.len()
-                );
-                array.check_device("values", &group.queue())?;
-                (shape.clone(), array.dtype, Content::Array(*array))
+    /// Looks into the source. If that fails on one rank, it fails on all.
+    fn open(&self, turn: &mut Turn) -> Result<(Vec<u64>, DType, Content<'a>)> {
+        let group = turn.group;
+        let opened = match &self.source {
+            Source::Zeros(shape, dtype) => Ok((shape.clone(), *dtype, Content::Zeros)),
+            Source::Array(shape, array) => check_array(group, shape, array)
+                .map(|()| (shape.clone(), array.dtype, Content::Array(*array))),
+            Source::Table(table) if Arc::ptr_eq(&table.group.0, &group.0) => {
+                Ok((table.shape().into(), table.dtype(), Content::Table(table)))
             }
-            Source::Table(table) => {
-                ensure!(
-                    Arc::ptr_eq(&table.group.0, &group.0),
-                    InvalidInput,
-                    "the table to copy belongs to another group"
-                );
-                (table.shape().into(), table.dtype(), Content::Table(table))
-            }
-            Source::Files(files) => {
-                let parts = files.open(self.dtype)?;
-                (parts.shape(), parts.dtype(), Content::Files(Arc::new(parts)))
-            }
+            Source::Table(_) => Err(error!(InvalidInput, "the table to copy belongs to another group")),
+            Source::Files(files) => files
+                .open(self.dtype)
+                .map(|parts| (parts.shape(), parts.dtype(), Content::Files(Arc::new(parts)))),
             Source::Checkpoint(folder, name) => {
-                let saved = Saved::open(folder, name.as_deref())?;
-                (saved.shape().into(), saved.dtype(), Content::Checkpoint(saved))
+                let saved = Saved::choose(&Snapshot::open_in(turn, folder)?, name.as_deref());
+                saved.map(|saved| (saved.shape().into(), saved.dtype(), Content::Checkpoint(saved)))
             }
-        })
+        };
+        turn.check("create a table", opened)
     }
 
     /// Checks the settings. Gives the table without its memory, and their description.
@@ -201,7 +192,7 @@ impl<'a> TableBuilder<'a> {
             islands,
             counters: Counters::default(),
             cached: self.cache.is_some(),
-            editing: false.into(),
+            edits: Edits::default(),
             home: group.clone(),
             store: Arc::default(),
         };
@@ -211,9 +202,10 @@ impl<'a> TableBuilder<'a> {
     /// Makes the table. Collective: if it fails on one rank, it fails on all.
     pub fn build(self, group: &Group) -> Result<Table> {
         let mut turn = group.turn(&Request::Other)?;
+        let (shape, dtype, content) = self.open(&mut turn)?;
         let prepare = || {
-            let (shape, dtype, content) = self.open(group)?;
-            let (core, what) = self.plan(group, shape, dtype)?;
+            let (core, settings) = self.plan(group, shape, dtype)?;
+            let what = settings + &content.describe();
             let files = match &content {
                 Content::Files(parts) if core.location == Location::File => {
                     Some(OpenFiles::new(parts.clone(), &core, group)?)
@@ -229,11 +221,14 @@ impl<'a> TableBuilder<'a> {
                     .into_iter()
                     .try_for_each(|module| gpu.preload(module))?;
             }
-            Ok((core, what, content, files))
+            Ok((core, what, files))
         };
-        let (mut core, what, content, files) = turn.check("create a table", prepare())?;
+        let (mut core, what, files) = turn.check("create a table", prepare())?;
         let store = turn.call(what, |call, _| {
             call.settle(Ok(()))?;
+            if let Content::Files(parts) = &content {
+                parts.confirm(call)?;
+            }
             (core.id, core.name) = (call.number(), format!("table {} ({})", call.number(), core.name));
             let mut store = Store::create(call, &core, group, files)?;
             store.cache = self
@@ -244,7 +239,7 @@ impl<'a> TableBuilder<'a> {
                 .flatten();
             Ok(store)
         })?;
-        *core.store.write() = Some(Arc::new(store));
+        *core.store.write() = Some(store.into_shared());
         turn.connect(&core.islands)?;
         let table = Table { core: Arc::new(core), group: group.clone() };
         group.0.tables.add(table.core.id, &table.core);
@@ -261,7 +256,24 @@ impl<'a> TableBuilder<'a> {
     }
 }
 
+fn check_array(group: &Group, shape: &[u64], array: &Array) -> Result<()> {
+    let (rows, dim) = check_shape(shape, array.dtype.size())?;
+    let len = array.len();
+    ensure!(len as u64 == rows * dim as u64, InvalidInput, "{len} elements do not fill the shape {shape:?}");
+    array.check_device("values", &group.queue())
+}
+
 impl Content<'_> {
+    /// What the ranks must agree on, as the end of the table's description.
+    fn describe(&self) -> String {
+        match self {
+            Self::Zeros | Self::Array(_) => String::new(),
+            Self::Table(table) => format!(", from {}", table.core.name),
+            Self::Files(parts) => format!(", from {}", parts.describe()),
+            Self::Checkpoint(saved) => format!(", from {}", saved.describe()),
+        }
+    }
+
     fn fill(self, table: &Table) -> Result<()> {
         match self {
             Self::Zeros => Ok(()),

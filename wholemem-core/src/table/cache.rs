@@ -9,13 +9,17 @@ use crate::memory::{Block, Carver, Region, Span};
 use crate::{Group, Result};
 use parking_lot::{Mutex, MutexGuard};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use twox_hash::XxHash3_64;
 use wholemem_comm::cuda::Stream;
 use wholemem_comm::{Call, ensure};
 
 /// A slot's index in a fixed cache is 32-bit.
 const MAX_SLOTS: u64 = u32::MAX as u64;
+/// An entry has 44 bits for its key and the floor.
+const MAX_TAG: u64 = (1 << 44) - 1;
+/// The entries are really cleared after this many writes, or sooner if the floor has no more room.
+const MAX_GENERATIONS: u64 = 1 << 14;
 
 /// The settings of a hot-row cache. It holds only rows that are slower to reach than it is: those of
 /// other islands, of files, and of host memory under a GPU.
@@ -117,6 +121,12 @@ pub(crate) struct HotRows {
     chosen: (Vec<Word>, usize, usize),
     /// The slots of a whole island, as every rank counts them.
     capacity: u64,
+    /// The table's rows, by which each write raises the floor.
+    rows: u64,
+    /// Writes since the entries were cleared.
+    generation: AtomicU64,
+    /// Whether a gather has used it since the last write.
+    used: AtomicBool,
     /// Gathers so far outside the exchange.
     batches: AtomicU64,
     /// Rows written since a fixed cache was last filled.
@@ -199,6 +209,7 @@ impl HotRows {
                 rows_offset: rows_offset(me) as u64,
                 row_bytes: row_bytes as u64,
                 stamp: 0,
+                floor: 0,
             };
             queue.drain().map(|()| (index, chosen, block))
         };
@@ -209,6 +220,9 @@ impl HotRows {
             entries: region.part(sharers.position(me)).cast().first(slots(me)),
             chosen: (chosen, sharers.position(me), members.len()),
             capacity,
+            rows: core.rows(),
+            generation: AtomicU64::new(0),
+            used: AtomicBool::new(false),
             batches: AtomicU64::new(0),
             written: AtomicU64::new(capacity),
             user: Mutex::default(),
@@ -218,7 +232,12 @@ impl HotRows {
 
     /// The index for the batch `number`. Ranks that share the cache must give the same.
     pub(super) fn batch(&self, number: u64) -> CacheIndex {
-        CacheIndex { stamp: number & 0xffff, ..self.index }
+        self.used.store(true, Relaxed);
+        CacheIndex { stamp: number & 0xffff, floor: self.generation.load(Relaxed) * self.rows, ..self.index }
+    }
+
+    pub(super) fn may_hold_rows(&self) -> bool {
+        self.used.load(Relaxed)
     }
 
     /// Nothing while another thread or stream is changing a learning cache: the gather need not wait for it.
@@ -232,10 +251,14 @@ impl HotRows {
         Some(Visit { index: self.batch(self.batches.fetch_add(1, Relaxed) + 1), user })
     }
 
-    /// Empties this rank's part, after a write of about `rows` rows by all ranks together.
+    /// Empties the cache, after a write of about `rows` rows by all ranks together. Every rank does so.
     pub fn clear(&self, queue: &Queue, rows: u64) -> Result<()> {
         self.written.fetch_add(rows.min(self.capacity), Relaxed);
-        queue.fill(self.entries, 0)
+        self.used.store(false, Relaxed);
+        let generations = MAX_GENERATIONS.min(MAX_TAG / self.rows);
+        let next = (self.generation.load(Relaxed) + 1) % generations;
+        self.generation.store(next, Relaxed);
+        if next == 0 { queue.fill(self.entries, 0) } else { Ok(()) }
     }
 
     /// Takes back a [`HotRows::due_keys`] whose filling failed, perhaps because a peer never began it.

@@ -4,18 +4,57 @@ use super::{Access, Store, Table};
 use crate::array::windows;
 use crate::backend::Queue;
 use crate::backend::ops::{in_pieces, mix};
+use crate::fit::Fit;
 use crate::group::{Request, Turn};
 use crate::transfer::{HostBuffer, WINDOW_BYTES};
 use crate::{Array, DType, Options, Result};
-use std::sync::atomic::Ordering::Relaxed;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use wholemem_comm::{Call, ensure};
 
+/// The most rows in a window. Narrow rows cost more in lists about them than in bytes.
+const WINDOW_ROWS: usize = 1 << 20;
+
 /// A stretch in which each rank may write the table's memory: through its views, or with the methods here.
-/// Gathers read past the cache until an edit is finished.
+/// Gathers read past the cache until an edit is finished or dropped.
 #[must_use = "call `finish`, which shows the writes to the other ranks"]
 pub struct Edit {
     table: Table,
     queue: Queue,
+    open: bool,
+    fit: Fit,
+}
+
+/// The edits of one table, which may be nested.
+#[derive(Default)]
+pub(super) struct Edits {
+    open: AtomicU64,
+    /// How often the outermost has ended.
+    ended: AtomicU64,
+}
+
+impl Edits {
+    /// The number of the outermost edit, if one is open.
+    pub fn current(&self) -> Option<u64> {
+        (self.open.load(Relaxed) > 0).then(|| self.ended.load(Relaxed))
+    }
+}
+
+/// What fills a rank's shard, window by window.
+pub(crate) trait RowSource {
+    /// Does one step of what must come before the shard's row `first` is read. False when none is left.
+    fn prepare(&mut self, _first: usize) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Writes `rows` of the shard into the host memory `out`.
+    fn read(&mut self, rows: Range<usize>, out: Array) -> Result<()>;
+}
+
+impl<F: FnMut(Range<usize>, Array) -> Result<()>> RowSource for F {
+    fn read(&mut self, rows: Range<usize>, out: Array) -> Result<()> {
+        self(rows, out)
+    }
 }
 
 impl Table {
@@ -27,8 +66,13 @@ impl Table {
     /// As [`Table::edit`], for writes in the stream of `options`.
     pub fn edit_with(&self, options: &Options) -> Result<Edit> {
         self.rewrite(&mut self.group.turn(&Request::Other)?, "start an edit of", |_, _| {
-            self.core.editing.store(true, Relaxed);
-            Ok(Edit { table: self.clone(), queue: self.group.queue_for(options) })
+            self.core.edits.open.fetch_add(1, Relaxed);
+            Ok(Edit {
+                table: self.clone(),
+                queue: self.group.queue_for(options),
+                open: true,
+                fit: Fit::Truncated,
+            })
         })
     }
 
@@ -70,7 +114,7 @@ impl Table {
             (-2.0 * u.min(1.0).ln()).sqrt() * (std::f32::consts::TAU * v).cos()
         };
         let what = format!("draw with seed {seed:x}, mean {mean} and deviation {deviation} the rows of");
-        self.fill_rows(&what, DType::F32, |rows, room| {
+        self.fill_rows(&what, DType::F32, |rows: Range<usize>, room: Array| {
             in_pieces(rows.len(), (1 << 14) / dim, |piece| {
                 for row in piece {
                     let first = self.core.shards.id(me, (rows.start + row) as u64) * dim as u64;
@@ -86,33 +130,70 @@ impl Table {
         })
     }
 
-    /// Has `produce` write each window of this rank's rows, as `dtype`, into host memory. Collective.
-    pub(crate) fn fill_rows(
-        &self,
-        verb: &str,
-        dtype: DType,
-        produce: impl Fn(std::ops::Range<usize>, Array) -> Result<()>,
-    ) -> Result<()> {
-        let (dim, queue, mut buffer) = (self.core.dim, self.group.queue(), HostBuffer::default());
+    /// Fills this rank's shard from `source`, whose rows are of `dtype`. Collective.
+    pub(crate) fn fill_rows(&self, verb: &str, dtype: DType, mut source: impl RowSource) -> Result<()> {
+        let dim = self.core.dim;
+        let queue = self.group.queue();
+        let mut buffer = HostBuffer::default();
         self.rewrite(&mut self.group.turn(&Request::Other)?, verb, |call, store| {
             let shard = store.own_shard()?;
-            let steps = windows(self.local_rows(), WINDOW_BYTES / (dim * dtype.size())).map(|rows| {
+            let fill = |source: &mut _, rows: Range<usize>| {
                 let to = shard.rows(rows.clone(), dim);
                 if store.on_host() && dtype.copies_as(to.dtype) {
-                    produce(rows, to)?;
+                    RowSource::read(source, rows, to)?;
                 } else {
                     let room = buffer.room(to.len(), dtype)?;
-                    produce(rows, room).and_then(|()| queue.transfer(room, to, dim))?;
+                    RowSource::read(source, rows, room)?;
+                    queue.transfer(room, to, dim)?;
                 }
                 Ok(to.bytes.len() as u64)
-            });
+            };
+            let steps = self.steps_over(&mut source, dtype, fill);
             self.group.in_step(call, "filling", shard.bytes.len() as u64, steps)
+        })
+    }
+
+    /// Reads this rank's rows from `source` and keeps none, to learn whether that fails. Collective.
+    pub(crate) fn check_rows(&self, verb: &str, dtype: DType, mut source: impl RowSource) -> Result<()> {
+        let mut buffer = HostBuffer::default();
+        let total = self.local_rows() * self.dim() * dtype.size();
+        self.group.turn(&Request::Other)?.call(format!("{verb} {}", self.core.name), |call, _| {
+            call.settle(Ok(()))?;
+            let check = |source: &mut _, rows: Range<usize>| {
+                let room = buffer.room(rows.len() * self.dim(), dtype)?;
+                RowSource::read(source, rows, room)?;
+                Ok(room.bytes.len() as u64)
+            };
+            self.group.in_step(call, "checking", total as u64, self.steps_over(&mut source, dtype, check))
+        })
+    }
+
+    /// Steps that prepare `source` for each window of this rank's rows, and then run `work` on it.
+    fn steps_over<S: RowSource>(
+        &self,
+        source: &mut S,
+        dtype: DType,
+        mut work: impl FnMut(&mut S, Range<usize>) -> Result<u64>,
+    ) -> impl Iterator<Item = Result<u64>> {
+        let window_rows = (WINDOW_BYTES / (self.dim() * dtype.size())).min(WINDOW_ROWS);
+        let mut windows = windows(self.local_rows(), window_rows).peekable();
+        std::iter::from_fn(move || match source.prepare(windows.peek()?.start) {
+            Ok(true) => Some(Ok(0)),
+            Ok(false) => Some(work(source, windows.next()?)),
+            Err(error) => Some(Err(error)),
         })
     }
 }
 
 impl Edit {
-    /// Writes `values`, with a cast, to this rank's shard from its row `first` on.
+    /// For the Python package: has later writes refuse any value that their cast would change.
+    #[doc(hidden)]
+    pub fn require_exact(&mut self) {
+        self.fit = Fit::Exact;
+    }
+
+    /// Writes `values`, with a cast, to this rank's shard from its row `first` on. A value beyond the
+    /// range of the table's dtype is an error, and so is a NaN for a table that is not of floats.
     pub fn write_local<'a>(&self, first: usize, values: impl Into<Array<'a>>) -> Result<()> {
         let values = values.into();
         self.queue_write(first, values).and_then(|()| self.release(values))
@@ -126,7 +207,12 @@ impl Edit {
     fn queue_write(&self, first: usize, values: Array) -> Result<()> {
         let table = &self.table;
         values.check_device("values", &self.queue)?;
-        let (count, store) = (table.check_local(first, &values)?, table.core.hold(Access::Write)?);
+        let count = table.check_local(first, &values)?;
+        if let Some(misfit) = self.fit.first_misfit_in(&self.queue, values, table.dtype())? {
+            let id = table.core.shards.id(table.group.rank(), (first + misfit.index / table.dim()) as u64);
+            return Err(misfit.error(format_args!("row {id}")));
+        }
+        let store = table.core.hold(Access::Write)?;
         self.queue.transfer(values, store.own_shard()?.rows(first..first + count, table.dim()), table.dim())
     }
 
@@ -149,12 +235,30 @@ impl Edit {
     }
 
     /// Waits for this rank's writes, and then for every rank. Collective.
-    pub fn finish(self) -> Result<()> {
-        let (table, mut turn) = (&self.table, self.table.group.turn(&Request::Other)?);
+    pub fn finish(mut self) -> Result<()> {
+        let table = self.table.clone();
+        let mut turn = table.group.turn(&Request::Other)?;
         turn.check("finish an edit", self.queue.drain())?;
         table.rewrite(&mut turn, "finish an edit of", |_, _| {
-            table.core.editing.store(false, Relaxed);
+            self.end();
             Ok(())
         })
+    }
+
+    fn end(&mut self) {
+        let edits = &self.table.core.edits;
+        if std::mem::take(&mut self.open) && edits.open.fetch_sub(1, Relaxed) == 1 {
+            edits.ended.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+impl Drop for Edit {
+    /// The cache has been empty since the edit began, so it can start again with whatever was written.
+    fn drop(&mut self) {
+        if self.open {
+            _ = self.queue.drain();
+            self.end();
+        }
     }
 }

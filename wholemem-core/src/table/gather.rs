@@ -102,7 +102,7 @@ impl Table {
         store
             .cache
             .as_ref()
-            .filter(|_| self.at_home() && !self.core.editing.load(Relaxed) && !self.group.0.comm.forked())
+            .filter(|_| self.at_home() && self.core.edits.current().is_none() && !self.group.0.comm.forked())
     }
 
     pub(super) fn gather_one_sided(
@@ -172,27 +172,39 @@ impl Table {
             let more = turn.max(&what, ids.len() as u64)? > 0;
             let batch = turn.check(&what, Batch::new(self, queue, *queue, ids, false))?;
             turn.call(&what, |call, lane| {
-                Gather::start(call, &self.group, lane, &batch, vec![self.target(call, store, out)], false)?
-                    .finish(lane)
+                Gather::start(
+                    call,
+                    &self.group,
+                    lane,
+                    &batch,
+                    vec![self.target(call, store, out, false)],
+                    false,
+                )?
+                .finish(lane)
             })?;
             Ok(more)
         })
     }
 
-    fn target(&self, call: &Call, store: &Held, out: Array) -> Target {
-        let cache = self.cache_of(store);
+    fn target(&self, call: &Call, store: &Held, out: Array, exact: bool) -> Target {
+        // The cache holds rows as they have travelled.
+        let cache = self.cache_of(store).filter(|_| !exact);
         Target {
             table: self.core.clone(),
             store: Arc::clone(store),
+            wire: if exact { self.core.dtype } else { self.core.wire },
             cache: cache.map(|cache| cache.batch(call.number())).unwrap_or_default(),
             private_cache: cache.is_some_and(|cache| cache.private),
             out: out.dense(self.core.dim),
         }
     }
 
+    /// Takes part in the other ranks' gather, with no ids.
     pub(crate) fn serve_gather(turn: &mut Turn, tables: &[Table]) -> Result<()> {
         let outs: Vec<_> = tables.iter().map(|table| Array::empty(table.dtype())).collect();
-        Self::gather_collective(turn, tables, Array::empty(DType::I64), &outs, &Options::default())
+        let none = Array::empty(DType::I64);
+        while Self::gather_piece(turn, tables, none, &outs, &Options::default(), false)? {}
+        Ok(())
     }
 
     fn gather_collective(
@@ -202,12 +214,37 @@ impl Table {
         outs: &[Array],
         options: &Options,
     ) -> Result<()> {
+        if Self::gather_piece(turn, tables, ids, outs, options, false)? {
+            Self::serve_gather(turn, tables)?;
+        }
+        Ok(())
+    }
+
+    /// One call of a collective gather. `more` says that this rank has further pieces, and the result
+    /// that some rank has.
+    pub(super) fn gather_piece(
+        turn: &mut Turn,
+        tables: &[Table],
+        ids: Array,
+        outs: &[Array],
+        options: &Options,
+        more: bool,
+    ) -> Result<bool> {
         let queue = turn.group.queue_for(options);
-        let collective = Collective::prepare(turn, tables, &queue, ids, outs, options.padding)?;
-        turn.call(&collective.what, |call, lane| {
-            collective.start(call, lane, false)?.map_or(Ok(()), |gather| gather.finish(lane))
+        let collective = Collective::prepare(turn, tables, &queue, ids, outs, options)?;
+        let continues = turn.call(&collective.what, |call, lane| {
+            if more {
+                call.ask_to_continue();
+            }
+            if let Some(gather) = collective.start(call, lane, false)? {
+                gather.finish(lane)?;
+            }
+            Ok(call.continues())
         })?;
-        collective.rooms.into_iter().zip(outs).try_for_each(|(room, &out)| room.deliver(&queue, out))
+        for (room, &out) in collective.rooms.into_iter().zip(outs) {
+            room.deliver(&queue, out)?;
+        }
+        Ok(continues)
     }
 }
 
@@ -218,6 +255,7 @@ pub(super) struct Collective<'a> {
     pub stores: Vec<Held>,
     batch: Batch<'a>,
     rooms: Vec<Staged<'a>>,
+    exact: bool,
 }
 
 impl<'a> Collective<'a> {
@@ -227,7 +265,7 @@ impl<'a> Collective<'a> {
         queue: &Queue,
         ids: Array<'a>,
         outs: &[Array<'a>],
-        padding: bool,
+        options: &Options,
     ) -> Result<Self> {
         let names: Vec<&str> = tables.iter().map(|table| table.core.name.as_str()).collect();
         let what = format!("gather from {}", names.join(" and "));
@@ -245,7 +283,7 @@ impl<'a> Collective<'a> {
                 .try_for_each(|(table, out)| table.check_arrays(queue, &ids, out, "output rows"))?;
             let rooms =
                 outs.iter().map(|&out| Staged::room(&tables[0].group, queue, out)).collect::<Result<_>>()?;
-            Ok((Batch::new(&tables[0], queue, *queue, ids, padding)?, rooms))
+            Ok((Batch::new(&tables[0], queue, *queue, ids, options.padding)?, rooms))
         };
         let (batch, rooms) = turn.check(&what, prepare())?;
         turn.connect(&tables[0].core.islands)?;
@@ -253,7 +291,7 @@ impl<'a> Collective<'a> {
             table.warm_together(turn, store, queue)?;
             table.core.counters.requested.fetch_add(ids.len() as u64, Relaxed);
         }
-        Ok(Self { what, tables, stores, batch, rooms })
+        Ok(Self { what, tables, stores, batch, rooms, exact: options.exact })
     }
 
     /// Gives what is left to do, if rows have to travel.
@@ -261,8 +299,9 @@ impl<'a> Collective<'a> {
         let (batch, group, store) = (&self.batch, &self.tables[0].group, &self.stores[0]);
         let parts = || self.tables.iter().zip(&self.stores).zip(&self.rooms);
         if !store.all_mapped {
-            let targets =
-                parts().map(|((table, store), room)| table.target(call, store, room.array)).collect();
+            let targets = parts()
+                .map(|((table, store), room)| table.target(call, store, room.array, self.exact))
+                .collect();
             return Gather::start(call, group, lane, batch, targets, more_to_do).map(Some);
         }
         let (_scratch, bad) =

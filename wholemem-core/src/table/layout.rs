@@ -102,7 +102,7 @@ impl Layout {
             };
             return Err(error!(
                 Unsupported,
-                "the {self} layout maps every rank's memory, but {obstacle}: use hierarchy or auto"
+                "the {self} layout maps every rank's memory, but {obstacle}: use the hierarchy layout"
             ));
         }
         Ok(())

@@ -36,7 +36,7 @@ impl Table {
             self.read_far(store, batch, exact.array, fault)?;
             queue.transfer(exact.array, out, dim)?;
         }
-        store.uses.after_read(queue)
+        store.after_read(queue)
     }
 
     /// Reads slow memory or files: each distinct row once, in address order, into one of its places in

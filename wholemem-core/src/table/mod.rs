@@ -19,6 +19,7 @@ pub(crate) use batch::Batch;
 pub use builder::TableBuilder;
 pub use cache::Cache;
 pub use edit::Edit;
+pub(crate) use edit::RowSource;
 pub(crate) use layout::named;
 pub use layout::{Layout, Location};
 pub use prefetch::Prefetch;
@@ -31,13 +32,13 @@ pub use view::{DeviceView, View};
 use crate::group::{Request, Turn};
 use crate::memory::await_releases;
 use crate::partition::Shards;
-use crate::{DType, Group, Partition, Result};
+use crate::{DType, ErrorKind, Group, Partition, Result};
+use edit::Edits;
 use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock, RwLock};
 use std::ops::{Deref, Range};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
-use wholemem_comm::{Grouping, ensure, error};
+use wholemem_comm::{FORK_ADVICE, Grouping, ensure, error};
 
 /// One rank's handle on a table. Clones share it, and dropping the last never waits for a peer.
 #[derive(Clone)]
@@ -66,7 +67,7 @@ pub(crate) struct Core {
     pub islands: Grouping,
     pub counters: Counters,
     pub cached: bool,
-    editing: AtomicBool,
+    edits: Edits,
     home: Group,
     store: Arc<RwLock<Slot>>,
 }
@@ -122,12 +123,30 @@ impl Core {
     }
 
     pub fn hold(&self, access: Access) -> Result<Held> {
-        self.home.0.comm.deadline().wait(|| self.try_hold(access, Duration::from_millis(20)))
+        let comm = &self.home.0.comm;
+        if comm.forked() {
+            // Whichever thread of the parent holds the lock, the child has none to release it.
+            return self.try_hold(access, Duration::ZERO)?.ok_or_else(|| {
+                error!(Unsupported, "this process was forked during a write to the table: {FORK_ADVICE}")
+            });
+        }
+        let held = comm.deadline().wait(|| self.try_hold(access, Duration::from_millis(20)));
+        held.map_err(|error| match error.kind() {
+            ErrorKind::Timeout => error.prefixed("waiting for another thread's call on the table"),
+            _ => error,
+        })
+    }
+
+    fn is_closed(&self) -> bool {
+        self.store.try_read().is_some_and(|slot| slot.is_none())
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        let Ok(store) = self.hold(Access::Read) else { return Ok(()) };
-        store.uses.before_write(&self.home.queue().host())?;
+        let store = match self.hold(Access::Read) {
+            Err(_) if self.is_closed() => return Ok(()),
+            held => held?,
+        };
+        store.uses.wait(&self.home.queue())?;
         store.take_fault()
     }
 }
@@ -195,14 +214,15 @@ impl Table {
         Ok(Self { core: self.core.clone(), group: group.clone() })
     }
 
-    /// Waits for this rank's queued work on the table, and reports a bad id that a one-sided call met.
+    /// Waits for this rank's prefetches and queued work on the table, and reports a bad id that a
+    /// one-sided call met.
     pub fn synchronize(&self) -> Result<()> {
         self.core.synchronize()
     }
 
     /// Frees the table's memory, or leaves that to its last [`View`]. Later calls fail. Collective.
     pub fn close(&self) -> Result<()> {
-        if self.core.store.try_read().is_some_and(|slot| slot.is_none()) {
+        if self.core.is_closed() {
             return Ok(());
         }
         let (what, mut turn) = (format!("close {}", self.core.name), self.group.turn(&Request::Other)?);

@@ -5,6 +5,7 @@ use super::gather::Collective;
 use crate::array::zeroed;
 use crate::backend::{Mark, Queue};
 use crate::background::Background;
+use crate::exchange::Gather;
 use crate::group::Request;
 use crate::{Array, ArrayMut, Element, Group, Options, Result};
 
@@ -90,8 +91,12 @@ impl Table {
         if self.core.layout.is_one_sided() {
             let (table, store) = (self.clone(), self.hold_for_reading()?);
             let on_thread = queue.gpu().is_none() || store.files.is_some();
-            let gather =
-                move || table.gather_one_sided(&store, &queue, ids, out, padding).and_then(|()| queue.mark());
+            let in_use = store.uses.begin_prefetch();
+            let gather = move || {
+                let _in_use = in_use;
+                table.gather_one_sided(&store, &queue, ids, out, padding)?;
+                queue.mark()
+            };
             return Ok(Some(if on_thread {
                 End::OnThread(Background::spawn(queue.deadline(), gather)?)
             } else {
@@ -99,16 +104,27 @@ impl Table {
             }));
         }
         let mut turn = self.group.turn(&Request::Gather(vec![self.core.id]))?;
-        let collective =
-            Collective::prepare(&mut turn, std::slice::from_ref(self), &queue, ids, &[out], padding)?;
+        let tables = std::slice::from_ref(self);
+        let collective = Collective::prepare(&mut turn, tables, &queue, ids, &[out], options)?;
         let call = turn.begin(&collective.what)?;
         let gather = match collective.start(&call, &turn.lane, true) {
-            Ok(Some(gather)) => gather,
-            done => return call.finish(done.and_then(|_| queue.mark())).map(|mark| Some(End::Queued(mark))),
+            Ok(Some(gather)) if !call.continues() => gather,
+            started => {
+                let finish = |gather: Gather| gather.finish(&mut turn.lane);
+                let finished = started.and_then(|gather| gather.map_or(Ok(()), finish));
+                let mark = call.finish(finished.and_then(|()| queue.mark()))?;
+                drop(collective);
+                if call.continues() {
+                    Self::serve_gather(&mut turn, tables)?;
+                }
+                return Ok(Some(End::Queued(mark)));
+            }
         };
-        let (mut lane, stores) = (turn.into_lane(), collective.stores);
+        let mut lane = turn.into_lane();
+        let stores = collective.stores;
+        let in_use = stores[0].uses.begin_prefetch();
         let complete = Background::spawn(call.deadline().clone(), move || {
-            let _stores = stores;
+            let _held = (stores, in_use);
             call.finish(gather.finish(&mut lane).and_then(|()| queue.mark()))
         });
         complete

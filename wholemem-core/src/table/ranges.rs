@@ -5,15 +5,18 @@ use super::{Access, Store, Table};
 use crate::array::{windows, zeroed};
 use crate::backend::Queue;
 use crate::backend::ops::Piece;
-use crate::limits::check_batch;
+use crate::fit::Fit;
+use crate::group::Request;
 use crate::transfer::WINDOW_BYTES;
-use crate::{Array, ArrayMut, Element, Location, Options, Result};
+use crate::{Array, ArrayMut, DType, Element, Location, Options, Result};
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::ensure;
 
 /// The most copies in one batch, which bounds its list.
 const MAX_PIECES: usize = 1 << 20;
+/// The most ids of ranges that are gathered at once. Each takes about 60 bytes of working memory.
+const PIECE_IDS: usize = 1 << 20;
 
 impl Table {
     /// The rows `starts[i]..ends[i]`, back to back and cast to `T`: the neighbour lists of a CSR graph.
@@ -45,7 +48,10 @@ impl Table {
         });
         let rows = rows.map_err(|error| self.refuse_gather(error))?;
         let ranges = starts.iter().zip(ends).map(|(&start, &end)| start as u64..end as u64);
-        if self.core.layout.is_one_sided() && self.copies_into(&out) {
+        // Rows on their way from the GPU to the host need room there first.
+        let needs_much_room =
+            out.gpu.is_none() && self.location() != Location::Host && out.bytes.len() > WINDOW_BYTES;
+        if self.core.layout.is_one_sided() && self.copies_into(&out) && !needs_much_room {
             self.core.counters.requested.fetch_add(rows as u64, Relaxed);
             let store = self.hold_for_reading()?;
             let queue = if store.on_host() { out.queue(&queue) } else { queue };
@@ -53,11 +59,34 @@ impl Table {
             self.copy_ranges(&store, &queue, ranges, room.array)?;
             return room.deliver(&queue, out);
         }
-        let mut ids = check_batch(rows)
-            .and_then(|()| zeroed::<i64>(rows))
-            .map_err(|error| self.refuse_gather(error))?;
-        ids.iter_mut().zip(ranges.flatten()).for_each(|(slot, id)| *slot = id as i64);
-        self.gather_with(&ids, ArrayMut(out), options)
+        self.gather_in_pieces(ranges.flatten(), out, options)
+    }
+
+    /// Gathers `ids`, which are good, a piece at a time: all at once could take more memory than `out`.
+    fn gather_in_pieces(
+        &self,
+        mut ids: impl Iterator<Item = u64>,
+        out: Array,
+        options: &Options,
+    ) -> Result<()> {
+        let rows = out.len() / self.dim();
+        let tables = std::slice::from_ref(self);
+        let collective = !self.core.layout.is_one_sided();
+        let mut turn =
+            collective.then(|| self.group.turn(&Request::Gather(vec![self.core.id]))).transpose()?;
+        let mut done = 0;
+        loop {
+            let piece: Vec<i64> = ids.by_ref().take(PIECE_IDS).map(|id| id as i64).collect();
+            let to = out.rows(done..done + piece.len(), self.dim());
+            done += piece.len();
+            let more = match &mut turn {
+                Some(turn) => Self::gather_piece(turn, tables, (&piece).into(), &[to], options, done < rows)?,
+                None => self.gather_with(&piece, ArrayMut(to), options).map(|()| done < rows)?,
+            };
+            if !more {
+                return Ok(());
+            }
+        }
     }
 
     fn copies_into(&self, out: &Array) -> bool {
@@ -108,11 +137,24 @@ impl Table {
         loop {
             let batch: Vec<Piece> = pieces.by_ref().take(MAX_PIECES).collect();
             if batch.is_empty() {
-                return store.uses.after_read(queue);
+                return store.after_read(queue);
             }
             let (_scratch, list) = self.group.0.scratch.borrow(queue, |c| c.take(batch.len()))?;
             queue.copy_batch(batch, list)?;
         }
+    }
+
+    /// Checks that every value fits `dtype`. Collective.
+    fn check_fit(&self, dtype: DType) -> Result<()> {
+        if !Fit::Truncated.can_fail(self.dtype(), dtype) {
+            return Ok(());
+        }
+        self.check_rows("check the values of", self.dtype(), |rows: Range<usize>, values: Array| {
+            self.read_local(rows.start, ArrayMut(values))?;
+            let Some(misfit) = Fit::Truncated.first_misfit(values, dtype) else { return Ok(()) };
+            let id = self.core.shards.id(self.group.rank(), (rows.start + misfit.index / self.dim()) as u64);
+            Err(misfit.error(format_args!("row {id}")))
+        })
     }
 
     /// Fills this rank's `shard` of `other`, a new table of the same shape. Collective.
@@ -120,6 +162,7 @@ impl Table {
         let queue = self.group.queue();
         // Peers may have written their shards through views.
         self.group.barrier()?;
+        self.check_fit(other.dtype())?;
         let store = self.core.hold(Access::Read).map_err(|error| self.group.refuse(error))?;
         if store.all_mapped && self.copies_into(&shard) {
             // A GPU reaches host shards too, since they are pinned.
@@ -137,7 +180,8 @@ impl Table {
         let gathered = windows(most, window).try_for_each(|rows| {
             let ids: Vec<i64> = ids.by_ref().take(window).collect();
             let first = rows.start.min(other.local_rows());
-            self.gather_into(&ids, ArrayMut(shard.rows(first..first + ids.len(), self.core.dim)))
+            let out = ArrayMut(shard.rows(first..first + ids.len(), self.core.dim));
+            self.gather_with(&ids, out, &Options { exact: true, ..Options::default() })
         });
         gathered
             .map_err(|error| if self.core.layout.is_one_sided() { self.group.refuse(error) } else { error })

@@ -13,7 +13,7 @@ use crate::{Array, DType, Options, Result};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use wholemem_comm::{Call, Vote, ensure};
+use wholemem_comm::{Call, FORK_ADVICE, Vote, ensure};
 
 /// A scatter, without its arrays.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -139,7 +139,7 @@ impl Table {
         ensure!(
             !self.group.0.comm.forked(),
             Unsupported,
-            "a forked process, such as a DataLoader worker, cannot write a table"
+            "a forked process cannot write a table: {FORK_ADVICE}"
         );
         self.group.0.comm.check()?;
         let store = self.core.hold(Access::Write)?;

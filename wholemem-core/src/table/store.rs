@@ -10,8 +10,10 @@ use crate::backend::ops::{Rows, TableMap, Typed};
 use crate::files::OpenFiles;
 use crate::memory::{Block, Carver, Mapping, Region, Space, Span, page_bytes};
 use crate::{Array, DType, Group, Result};
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::*};
-use wholemem_comm::{Call, Grouping, ensure, error};
+use std::sync::{Arc, Weak};
+use wholemem_comm::{Call, FORK_ADVICE, Grouping, ensure, error};
 
 /// Enough to fill the link to the host. More rows in flight only crowd each other's address translations out.
 const HOST_READ_BLOCKS: usize = 128;
@@ -45,6 +47,7 @@ pub(crate) struct Store {
     /// Whether this rank can reach every row by itself.
     pub all_mapped: bool,
     pub uses: Uses,
+    this: Weak<Store>,
     pub cache: Option<HotRows>,
     pub files: Option<OpenFiles>,
     /// Where a one-sided kernel leaves a bad id and its position + 1.
@@ -155,7 +158,8 @@ impl Store {
             gpu: group.gpu().filter(|_| fast),
             all_near: fast && sharing == ranks,
             all_mapped: sharing == ranks,
-            uses: Uses::default(),
+            uses: Uses::new(),
+            this: Weak::new(),
             cache: None,
             files,
             fault: fault_words,
@@ -163,6 +167,21 @@ impl Store {
             copied_on_fork: sharing == 1,
             memory: (region, vec![on_host, on_gpu]),
         })
+    }
+
+    pub(super) fn into_shared(self) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self { this: this.clone(), ..self })
+    }
+
+    /// Notes a read that has just been queued.
+    pub fn after_read(&self, queue: &Queue) -> Result<()> {
+        self.uses.after_read(queue, &self.this)
+    }
+
+    /// The addresses of the shards that this rank maps.
+    pub fn addresses(&self) -> Range<u64> {
+        let bytes = self.memory.0.as_ref().map(Region::whole).unwrap_or_default();
+        bytes.address()..bytes.address() + bytes.len() as u64
     }
 
     fn lists(&self, queue: &Queue) -> &Lists {
@@ -263,7 +282,7 @@ impl Store {
             !self.copied_on_fork
                 || self.shared_writes().atomic(0).load(Acquire) == self.writes.1.load(Relaxed),
             Unsupported,
-            "the table was written after this process forked, which sees an old copy: start the workers anew, or gather in the main process"
+            "the table was written after this process forked, which sees an old copy: start the workers anew, or {FORK_ADVICE}"
         );
         Ok(())
     }

@@ -2,11 +2,17 @@
 
 use crate::Result;
 use crate::backend::Queue;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
+use std::sync::{Arc, Weak};
+use wholemem_comm::Process;
 use wholemem_comm::cuda::{Event, Stream};
 
-#[derive(Default)]
-pub(crate) struct Uses(Mutex<State>);
+pub(crate) struct Uses {
+    state: Mutex<State>,
+    /// Each prefetch that runs on a thread holds a clone.
+    prefetches: Arc<()>,
+    process: Process,
+}
 
 #[derive(Default)]
 struct State {
@@ -39,8 +45,29 @@ impl State {
 }
 
 impl Uses {
+    pub fn new() -> Self {
+        Self { state: Mutex::default(), prefetches: Arc::default(), process: Process::current() }
+    }
+
+    /// Nothing in a forked process, which has no streams, and whose parent may have held the lock.
+    fn state(&self) -> Option<MutexGuard<'_, State>> {
+        (!self.process.forked()).then(|| self.state.lock())
+    }
+
+    /// Counts as a use until it is dropped.
+    pub fn begin_prefetch(&self) -> Arc<()> {
+        self.prefetches.clone()
+    }
+
+    /// Waits on the host for every use so far.
+    pub fn wait(&self, queue: &Queue) -> Result<()> {
+        let landed = || Ok(self.process.forked() || Arc::strong_count(&self.prefetches) == 1);
+        queue.deadline().until(landed).map_err(|error| error.prefixed("waiting for a prefetch"))?;
+        self.before_write(&queue.host())
+    }
+
     pub fn before_read(&self, queue: &Queue) -> Result<()> {
-        let mut state = self.0.lock();
+        let Some(mut state) = self.state() else { return Ok(()) };
         match &state.write {
             Some(_) if captured(queue)? => {}
             Some(event) if event.is_done()? => state.write = None,
@@ -50,18 +77,20 @@ impl Uses {
         Ok(())
     }
 
-    pub fn after_read(&self, queue: &Queue) -> Result<()> {
+    /// `memory` owns what was read. A graph that has captured the read keeps it for its replays.
+    pub fn after_read<T: Send + Sync + 'static>(&self, queue: &Queue, memory: &Weak<T>) -> Result<()> {
         match queue.stream() {
-            Some(stream) if stream.is_legacy() => self.0.lock().default_read = Some(stream),
-            Some(stream) if !captured(queue)? => self.0.lock().record_read(stream)?,
-            _ => {}
+            Some(stream) if stream.is_legacy() => self.state.lock().default_read = Some(stream),
+            Some(stream) if captured(queue)? => stream.keep_with_graph(memory.upgrade())?,
+            Some(stream) => self.state.lock().record_read(stream)?,
+            None => {}
         }
         Ok(())
     }
 
-    /// Makes `queue` follow every use so far.
+    /// Makes `queue` follow every use that has been queued so far.
     pub fn before_write(&self, queue: &Queue) -> Result<()> {
-        let mut state = self.0.lock();
+        let Some(mut state) = self.state() else { return Ok(()) };
         if let Some(stream) = state.default_read.take_if(|stream| Some(*stream) != queue.stream()) {
             state.record_read(stream)?;
         }
@@ -72,7 +101,7 @@ impl Uses {
         let write = queue
             .stream()
             .map(|stream| Event::new(stream.gpu()).and_then(|event| stream.record(&event).map(|()| event)));
-        *self.0.lock() = State { write: write.transpose()?, ..State::default() };
+        *self.state.lock() = State { write: write.transpose()?, ..State::default() };
         Ok(())
     }
 }

@@ -1,11 +1,12 @@
 //! Direct access to a table's memory.
 
-use super::{Access, Layout, Location, Store, Table};
+use super::cache::HotRows;
+use super::{Access, Core, Layout, Location, Store, Table};
 use crate::backend::ops::TableMap;
 use crate::memory::{advise_managed, prefetch_managed};
 use crate::{Array, ArrayMut, Result};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
 use wholemem_comm::{ensure, error};
 
 /// Rows where they lie, back to back, which it keeps alive. Peers may write them, so it lends no slice.
@@ -13,7 +14,10 @@ use wholemem_comm::{ensure, error};
 pub struct View {
     array: Array<'static>,
     rows: usize,
-    writable: bool,
+    table: Weak<Core>,
+    cached: bool,
+    /// The edit in which it was made.
+    edit: Option<u64>,
     store: Arc<Store>,
     host: crate::backend::Queue,
 }
@@ -34,14 +38,16 @@ impl View {
         self.array.gpu
     }
 
-    /// Whether the rows may be written: those of a cached table only inside [`Table::edit`].
+    /// Whether the rows may be written: those of a cached table only during the [`Table::edit`] in which
+    /// the view was made.
     pub fn is_writable(&self) -> bool {
-        self.writable
+        let current = || self.table.upgrade()?.edits.current();
+        !self.cached || (self.edit.is_some() && self.edit == current())
     }
 
     /// Waits for this rank's queued work on the table.
     pub fn synchronize(&self) -> Result<()> {
-        self.store.uses.before_write(&self.host)
+        self.store.uses.wait(&self.host)
     }
 }
 
@@ -62,11 +68,13 @@ impl Table {
     fn view(&self, find: impl FnOnce(&Store) -> Result<Array<'static>>) -> Result<View> {
         let store = self.hold_for_reading()?;
         store.own_shard()?;
-        let (array, writable) = (find(&store)?, !self.core.cached || self.core.editing.load(Relaxed));
+        let array = find(&store)?;
         Ok(View {
             array,
             rows: array.len() / self.core.dim,
-            writable,
+            table: Arc::downgrade(&self.core),
+            cached: self.core.cached,
+            edit: self.core.edits.current(),
             store: Arc::clone(&store),
             host: self.group.queue().host(),
         })
@@ -104,6 +112,24 @@ impl Table {
             self.core.layout
         );
         self.view(Store::whole)
+    }
+
+    /// For the Python package: the addresses in which every view lies.
+    #[doc(hidden)]
+    pub fn addresses(&self) -> Result<Range<u64>> {
+        Ok(self.core.hold(Access::Read)?.addresses())
+    }
+
+    /// For the Python package: whether the table was given a cache.
+    #[doc(hidden)]
+    pub fn is_cached(&self) -> bool {
+        self.core.cached
+    }
+
+    /// For the Python package: whether a write through a view could leave old rows in this rank's cache.
+    #[doc(hidden)]
+    pub fn cache_may_hold_rows(&self) -> Result<bool> {
+        Ok(self.core.hold(Access::Read)?.cache.as_ref().is_some_and(HotRows::may_hold_rows))
     }
 
     /// A Continuous or Chunked table, for the caller's own kernels.
@@ -150,7 +176,7 @@ impl Table {
         }
         store.uses.before_read(&queue)?;
         queue.transfer(store.own_shard()?.rows(rows, dim), out, dim)?;
-        store.uses.after_read(&queue)
+        store.after_read(&queue)
     }
 
     /// Moves this rank's managed shard to the GPU or the host, and advises the driver to keep it there.

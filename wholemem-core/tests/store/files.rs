@@ -65,7 +65,9 @@ fn a_file_that_shrinks_while_open_is_an_error(device: Device) {
             let named = error.to_string().contains("rows.npy: the file is too short");
             // Between nodes, the read fails in the middle of an exchange, which ends the group.
             if opened.layout().is_one_sided() {
-                assert_eq!(opened.gather::<f32>(&[3]).unwrap(), [0.0]);
+                // What is left of it may be the start of another array.
+                fails(opened.gather::<f32>(&[3]), Io, &["since it was opened"]);
+                group.barrier().unwrap();
             }
             assert!(named || (error.kind() == ErrorKind::PeerLost && group.nodes().len() > 1), "{error}");
             named

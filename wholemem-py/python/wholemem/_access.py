@@ -6,11 +6,15 @@ from typing import Any, NoReturn
 import numpy as np
 
 from . import _native
-from ._arguments import as_ids, check_out, hold_values, natural
+from ._arguments import as_ids, check_out, natural
 from ._dtype import DTYPES, DType, as_dtype
-from ._errors import InvalidInputError
+from ._errors import InvalidInputError, UnsupportedError
 from ._group import Group
 from ._libraries import Held, Library, current_stream, library_of
+from ._writes import Flags, piece_rows, write
+
+# A longer slice is read as a range, whose ids are never spelled out at once.
+_LONG_SLICE = 1 << 20
 
 
 class Prefetch:
@@ -36,19 +40,10 @@ class Prefetch:
                 raise
             self._ready_in = stream
         if self._gpu is not None and not stream == self._ready_in == self._stream:
-            self._lend_to_torchs_stream()
+            from ._tensors import follow_stream
+
+            follow_stream(self._gpu, self._ready_in, (self._rows, self._ids))
         return self._rows
-
-    def _lend_to_torchs_stream(self) -> None:
-        import torch
-
-        current, first = torch.cuda.current_stream(self._gpu), self._ready_in
-        current.wait_stream(
-            torch.cuda.ExternalStream(first, self._gpu) if first else torch.cuda.default_stream(self._gpu)
-        )
-        for array in (self._rows, self._ids):
-            if getattr(array, "is_cuda", False):
-                array.record_stream(current)
 
 
 class Access:
@@ -69,10 +64,35 @@ class Access:
         self._collective = self.layout in ("distributed", "hierarchy")
         self._shortcut_for: type | None = None
         self._shortcut: Any = None
+        self._piece_rows = piece_rows(self._row)
+        self._addresses: range | None = None
 
     def _refuse_gather(self, error: Exception) -> None:
         if self._collective:
             self.group._refuse(error)
+
+    def _views_itself(self, array: Any) -> bool:
+        if self._addresses is None:
+            self._addresses = range(*self._native.addresses())
+        return library_of(array).address(array) in self._addresses
+
+    def _unaliased(self, data: Any) -> Any:
+        """`data` as an array that a write to this table cannot change while it is read."""
+        library = library_of(data)
+        array = library.convert(data)
+        return library.copy(array) if self._views_itself(array) else array
+
+    def _takes_rows_directly(self, out: Any, ids: Held | None) -> bool:
+        """Whether a gather can write `out` while it still reads the table and `ids`."""
+        if self._views_itself(out):
+            if self.group.size > 1:
+                raise UnsupportedError(
+                    "`out` is a view of the table, which other ranks may be reading: gather first, "
+                    "and then scatter the rows"
+                )
+            return False
+        library = library_of(out)
+        return library.is_compact(out) and not (ids is not None and ids.overlaps(library.hold(out)))
 
     def _room(self, library: Library, like: Any, shape: tuple[int, ...], dtype: Any) -> tuple[Any, Held]:
         """A new array for rows, which are to be indexed by `shape`."""
@@ -103,20 +123,30 @@ class Access:
                 self._shortcut_for, self._shortcut = library.shortcut(
                     self._native, self._row, self.dtype, self._gpu
                 )
-            ids = as_ids(library, ids, self.shape[0])
-            index = library.hold(ids)
-            if out is None:
-                rows, room = self._room(library, ids, index.shape, dtype)
+            run = range(len(self))[ids] if isinstance(ids, slice) else range(0)
+            if len(run) > _LONG_SLICE and run.step == 1:
+                index = None
+                shape: tuple[int, ...] = (len(run),)
             else:
-                found, target = check_out(out, (*index.shape, *self._row), dtype), library_of(out)
-                if target.is_compact(out):
+                ids = as_ids(library, ids, self.shape[0])
+                index = library.hold(ids)
+                shape = index.shape
+            if out is None:
+                rows, room = self._room(library, ids, shape, dtype)
+            else:
+                found, target = check_out(out, (*shape, *self._row), dtype), library_of(out)
+                if self._takes_rows_directly(out, index):
                     rows, room = out, target.hold(out)
                 else:
-                    rows, room = self._room(target, out, index.shape, found)
+                    rows, room = self._room(target, out, shape, found)
         except Exception as error:
             self._refuse_gather(error)
             raise
-        self._native.gather(index.raw, room.raw, current_stream(self._gpu), bool(padding))
+        stream = current_stream(self._gpu)
+        if index is None:
+            self._native.gather_ranges(np.array([run.start]), np.array([run.stop]), room.raw, stream)
+        else:
+            self._native.gather(index.raw, room.raw, stream, bool(padding))
         if library.needs_wait or (out is not None and target.needs_wait):
             self._native.synchronize()
         if out is None or rows is out:
@@ -177,24 +207,11 @@ class Access:
             unique: Promises that no id repeats on any rank, which saves time.
             one_sided: Involves no other rank; for Continuous and Chunked. Others see it after a barrier.
         """
-        self._write(ids, values, (False, bool(padding), bool(unique), bool(one_sided)))
+        write(self, ids, values, Flags(False, bool(padding), bool(unique), bool(one_sided)))
 
     def scatter_add(self, ids: Any, values: Any, *, padding: bool = False, one_sided: bool = False) -> None:
         """Adds `values` to the rows of `ids`, repeated ones too. Otherwise as `scatter`."""
-        self._write(ids, values, (True, bool(padding), False, bool(one_sided)))
-
-    def _write(self, ids: Any, values: Any, flags: tuple[bool, bool, bool, bool]) -> None:
-        try:
-            library = library_of(ids)
-            index = library.hold(as_ids(library, ids, self.shape[0]))
-            rows = hold_values(values, index.shape, self._row)
-        except Exception as error:
-            if not flags[3]:
-                self.group._refuse(error)
-            raise
-        self._native.scatter(index.raw, rows.raw, current_stream(self._gpu), flags)
-        if library.needs_wait or library_of(values).needs_wait:
-            self._native.synchronize()
+        write(self, ids, values, Flags(True, bool(padding), False, bool(one_sided)))
 
     def _refuse_columns(self, collective: bool) -> NoReturn:
         error = InvalidInputError("a table is indexed by rows alone: take the columns from the result")
@@ -214,6 +231,12 @@ class Access:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise InvalidInputError(
+            "a table does not turn into an array by itself: `table[:]` gathers all of its rows, "
+            "and `table.local()` views this rank's"
+        )
 
     def __iter__(self) -> NoReturn:
         raise InvalidInputError("a table is not iterated: use `table[:]`, or `table.local_blocks()`")

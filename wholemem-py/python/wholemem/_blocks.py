@@ -1,11 +1,19 @@
 """Filling a table from a lazy sequence of row blocks."""
 
+import collections
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from . import _native
 from ._arguments import hold_array
+from ._dtype import DType
 from ._errors import InvalidInputError
+from ._libraries import library_of
+
+_BLOCK_BYTES = 16 << 20
 
 
 def row_blocks(blocks: Any) -> Iterator[Any]:
@@ -16,6 +24,39 @@ def row_blocks(blocks: Any) -> Iterator[Any]:
     if not (isinstance(found, Iterable) or hasattr(found, "__getitem__")):
         raise InvalidInputError(f"the blocks must be an iterable of arrays, not {type(blocks).__name__}")
     return iter(found)
+
+
+def array_blocks(data: Any) -> tuple[Iterator[Any], tuple[int, ...]]:
+    """The blocks of one array, and its shape. Where it must be copied to be read, one block is at a time."""
+    library = library_of(data)
+    array = data if isinstance(data, np.ndarray) else library.convert(data)
+    shape = tuple(array.shape) if hasattr(array, "shape") else library.hold(array).shape
+    if library.needs_wait or not shape or 0 in shape or library.is_compact(array):
+        return iter([array]), shape
+    step = max(1, _BLOCK_BYTES // (8 * math.prod(shape[1:])))
+    return (array[first : first + step] for first in range(0, shape[0], step)), shape
+
+
+def peek_dtype(blocks: Iterator[Any]) -> tuple[DType | None, Iterator[Any]]:
+    """The dtype of the first block that has rows, and all of the blocks again."""
+    seen: collections.deque[Any] = collections.deque()
+    dtype = None
+    for block in blocks:
+        if hasattr(block, "compute") and not hasattr(block, "numblocks"):
+            block = block.compute()
+        seen.append(block)
+        library = library_of(block)
+        array = library.convert(np.empty(1, block.dtype) if hasattr(block, "compute") else block)
+        dtype = library.dtype(array)
+        if 0 not in array.shape:
+            break
+
+    def again() -> Iterator[Any]:
+        while seen:
+            yield seen.popleft()
+        yield from blocks
+
+    return dtype, again()
 
 
 def write_blocks(

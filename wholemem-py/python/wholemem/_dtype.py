@@ -10,6 +10,7 @@ from ._errors import InvalidInputError
 # The native module knows them by their positions.
 _NAMES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
 _SHORT = ("f16", "bf16", "f32", "f64", "i8", "u8", "i16", "i32", "i64", "bool")
+_SIZES = (2, 2, 4, 8, 1, 1, 2, 4, 8, 1)
 
 
 class DType(str):
@@ -18,6 +19,10 @@ class DType(str):
     @property
     def code(self) -> int:
         return _NAMES.index(self)
+
+    @property
+    def _size(self) -> int:
+        return _SIZES[self.code]
 
     def __eq__(self, other: object) -> bool:
         return str.__eq__(self, _name(other))

@@ -1,15 +1,17 @@
 """Groups of ranks."""
 
-import atexit
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any
 
 from . import _native
 from ._arguments import natural
 from ._errors import Error, InvalidInputError, kind_of
+from ._exit import at_very_end
+from ._join import joined, watch_torch
 from ._libraries import current_stream
+from ._workers import reduce_for_worker
 
 _open: "weakref.WeakSet[Group]" = weakref.WeakSet()
 
@@ -31,13 +33,14 @@ class Group:
         self._native = native
         self.rank, self.size, self._gpu, self.nodes = native.describe()
         self.device = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
+        self._stands_for_all = False
         _open.add(self)
-        # Registered last, so it runs before a transport's own farewell.
-        atexit.unregister(_close_all)
-        atexit.register(_close_all)
+        at_very_end(_close_all)
+        if self.size > 1:
+            watch_torch()
 
     def barrier(self) -> None:
-        """Waits for the queued work on this group's tables and in torch's stream, and then for every rank."""
+        """Waits for the work so far on this group's tables and in torch's stream, and then for every rank."""
         self._native.barrier(current_stream(self._gpu))
 
     def split(self, color: int, key: int = 0) -> "Group":
@@ -56,20 +59,20 @@ class Group:
     def join(self) -> Iterator[None]:
         """Lets ranks make different numbers of gathers, scatters and optimizer steps.
 
-        A rank that reaches the end of the block serves the others until all have.
+        A rank that reaches the end of the block serves the others until all have. With DDP, use torch's
+        `Join` as well, inside or outside this one.
         """
-        join = self._native.join()
-        try:
+        with joined(self._native):
             yield
-        except BaseException:
-            join.end(False)
-            raise
-        join.end(True)
 
     def close(self) -> None:
-        """Leaves the group without waiting for anyone. Later calls on it fail."""
+        """Leaves the group, after any prefetch, without waiting for another rank's call. Later calls fail."""
         _open.discard(self)
         self._native.leave()
+
+    def _await_views(self) -> None:
+        """Waits for torch's stream, in which views may still be read or written."""
+        self._native.drain(current_stream(self._gpu))
 
     def _is_open(self) -> bool:
         return self in _open
@@ -92,8 +95,8 @@ class Group:
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size}, device={self.device!r})"
 
-    def __reduce__(self) -> NoReturn:
-        raise InvalidInputError("a group belongs to its process, and cannot be pickled or copied")
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_for_worker(self, "a group belongs to its process, and cannot be pickled or copied")
 
 
 def _close_all() -> None:

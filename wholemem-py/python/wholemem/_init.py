@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 import sys
+import warnings
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -67,13 +68,30 @@ def init(
         True,
     )
     if current is not None and group is None and (bare or settings == _default_settings):
+        warn_if_outgrown(current)
         return current
     if settings["cuda"] is not False and _native.gpu_count():
         _load_wheel_libraries()
     formed = Group(_native.Group(find_transport(group, settings["timeout"]), settings))
+    formed._stands_for_all = group is None
     if group is None or current is None:
         _default, _default_settings = formed, settings
     return formed
+
+
+def warn_if_outgrown(group: Group) -> None:
+    """Warns once if torch has formed a group of more ranks since `group` took itself for the whole job."""
+    dist = sys.modules.get("torch.distributed")
+    if not (group._stands_for_all and dist and dist.is_available() and dist.is_initialized()):
+        return
+    if dist.get_world_size() > group.size:
+        group._stands_for_all = False
+        warnings.warn(
+            f"wholemem's default group has only {group.size} of torch's {dist.get_world_size()} ranks, "
+            "so each rank has private tables. Make the first table after torch's process group has started: "
+            "in Lightning, in `setup` and not in `__init__`",
+            stacklevel=4,
+        )
 
 
 def _choose_device(device: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +16,23 @@ Raw = tuple[int, int, int, int | None]
 """An address, a number of elements, the code of their dtype, and the GPU that holds them."""
 
 
+WIDE_UNSIGNED = ("uint16", "uint32", "uint64")
+"""Types that no table has, and that are read as int64."""
+
+
 class Held(NamedTuple):
     """Compact, aligned elements, with the object that keeps them alive."""
 
     raw: Raw
     shape: tuple[int, ...]
     owner: Any
+
+    def overlaps(self, other: "Held") -> bool:
+        return self.raw[0] < other._end() and other.raw[0] < self._end()
+
+    def _end(self) -> int:
+        address, count, code, _ = self.raw
+        return address + count * list(DTYPES.values())[code]._size
 
 
 class Library:
@@ -31,6 +43,8 @@ class Library:
 
     def convert(self, data: Any) -> Any:
         """`data` as an array of a type that tables have."""
+        if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+            raise InvalidInputError("the array has masked values: fill them in, with `filled`")
         try:
             array = np.asarray(data)
         except (TypeError, ValueError) as cause:
@@ -57,8 +71,7 @@ class Library:
         """Holds `array` itself if it is compact, and otherwise a copy."""
         if not (array.flags.c_contiguous and array.flags.aligned):
             array = array.copy()
-        address = array.__array_interface__["data"][0]
-        return Held((address, array.size, self.dtype(array).code, None), array.shape, array)
+        return Held((self.address(array), array.size, self.dtype(array).code, None), array.shape, array)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, gpu: int | None) -> Any:
         return np.empty(shape, "float32" if dtype is DTYPES["bfloat16"] else str(dtype))
@@ -74,6 +87,12 @@ class Library:
 
     def widen(self, array: Any) -> Any:
         return array.astype(np.int64)
+
+    def count_true(self, mask: Any) -> int:
+        return int(np.count_nonzero(mask))
+
+    def address(self, array: Any) -> int:
+        return int(array.__array_interface__["data"][0])
 
     def positions(self, mask: Any) -> Any:
         return mask.nonzero()[0]
@@ -97,7 +116,19 @@ class Foreign(Library):
         return sys.modules.get(type(array).__module__.partition(".")[0])
 
     def convert(self, data: Any) -> Any:
-        return data
+        if not hasattr(data, "astype") and _native.Foreign(data).gpu is None:
+            return super().convert(np.from_dlpack(data))
+        if str(getattr(data, "dtype", "")) not in WIDE_UNSIGNED:
+            return data
+        return self.widen(data)
+
+    def widen(self, array: Any) -> Any:
+        # JAX has no int64 by default, and gives int32.
+        with warnings.catch_warnings(action="ignore"):
+            signed = array.astype(np.int64)
+        if str(array.dtype) in WIDE_UNSIGNED and (signed < 0).any():
+            raise OutOfRangeError(f"{array.max()} is out of range for {signed.dtype}")
+        return signed
 
     def dtype(self, array: Any) -> DType:
         return as_dtype(_native.Foreign(array).dtype or getattr(array, "dtype", "of the array"))
@@ -125,6 +156,9 @@ class Foreign(Library):
     def is_writable(self, array: Any) -> bool:
         return _native.Foreign(array).writable
 
+    def address(self, array: Any) -> int:
+        return _native.Foreign(array).address
+
     def is_compact(self, array: Any) -> bool:
         return _native.Foreign(array).compact
 
@@ -151,7 +185,9 @@ def _library(kind: type) -> Library:
         from ._tensors import Torch
 
         return Torch()
-    return Foreign() if hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray) else Library()
+    # pyarrow has DLPack too, but no arrays that we could fill.
+    as_numpy = issubclass(kind, np.ndarray) or kind.__module__.startswith("pyarrow")
+    return Foreign() if hasattr(kind, "__dlpack__") and not as_numpy else Library()
 
 
 def library_of(array: Any) -> Library:

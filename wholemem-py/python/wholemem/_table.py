@@ -3,9 +3,9 @@
 import contextlib
 import json
 import math
-import os
+import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, Self, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 import numpy.typing as npt
@@ -13,13 +13,15 @@ import numpy.typing as npt
 from . import _native
 from ._access import Access
 from ._arguments import PathLike, as_path, as_shape, hold_array, natural
-from ._blocks import row_blocks, write_blocks
-from ._dtype import DTYPES, as_dtype
+from ._blocks import array_blocks, peek_dtype, row_blocks, write_blocks
+from ._dtype import DTYPES
 from ._errors import InvalidInputError, MismatchError
+from ._files import as_files
 from ._group import Group
 from ._libraries import Library, current_stream
 from ._settings import Partition, RoundRobin, Settings, group_of, plan
-from ._views import as_array
+from ._views import as_array, revoke_views
+from ._workers import reduce_for_worker
 
 _BLOCK_BYTES = 32 << 20
 
@@ -30,7 +32,8 @@ class Table(Access):
     Every constructor is collective, and takes these keywords.
 
     Args:
-        dtype: "float32" by default, or else the source's, which is cast to any other.
+        dtype: "float32" by default, or else the source's, which is cast to any other. A value beyond its
+            range is an error, and so is a NaN for an integer type.
         layout: "auto", "continuous", "chunked", "distributed" or "hierarchy".
         location: "device", "host" or "managed". By default, the GPU if the group has one.
         partition: None for even shares, each rank's number of rows, or a `RoundRobin`.
@@ -54,13 +57,9 @@ class Table(Access):
     @classmethod
     def from_array(cls, x: Any, **settings: Unpack[Settings]) -> Self:
         """A copy of `x`, which is the whole table on every rank."""
-        group = group_of(settings)
-        with group._preparing():
-            held, planned = hold_array(x), plan(group, settings)
-        if held.raw[3] is None:
-            return cls._over(planned.array(list(held.shape), held.raw), group)
-        # Only an edit runs in the stream that may still be writing `x`.
-        return cls.from_blocks([x], held.shape, **_typed(settings, held.raw[2]))
+        with group_of(settings)._preparing():
+            blocks, shape = array_blocks(x)
+        return cls.from_blocks(blocks, shape, **settings)
 
     @classmethod
     def from_local(cls, x: Any, **settings: Unpack[Settings]) -> Self:
@@ -100,19 +99,22 @@ class Table(Access):
         """A table of `blocks`: arrays of rows, in order, of which it holds one at a time.
 
         Every rank gives the whole sequence, and computes only those lazy blocks that hold rows of its own
-        or whose size is unknown. A Dask array stands for its blocks, and brings its shape and dtype.
+        or whose size is unknown. A Dask array stands for its blocks, and brings its shape. Without a
+        `dtype`, the table has that of the first block with rows, which must hold the others exactly.
         """
+        inferred = settings.get("dtype") is None
         with group_of(settings)._preparing():
-            if hasattr(blocks, "numblocks"):
-                shape = blocks.shape if shape is None else shape
-                settings = (
-                    settings if settings.get("dtype") is not None else {**settings, "dtype": blocks.dtype}
-                )
-            if shape is None:
+            if shape is None and not hasattr(blocks, "numblocks"):
                 raise InvalidInputError("give the shape of the table that the blocks fill")
+            shape = blocks.shape if shape is None else shape
             sequence = row_blocks(blocks)
+            if inferred:
+                dtype, sequence = peek_dtype(sequence)
+                settings = {**settings, "dtype": dtype}
         table = cls(shape, **settings)
         with table._editing() as edit:
+            if inferred:
+                edit.require_exact()
             write_blocks(edit, sequence, table.shape, table._owns)
         return table
 
@@ -133,22 +135,33 @@ class Table(Access):
         *,
         dim: int | None = None,
         raw_dtype: Any = None,
-        columns: str | Sequence[str] | None = None,
+        columns: str | int | Sequence[str | int] | None = None,
+        format: str | None = None,
+        header: bool | None = None,
         **settings: Unpack[Settings],
     ) -> Self:
-        """The rows of one file, a list of files or a glob. Each rank reads only its own.
+        """The rows of one file, a list of files or a glob. Each rank loads only its own.
 
-        The extension gives the format: `.npy`, `.safetensors`, `.parquet` or `.pq`, and else raw rows.
+        The extension gives the format: `.npy`, `.npz`, `.safetensors`, `.parquet` or `.pq` (a file or a
+        folder), `.csv` or `.tsv` (also `.gz`), and raw rows for one that stands for no format.
 
         Args:
-            dim: The columns of raw files, or 0 for a 1-D table.
+            dim: The columns of raw files, or 0 for a 1-D table. Other files are checked against it.
             raw_dtype: The type of raw files' elements, where it is not `dtype`.
-            columns: The Parquet columns to read, or the name of the tensor in a safetensors file.
+            columns: The Parquet or CSV columns to read, or the array of a safetensors or `.npz` file.
+            format: An extension, or "raw", in place of the files' own.
+            header: Whether the first line of a CSV names the columns. By default, if it holds no number.
         """
         group = group_of(settings)
         with group._preparing():
-            files, planned = as_files(paths, dim, raw_dtype, columns), plan(group, settings)
-        return cls._over(planned.files(files), group)
+            files = as_files(
+                paths, dim=dim, raw_dtype=raw_dtype, columns=columns, format=format, header=header
+            )
+            planned = plan(group, settings)
+        table = cls._over(planned.files(files), group)
+        for warning in files.take_warnings()[:1]:
+            warnings.warn(warning, stacklevel=2)
+        return table
 
     @classmethod
     def open(cls, paths: PathLike | Sequence[PathLike], **arguments: Any) -> Self:
@@ -169,6 +182,7 @@ class Table(Access):
         """Writes a checkpoint. Whatever happens, the folder holds the old one or the new one. Collective."""
         with self.group._preparing():
             path = as_path(folder)
+            self.group._await_views()
         self._native.save(path)
 
     def export_npy(self, path: PathLike) -> None:
@@ -182,6 +196,7 @@ class Table(Access):
     def _export(self, path: PathLike, parts: bool) -> None:
         with self.group._preparing():
             path = as_path(path)
+            self.group._await_views()
         self._native.export(path, parts)
 
     @property
@@ -196,11 +211,11 @@ class Table(Access):
         Args:
             kind: "numpy", "torch" or "dlpack". By default, numpy where it can see the rows, and else torch.
         """
-        return as_array(self._native.view(self.group.rank), self.dtype, kind)
+        return as_array(self._native.view(self.group.rank), self.dtype, kind, self._native.is_cached())
 
     def whole(self, kind: str | None = None) -> Any:
         """All rows of a Continuous table. Otherwise as `local`."""
-        return as_array(self._native.view(None), self.dtype, kind)
+        return as_array(self._native.view(None), self.dtype, kind, self._native.is_cached())
 
     def local_ids(self) -> npt.NDArray[np.int64]:
         """The ids of the rows of `local()`."""
@@ -223,6 +238,7 @@ class Table(Access):
         if step == 0:
             raise InvalidInputError("a block needs at least one row")
         held = self._native.local_rows()
+        self.group._await_views()
         for first in range(0, held, step):
             block, room = self._room(Library(), None, (min(step, held - first),), None)
             self._native.read_local(first, room.raw)
@@ -230,16 +246,28 @@ class Table(Access):
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[Self]:
-        """A block in which each rank may write views. It is collective, and empties the cache."""
+        """A block in which each rank may write views. It is collective, and empties the cache.
+
+        The views of a cached table that are made inside it are writable until it ends.
+        """
         with self._editing():
             yield self
 
     @contextlib.contextmanager
     def _editing(self) -> Iterator[_native.Edit]:
         edit = self._native.edit(current_stream(self._gpu))
-        with self.group._preparing():
-            yield edit
-        edit.finish()
+        try:
+            with self.group._preparing():
+                try:
+                    yield edit
+                except Exception:
+                    # The other ranks may read what has been written, once they hear of this.
+                    edit.abandon()
+                    raise
+            edit.finish()
+        finally:
+            edit.abandon()
+            revoke_views()
 
     def migrate(self, to: str, read_mostly: bool = False) -> None:
         """Moves this rank's managed shard to the "device" or the "host", with advice to keep it there."""
@@ -254,7 +282,7 @@ class Table(Access):
         return dict(json.loads(self._native.stats()))
 
     def synchronize(self) -> None:
-        """Waits for this rank's queued work on the table, and raises for a one-sided call's bad id."""
+        """Waits for this rank's work so far on the table, and raises for a one-sided call's bad id."""
         self._native.synchronize()
 
     def close(self) -> None:
@@ -266,23 +294,11 @@ class Table(Access):
             f"Table({self.shape}, dtype={self.dtype!r}, layout={self.layout!r}, location={self.location!r})"
         )
 
-    def __reduce__(self) -> NoReturn:
-        raise InvalidInputError(
-            "a table belongs to its rank, and cannot be pickled, deep-copied or sent to a spawned worker: "
-            "gather in the main process, and use `save` to keep it"
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        refusal = "a table belongs to its rank, and cannot be pickled or deep-copied: use `save` to keep it"
+        return reduce_for_worker(self, refusal, _shortcut_for=None, _shortcut=None)
 
 
 def _typed(settings: Settings, code: int) -> Settings:
     """`settings`, with the source's dtype unless they have one."""
     return settings if settings.get("dtype") is not None else {**settings, "dtype": list(DTYPES)[code]}
-
-
-def as_files(
-    paths: Any, dim: Any, raw_dtype: Any, names: Any = None, format: str | None = None
-) -> _native.Files:
-    single = isinstance(paths, str | bytes | os.PathLike) or not np.iterable(paths)
-    row = None if dim is None else [natural(dim, "dim")] if dim else []
-    code = None if raw_dtype is None else as_dtype(raw_dtype).code
-    names = None if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
-    return _native.Files([as_path(path) for path in ([paths] if single else paths)], row, code, names, format)

@@ -1,34 +1,21 @@
 """torch as an array library. Imported only once the program has shown a tensor, or asked for one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from . import _native
 from ._dtype import DTYPES, DType, as_dtype
-from ._errors import InvalidInputError, UnsupportedError
-from ._libraries import Held, Library
+from ._errors import InvalidInputError, OutOfRangeError
+from ._guarded import Guarded
+from ._libraries import WIDE_UNSIGNED, Held, Library
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 _OURS = {TORCH_DTYPES[name]: dtype for name, dtype in DTYPES.items()}
 _CODES = {theirs: ours.code for theirs, ours in _OURS.items()}
-_OPERATORS = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-)
-_IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS)}
+_WIDE_UNSIGNED = {getattr(torch, name) for name in WIDE_UNSIGNED if hasattr(torch, name)}
 
 
 class Torch(Library):
@@ -64,6 +51,11 @@ class Torch(Library):
     def convert(self, data: Any) -> Any:
         if data.layout is not torch.strided or not (data.is_cuda or data.is_cpu):
             raise InvalidInputError(f"a {data.layout} tensor on {data.device} is no dense array in memory")
+        if data.dtype in _WIDE_UNSIGNED:
+            signed = data.long()
+            if data.element_size() == 8 and (signed < 0).any():
+                raise OutOfRangeError(f"{int(signed.min()) + 2**64} is out of range for int64")
+            return signed
         return data.resolve_neg() if data.is_neg() else data
 
     def dtype(self, array: Any) -> DType:
@@ -85,7 +77,9 @@ class Torch(Library):
         return torch.empty(shape, dtype=TORCH_DTYPES[str(dtype)], device=device)
 
     def is_writable(self, array: Any) -> bool:
-        return not (isinstance(array, ReadOnly) or (array.requires_grad and torch.is_grad_enabled()))
+        if isinstance(array, Guarded):
+            return array.guard.allows()
+        return not (array.requires_grad and torch.is_grad_enabled())
 
     def is_compact(self, array: Any) -> bool:
         return bool(array.is_contiguous())
@@ -95,6 +89,12 @@ class Torch(Library):
 
     def widen(self, array: Any) -> Any:
         return array.long()
+
+    def count_true(self, mask: Any) -> int:
+        return int(torch.count_nonzero(mask))
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
 
     def positions(self, mask: Any) -> Any:
         return mask.nonzero()[:, 0]
@@ -106,21 +106,13 @@ class Torch(Library):
         return (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)
 
 
-class ReadOnly(torch.Tensor):
-    """A view of a cached table. torch has no read-only tensors, so this refuses what works in place."""
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-        if isinstance(args[0] if in_place and args else kwargs.get("out"), cls):
-            raise UnsupportedError("the view of a cached table is writable only inside `with table.edit():`")
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
-            shares = isinstance(result, torch.Tensor) and result._is_view() and isinstance(args[0], cls)
-            return result.as_subclass(cls) if shares else result
+def follow_stream(gpu: int, stream: int, arrays: Iterable[Any]) -> None:
+    """Has torch's current stream wait for the raw `stream`, and use the `arrays` that were made there."""
+    current = torch.cuda.current_stream(gpu)
+    current.wait_stream(torch.cuda.ExternalStream(stream, gpu) if stream else torch.cuda.default_stream(gpu))
+    for array in arrays:
+        if getattr(array, "is_cuda", False):
+            array.record_stream(current)
 
 
 def tensor_of(view: _native.View, dtype: DType, gpu: int | None = None) -> torch.Tensor:

@@ -4,7 +4,6 @@ The native module calls `start`, and then what that returns, until it gives None
 that is still awaited. After a failure, or at the deadline, it calls `abort`.
 """
 
-import atexit
 import contextlib
 import os
 import signal
@@ -12,11 +11,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
+from . import _native
 from ._errors import DeadlineError, InvalidInputError, PeerLostError, UnsupportedError, build
+from ._exit import at_very_end
 
 Message = tuple[int, int, memoryview]
 """The peer, the tag and the bytes."""
@@ -60,7 +60,7 @@ class Gloo:
             raise build("Timeout", f"timed out waiting for {listed} to call init", next(iter(absent), None))
         self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._store = store
-        self._waiters = ThreadPoolExecutor(256, "wholemem")
+        self._waiters = _native.Waiters()
 
     def start(self, sends: list[Message], receives: list[Message]) -> Poll:
         pending = []
@@ -73,20 +73,25 @@ class Gloo:
                 except RuntimeError as cause:
                     raise _lost(peer, cause) from None
         awaited, done = [pending[0][0]], threading.Event()
+        failures: list[Exception] = []
 
         def wait() -> None:
-            for awaited[0], work in pending:
-                work.wait(_FOR_EVER)
+            try:
+                for awaited[0], work in pending:
+                    work.wait(_FOR_EVER)
+            except Exception as cause:
+                failures.append(_lost(awaited[0], cause))
+            finally:
+                done.set()
 
         # A gloo transfer cannot be polled, so another thread waits for it.
-        waiter = self._waiters.submit(wait)
-        waiter.add_done_callback(lambda _: done.set())
+        self._waiters.run(wait)
 
         def poll() -> int | None:
             if not done.wait(0.02):
                 return awaited[0]
-            if isinstance(cause := waiter.exception(), Exception):
-                raise _lost(awaited[0], cause)
+            if failures:
+                raise failures[0]
             return None
 
         return poll
@@ -109,13 +114,13 @@ class Mpi:
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
             raise UnsupportedError("initialize MPI with MPI_THREAD_SERIALIZED or above")
         self.rank, self.size, self._mpi = communicator.rank, communicator.size, MPI
-        self._timeout, self._process, self._failed = timeout, os.getpid(), False
+        self._timeout, self._failed = timeout, False
         self._communicator, request = communicator.Idup()
         if not _within(timeout, request.Test):
-            atexit.register(self._end_job)
+            at_very_end(self._end_job)
             raise DeadlineError("timed out waiting for every rank to call init")
         self._communicator.Set_errhandler(MPI.ERRORS_RETURN)
-        atexit.register(self._say_farewell)
+        at_very_end(self._say_farewell)
 
     def start(self, sends: list[Message], receives: list[Message]) -> Poll:
         comm, byte = self._communicator, self._mpi.BYTE
@@ -137,21 +142,35 @@ class Mpi:
 
     def _say_farewell(self) -> None:
         """`MPI_Finalize` waits for every rank. After a failure, it runs only if they are all about to."""
-        if os.getpid() != self._process or self._mpi.Is_finalized():
+        if self._mpi.Is_finalized():
             return
-        failed = self._failed or hasattr(sys, "last_value")
+        failed = self._failed or _native.any_poisoned() or hasattr(sys, "last_value")
         limit = min(self._timeout, timedelta(seconds=10)) if failed else self._timeout
         if not _within(limit, self._communicator.Ibarrier().Test) and failed:
             self._end_job()
 
-    @staticmethod
-    def _end_job() -> None:
-        """At exit, has mpi4py call `MPI_Abort`. That waits for the launcher, which may be out of reach."""
-        from mpi4py.run import set_abort_status
-
-        set_abort_status(1)
+    def _end_job(self) -> None:
+        """`MPI_Abort` waits for the launcher, which may be out of reach."""
+        sys.stdout.flush()
+        sys.stderr.flush()
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_ABORT_SECONDS)
+        self._mpi.COMM_WORLD.Abort(1)
+
+
+def _import_mpi() -> Any:
+    """mpi4py would finalize MPI at the exit of a forked child too. If we start MPI, we end it."""
+    import mpi4py
+
+    rc: Any = mpi4py.rc
+    ours = "mpi4py.MPI" not in sys.modules and rc.initialize and rc.finalize is None
+    if ours:
+        rc.finalize = False
+    from mpi4py import MPI
+
+    if ours:
+        at_very_end(lambda: None if MPI.Is_finalized() else MPI.Finalize())
+    return MPI
 
 
 def _number(variable: str, default: int | None = None) -> int:
@@ -180,14 +199,13 @@ def _of_torchrun(timeout: timedelta) -> Gloo:
 
 
 def _of_mpirun(launched: int, timeout: timedelta) -> Mpi:
-    from mpi4py import MPI
-
-    if launched not in (1, MPI.COMM_WORLD.size):
+    world = _import_mpi().COMM_WORLD
+    if launched not in (1, world.size):
         raise UnsupportedError(
-            f"the launcher started {launched} ranks, but MPI sees {MPI.COMM_WORLD.size}: "
+            f"the launcher started {launched} ranks, but MPI sees {world.size}: "
             "use the mpirun of the MPI library that mpi4py loads"
         )
-    return Mpi(MPI.COMM_WORLD, timeout)
+    return Mpi(world, timeout)
 
 
 def find_transport(group: Any, timeout: timedelta) -> Gloo | Mpi | None:

@@ -8,7 +8,7 @@ struct CacheIndex {
   Span<const Word> chosen;
   Span<const u64> parts;
   Span<const u64> part_of;
-  u64 slots, rows_offset, row_bytes, stamp;
+  u64 slots, rows_offset, row_bytes, stamp, floor;
 
   struct Slot {
     u64 part, index;
@@ -28,18 +28,19 @@ struct CacheIndex {
     return {parts[part_of[owner]], __umul64hi(mix(key), slots / WAYS) * WAYS};
   }
 
-  __device__ u64 entry(u64 key, u64 credit) const { return (key + 1) << 20 | stamp << 4 | credit; }
+  __device__ u64 tag(u64 key) const { return floor + key + 1; }
+  __device__ u64 entry(u64 key, u64 credit) const { return tag(key) << 20 | stamp << 4 | credit; }
   __device__ u64 age(u64 entry) const { return (stamp - (entry >> 4)) & 0xffff; }
 
   __device__ u64 find(u64 key, u64 owner) const {
     if (policy == FIXED) {
       Slot slot = fixed_slot(key);
-      return slot.part && *slot.entry() ? row(slot) : SKIP;
+      return slot.part && *slot.entry() > floor ? row(slot) : SKIP;
     }
     Slot slot = first_way(key, owner);
     for (u32 way = 0; way < WAYS; way++, slot.index++) {
       u64 seen = *slot.entry();
-      if (seen >> 20 != key + 1) continue;
+      if (seen >> 20 != tag(key)) continue;
       if (age(seen) != 0) *slot.entry() = entry(key, min((seen & 15) + 2, MAX_CREDIT));
       return row(slot);
     }
@@ -56,10 +57,11 @@ struct CacheIndex {
 #pragma unroll
       for (u32 way = 0; way < WAYS; way++) {
         seen[way] = __ldcg(set + way);
-        if (seen[way] >> 20 == key + 1) return SKIP;
-        if (seen[way] & 15) continue;
+        if (seen[way] >> 20 == tag(key)) return SKIP;
+        bool empty = seen[way] >> 20 <= floor;
+        if (!empty && (seen[way] & 15)) continue;
         on_probation = true;
-        u64 idle = seen[way] ? age(seen[way]) : 0x10000;
+        u64 idle = empty ? 0x10000 : age(seen[way]);
         if (idle > victim_age) victim = seen[way], victim_age = idle, victim_way = way;
       }
       if (victim_age > 0) {
@@ -96,7 +98,7 @@ KERNEL admit(const __grid_constant__ Admit op) {
   } else if (key != NO_KEY) {
     CacheIndex::Slot slot = op.cache.fixed_slot(key);
     if (slot.part) address = op.cache.row(slot);
-    if (slot.part && op.filled) *slot.entry() = 1;
+    if (slot.part && op.filled) *slot.entry() = op.cache.floor + 1;
   }
   op.addresses[i] = address;
 }

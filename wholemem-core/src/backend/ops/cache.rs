@@ -8,6 +8,9 @@
 //!   used it, and a credit that hits raise. A new row replaces only one without credit, and credits fall
 //!   only when a set has no such row left. A scan earns no credit, so it churns one way and leaves the
 //!   rest. A row stamped by the current batch is being read, and is never replaced.
+//!
+//! A write empties a cache without touching it, by raising its `floor`. An entry counts only if it lies
+//! above that: a fixed cache's entry is floor + 1, and a learning cache adds the floor to its keys.
 
 use super::{NO_KEY, Op, Rows, SKIP, TableMap, Typed, Word, for_each_index, mix};
 use crate::backend::Queue;
@@ -42,6 +45,7 @@ pub(crate) struct CacheIndex {
     pub row_bytes: u64,
     /// 16 bits that name the batch.
     pub stamp: u64,
+    pub floor: u64,
 }
 
 /// A part's address, and a slot in it.
@@ -69,8 +73,12 @@ impl CacheIndex {
         std::array::from_fn(|way| (part, set * WAYS + way as u64))
     }
 
+    fn tag(&self, key: u64) -> u64 {
+        self.floor + key + 1
+    }
+
     fn stamped(&self, key: u64, credit: u64) -> u64 {
-        (key + 1) << 20 | self.stamp << 4 | credit
+        self.tag(key) << 20 | self.stamp << 4 | credit
     }
 
     fn age(&self, entry: u64) -> u64 {
@@ -81,11 +89,11 @@ impl CacheIndex {
         if self.policy == Policy::Fixed {
             return self
                 .fixed_slot(key)
-                .filter(|&slot| self.entry(slot).load(Acquire) != 0)
+                .filter(|&slot| self.entry(slot).load(Acquire) > self.floor)
                 .map(|s| self.row(s));
         }
         let mut ways = self.ways(key, owner).into_iter().map(|slot| (slot, self.entry(slot).load(Relaxed)));
-        let (slot, seen) = ways.find(|(_, seen)| seen >> 20 == key + 1)?;
+        let (slot, seen) = ways.find(|(_, seen)| seen >> 20 == self.tag(key))?;
         if self.age(seen) != 0 {
             self.entry(slot).store(self.stamped(key, ((seen & 15) + 2).min(MAX_CREDIT)), Relaxed);
         }
@@ -96,11 +104,13 @@ impl CacheIndex {
         let swap = |slot, old, new| self.entry(slot).compare_exchange(old, new, Relaxed, Relaxed).is_ok();
         for _attempt in 0..WAYS {
             let ways = self.ways(key, owner).map(|slot| (slot, self.entry(slot).load(Relaxed)));
-            if ways.iter().any(|(_, seen)| seen >> 20 == key + 1) {
+            if ways.iter().any(|(_, seen)| seen >> 20 == self.tag(key)) {
                 return None;
             }
-            let idle = |seen: u64| if seen == 0 { 0x10000 } else { self.age(seen) };
-            match ways.into_iter().filter(|(_, seen)| seen & 15 == 0).max_by_key(|&(_, seen)| idle(seen)) {
+            let empty = |seen: u64| seen >> 20 <= self.floor;
+            let idle = |seen: u64| if empty(seen) { 0x10000 } else { self.age(seen) };
+            let without_credit = ways.into_iter().filter(|&(_, seen)| empty(seen) || seen & 15 == 0);
+            match without_credit.max_by_key(|&(_, seen)| idle(seen)) {
                 Some((_, seen)) if idle(seen) == 0 => return None,
                 Some((slot, seen)) if swap(slot, seen, self.stamped(key, 0)) => return Some(self.row(slot)),
                 Some(_) => {}
@@ -156,7 +166,7 @@ impl Op for Admit {
                 }
                 key => self.cache.fixed_slot(key).map(|slot| {
                     if self.filled != 0 {
-                        self.cache.entry(slot).store(1, Release);
+                        self.cache.entry(slot).store(self.cache.floor + 1, Release);
                     }
                     self.cache.row(slot)
                 }),

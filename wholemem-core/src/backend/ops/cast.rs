@@ -79,7 +79,6 @@ pub(super) fn converter(from: DType, to: DType) -> Converter {
 }
 
 /// Converts between two slices that are aligned for their types and hold equally many elements.
-#[cfg(feature = "parquet")]
 pub(crate) fn convert_slice(from: &[u8], from_type: DType, to: &mut [u8], to_type: DType) {
     if !from.is_empty() {
         converter(from_type, to_type)(from, to);

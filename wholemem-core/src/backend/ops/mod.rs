@@ -15,7 +15,6 @@ mod rows;
 mod sort;
 
 pub(crate) use cache::{CacheIndex, Policy, WAYS};
-#[cfg(feature = "parquet")]
 pub(crate) use cast::convert_slice;
 pub(crate) use copy_batch::Piece;
 pub(crate) use dedup::{DedupSpace, Distinct, Word};

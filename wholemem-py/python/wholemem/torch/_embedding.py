@@ -1,13 +1,39 @@
 """A table as a module."""
 
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, Self, Unpack
 
 import torch
 
-from .._arguments import natural
+from .._arguments import as_ids, natural
 from .._errors import InvalidInputError
+from .._init import warn_if_outgrown
+from .._libraries import library_of
 from .._settings import Settings
+from .._step import Gradients
 from .._table import Table
+from .._tensors import TORCH_DTYPES
+from ._anchor import CLIPPING_ADVICE, Anchor
+from ._walks import parameter_walk
+
+_WARNINGS = {
+    "state_dict": "state_dict holds neither the rows of a wholemem embedding nor its optimizer's states: "
+    "save them with that optimizer's `save(folder)`, and restore them with `load(folder)`",
+    "optimizer": "a wholemem embedding got gradients, but no optimizer trains it: give it to one of "
+    "wholemem.torch, or freeze it with `requires_grad_(False)`",
+    "clipping": f"`parameters()` does not list a wholemem embedding, so it is not clipped: {CLIPPING_ADVICE}",
+    "freezing": "`parameters()` does not list a wholemem embedding, so it is not frozen or thawed with "
+    "them: call `requires_grad_` on the model, or on the embedding to say what it should do",
+    "zeroing": "`parameters()` does not list a wholemem embedding, so it keeps its gradients when theirs "
+    "are set to None: call `zero_grad` on the model or on its optimizer",
+    "moving": "a wholemem embedding is not cast or moved with its model: give it `dtype=` or `location=` "
+    "when it is made, and choose the device in `wholemem.init`",
+}
+
+_alive: "weakref.WeakSet[Embedding]" = weakref.WeakSet()
 
 
 class _Lookup(torch.autograd.Function):
@@ -18,17 +44,16 @@ class _Lookup(torch.autograd.Function):
         return embedding.table.gather(ids)
 
     @staticmethod
-    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        ctx.embedding._receive(ctx.saved_tensors[0], gradients.detach())
-        # Zero, or NaN after an overflow, which is how a GradScaler learns of it.
-        return gradients.sum(dtype=torch.float32) * 0, None, None
+    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[None, None, None]:
+        ctx.embedding._receive(ctx.saved_tensors[0], gradients)
+        return None, None, None
 
 
 class Embedding(torch.nn.Module):
     """A trainable table, which starts as N(0, 1). Collective, and takes the keywords of `Table`.
 
     It is no parameter: DDP, `state_dict` and torch's optimizers leave it alone. An optimizer of
-    `wholemem.torch` trains and saves it.
+    `wholemem.torch` trains and saves it. `zero_grad` and `requires_grad_` of any parent reach it.
 
     Args:
         padding_idx: A row that starts as zeros and is never updated.
@@ -66,41 +91,105 @@ class Embedding(torch.nn.Module):
         if padding_idx is not None and not -len(table) <= padding_idx < len(table):
             raise InvalidInputError(f"padding_idx {padding_idx} lies outside {len(table)} rows")
         self.table, self.padding_idx = table, None if padding_idx is None else padding_idx % len(table)
-        # Stands for the table in autograd and in `param_groups`. Its gradient is 1, until a
-        # GradScaler divides it by the scale.
-        self._anchor = torch.zeros((), dtype=torch.float32, device=table.group.device, requires_grad=True)
-        self._has_optimizer = False
-        self.zero_grad()
+        self._anchor = Anchor(Gradients(table, self.padding_idx), table.group.device)
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._warned: set[str] = set()
+        # Whether the program has frozen or thawed this module itself, and not through a parent.
+        self._set_directly = False
+        # The model whose parameters the program has gone through since the last lookup.
+        self._walked: weakref.ref[torch.nn.Module] | None = None
+        _alive.add(self)
 
     def forward(self, ids: Any) -> torch.Tensor:
         """The rows of `ids`, as `Table.gather` gives them."""
+        warn_if_outgrown(self.table.group)
+        if self._walked is not None:
+            self._compare_with_walked()
         if not isinstance(ids, torch.Tensor):
             try:
-                ids = torch.as_tensor(ids)
+                library = library_of(ids)
+                # A copy, since autograd cannot see another library change the ids.
+                ids = torch.as_tensor(library.copy(as_ids(library, ids, len(self.table))))
             except Exception as error:
                 self.table._refuse_gather(error)
-                raise InvalidInputError(f"ids must be integers: {error}") from error
+                raise
         if ids.dtype is torch.bool and ids.shape == (len(self.table),):
             ids = ids.nonzero()[:, 0]
-        return _Lookup.apply(self._anchor, ids, self)
+        return _Lookup.apply(self._anchor.tensor, ids, self)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freezes or thaws the table."""
-        self._anchor.requires_grad_(requires_grad)
+        self._anchor.tensor.requires_grad_(requires_grad)
+        self._set_directly = True
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forgets the gradients since the last step."""
-        self._received: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._anchor.grad = torch.ones_like(self._anchor)
+        self._anchor.gradients.clear()
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+        """As torch's. This is also where the embedding learns what a parent does to its parameters."""
+        walk = parameter_walk(sys._getframe(1))
+        if walk is None:
+            pass
+        elif walk.caller == "zero_grad":
+            self.zero_grad()
+        elif walk.caller == "requires_grad_":
+            self._anchor.tensor.requires_grad_(walk.arguments["requires_grad"])
+            self._set_directly, self._walked = False, None
+        elif walk.caller.startswith("clip_grad_"):
+            if self._anchor.gradients:
+                self._warn_once("clipping")
+        elif not walk.caller:
+            self._walked = weakref.ref(walk.root)
+        return super().named_modules(*args, **kwargs)
+
+    def _compare_with_walked(self) -> None:
+        """Warns if the program's loop over `parameters()` seems to have been meant for the table too."""
+        root = self._walked() if self._walked else None
+        self._walked = None
+        modules = root.modules() if root is not None else ()
+        dense = [each for module in modules for each in module._parameters.values() if each is not None]
+        trained = [each for each in dense if each.requires_grad]
+        all_differ = not trained if self._anchor.tensor.requires_grad else len(trained) == len(dense)
+        if dense and all_differ and not self._set_directly:
+            self._warn_once("freezing")
+        if trained and self._anchor.gradients and all(each.grad is None for each in trained):
+            self._warn_once("zeroing")
 
     def _receive(self, ids: torch.Tensor, gradients: torch.Tensor) -> None:
-        if self._has_optimizer:
-            # A copy, since loaders reuse their ids before an accumulated step.
-            ids = ids.reshape(-1).to(gradients.device, torch.int64, copy=True)
-            if self.padding_idx is not None:
-                ids.masked_fill_(ids == self.padding_idx, -1)
-            self._received.append((ids, gradients.reshape(len(ids), *self.table.shape[1:])))
+        if not self._anchor.tensor.requires_grad:
+            return
+        if self._optimizers:
+            self._anchor.gradients.add(ids, gradients)
+        else:
+            self._warn_once("optimizer")
+
+    def _warn_once(self, topic: str) -> None:
+        """One warning stands for all embeddings that exist by now."""
+        if topic not in self._warned:
+            for embedding in _alive:
+                embedding._warned.add(topic)
+            warnings.warn(_WARNINGS[topic], stacklevel=3)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._warn_once("state_dict")
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._warn_once("state_dict")
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Self:
+        before = torch.empty(0, dtype=TORCH_DTYPES[self.table.dtype], device=self.table.group.device)
+        after = fn(before)
+        if (after.dtype, after.device) != (before.dtype, before.device):
+            self._warn_once("moving")
+        return super()._apply(fn, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The table comes first, since it is what tells why this cannot be pickled.
+        return {"table": self.table, **vars(self)}
 
     def extra_repr(self) -> str:
         return repr(self.table)

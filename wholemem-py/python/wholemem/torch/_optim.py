@@ -1,30 +1,43 @@
 """Sparse optimizers, with torch's conventions."""
 
 import json
-import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from .. import _native
 from .._arguments import PathLike, as_path
-from .._errors import InvalidInputError
-from .._step import step
+from .._errors import InvalidInputError, UnsupportedError
+from .._group import Group
+from .._step import hyperparameters, step
 from .._table import Table
+from ._checkpoint import match_names, table_name
 from ._embedding import Embedding
 
 Embeddings = torch.nn.Module | Iterable[torch.nn.Module] | Iterable[dict[str, Any]]
 
 
-def _find(modules: Any) -> list[Embedding]:
+class _Trained(NamedTuple):
+    embedding: Embedding
+    native: _native.Optimizer
+    name: str
+    """Its path in the module that the optimizer was given, or "" if it was given by itself."""
+    group_index: int
+
+
+def _find(modules: Any) -> dict[Embedding, str]:
     listed: list[Any] = [modules] if isinstance(modules, torch.nn.Module | torch.Tensor) else list(modules)
     if not all(isinstance(module, torch.nn.Module) for module in listed):
         raise InvalidInputError("give the optimizer embeddings, or modules that hold them, not parameters")
-    found = {id(each): each for module in listed for each in module.modules() if isinstance(each, Embedding)}
+    found: dict[Embedding, str] = {}
+    for module in listed:
+        for name, each in module.named_modules():
+            if isinstance(each, Embedding):
+                found.setdefault(each, name)
     if not found:
         raise InvalidInputError("the optimizer was given no wholemem.torch.Embedding")
-    return list(found.values())
+    return found
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -38,11 +51,14 @@ class Optimizer(torch.optim.Optimizer):
         stochastic_rounding: Whether a 16-bit table is rounded at random, so that small updates add up.
     """
 
+    # A GradScaler then always calls `step`, where the ranks agree on whether to skip it.
+    _step_supports_amp_scaling = True
+
     def __init__(
         self, method: str, embeddings: Embeddings, settings: dict[str, Any], average: bool, rounding: bool
     ) -> None:
         self._method = method
-        self._trained: dict[torch.Tensor, tuple[Embedding, _native.Optimizer]] = {}
+        self._trained: dict[torch.Tensor, _Trained] = {}
         listed: list[Any] = [embeddings] if isinstance(embeddings, torch.nn.Module) else list(embeddings)
         groups = listed if listed and isinstance(listed[0], dict) else [{"params": listed}]
         super().__init__(groups, {**settings, "average": average, "stochastic_rounding": rounding})
@@ -50,57 +66,93 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Trains the embeddings under "params" too. Collective."""
         embeddings = _find(param_group["params"])
-        super().add_param_group({**param_group, "params": [each._anchor for each in embeddings]})
-        for each in embeddings:
-            self._trained[each._anchor] = each, _native.Optimizer(each.table._native, self._method)
-            each._has_optimizer = True
+        natives = [_native.Optimizer(each.table._native, self._method) for each in embeddings]
+        super().add_param_group({**param_group, "params": [each._anchor.tensor for each in embeddings]})
+        for (each, name), native in zip(embeddings.items(), natives, strict=True):
+            self._trained[each._anchor.tensor] = _Trained(each, native, name, len(self.param_groups) - 1)
+            each._optimizers.add(self)
+
+    def _groups(self) -> list[Group]:
+        return list(dict.fromkeys(each.embedding.table.group for each in self._trained.values()))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forgets the gradients since the last step."""
-        for embedding, _ in self._trained.values():
-            embedding.zero_grad()
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        # A GradScaler asks this just before it looks for overflow. It must find the same on every
-        # rank, or the scales would drift apart, which DDP cannot bear.
-        anchors: list[Any] = list(self._trained)
-        overflow = not all(math.isfinite(anchor.grad) for anchor in anchors)
-        for group in dict.fromkeys(embedding.table.group for embedding, _ in self._trained.values()):
-            overflow = bool(group._native.max(overflow))
-        for anchor in anchors if overflow else ():
-            anchor.grad.fill_(math.nan)
-        return True
+        for each in self._trained.values():
+            each.embedding.zero_grad()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the gradients, and uses them up. Collective, also on ranks that have none."""
         with torch.enable_grad():
             loss = closure and closure()
-        for group in self.param_groups:
-            for anchor in group["params"]:
-                embedding, native = self._trained[anchor]
-                received, table, unscale = embedding._received, embedding.table, 1.0
-                if hasattr(self, "found_inf"):
-                    scale = getattr(self, "grad_scale", None)
-                    unscale = float(anchor.grad if scale is None else anchor.grad / scale)
-                    received = [(ids, gradients.float() * unscale) for ids, gradients in received]
-                if math.isfinite(unscale):
-                    share = 1 / table.group.size if group["average"] else 1.0
-                    step(table, native, received, {**group, "scale": share})
-                embedding.zero_grad()
+        if hasattr(self, "found_inf") and not self._unscale():
+            self.zero_grad()
+            return loss
+        # A step that is refused changes no table.
+        with self._groups()[0]._preparing():
+            steps = [each for group in self.param_groups for each in self._steps_of(group)]
+        for arguments in steps:
+            step(*arguments)
         return loss
+
+    def _steps_of(self, group: dict[str, Any]) -> Iterable[tuple[Any, ...]]:
+        for anchor in group["params"]:
+            embedding, native, *_ = self._trained[anchor]
+            share = 1 / embedding.table.group.size if group["average"] else 1.0
+            yield (
+                embedding.table,
+                native,
+                embedding._anchor.gradients,
+                hyperparameters({**group, "scale": share}),
+            )
+
+    def _unscale(self) -> bool:
+        """Divides the gradients by a GradScaler's scale. False if any rank's have overflowed."""
+        overflow = bool(getattr(self, "found_inf", False))
+        for group in self._groups():
+            overflow = bool(group._native.max("look for an overflow", overflow))
+        scale = getattr(self, "grad_scale", None)
+        for each in self._trained.values():
+            anchor = each.embedding._anchor
+            if overflow:
+                # Every rank's scaler must learn of it, or their scales would drift apart.
+                anchor.report_overflow()
+            elif scale is not None:
+                for rows in anchor.gradients.as_float32():
+                    rows.div_(scale.to(rows.device))
+        return not overflow
+
+    def join_hook(self, **kwargs: Any) -> NoReturn:
+        """Refuses a place among the joinables of torch's `Join`."""
+        raise UnsupportedError("leave this optimizer out of torch's Join: `with group.join(), Join([ddp]):`")
 
     def states(self, embedding: Embedding) -> dict[str, Table]:
         """The float32 states of one embedding, by name."""
-        if embedding._anchor not in self._trained:
+        if embedding._anchor.tensor not in self._trained:
             raise InvalidInputError("this optimizer does not train that embedding")
-        states = self._trained[embedding._anchor][1].states()
+        states = self._trained[embedding._anchor.tensor].native.states()
         return {name: Table._over(native, embedding.table.group) for name, native in states}
 
-    def _checkpoint(self) -> _native.Checkpoint:
-        natives = [native for _, native in self._trained.values()]
-        return _native.Checkpoint([(f"table{i or ''}", native) for i, native in enumerate(natives)])
+    def state_dict(self) -> dict[str, Any]:
+        """`param_groups` alone, with one warning: `save` keeps the rows and their states."""
+        self._warn_of_state_dict()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores `param_groups` alone, with one warning: `load` restores the rows and their states."""
+        self._warn_of_state_dict()
+        super().load_state_dict(state_dict)
+
+    def _warn_of_state_dict(self) -> None:
+        for each in self._trained.values():
+            each.embedding._warn_once("state_dict")
+
+    def _checkpoint(self, positions: Iterable[int]) -> _native.Checkpoint:
+        """The embeddings, as the tables at `positions`. A program that asks for it needs no warning."""
+        for each in self._trained.values():
+            each.embedding._warned.add("state_dict")
+        natives = [each.native for each in self._trained.values()]
+        return _native.Checkpoint(list(zip(map(table_name, positions), natives, strict=True)))
 
     def save(self, folder: PathLike, extra: Any = None) -> None:
         """Writes the embeddings, their states and `param_groups` as one atomic checkpoint. Collective.
@@ -110,30 +162,62 @@ class Optimizer(torch.optim.Optimizer):
         Args:
             extra: What `load` is to return, such as the epoch. It must convert to JSON.
         """
-        with next(iter(self._trained.values()))[0].table.group._preparing():
-            groups = [
-                {key: value for key, value in group.items() if key != "params"} for group in self.param_groups
-            ]
+        group = self._groups()[0]
+        with group._preparing():
+            note = {
+                "param_groups": [
+                    {key: value for key, value in each.items() if key != "params"}
+                    for each in self.param_groups
+                ],
+                "embeddings": [
+                    {"name": each.name, "group": each.group_index} for each in self._trained.values()
+                ],
+                "extra": extra,
+            }
             try:
-                note = json.dumps(
-                    {"param_groups": groups, "extra": extra}, default=lambda number: number.item()
-                )
+                text = json.dumps(note, default=lambda number: number.item())
             except (AttributeError, TypeError, ValueError, RuntimeError) as cause:
                 raise InvalidInputError(
                     f"`extra` and `param_groups` must convert to JSON: {cause}"
                 ) from cause
             path = as_path(folder)
-        self._checkpoint().save(path, note)
+            group._await_views()
+        self._checkpoint(range(len(self._trained))).save(path, text)
 
     def load(self, folder: PathLike) -> Any:
-        """Restores what `save` wrote, on any number of ranks, and returns its `extra`. Collective."""
-        with next(iter(self._trained.values()))[0].table.group._preparing():
+        """Restores what `save` wrote, on any number of ranks, and returns its `extra`. Collective.
+
+        Embeddings are matched by their names in the module that each optimizer was given, and those
+        without one by position.
+        """
+        group, trained = self._groups()[0], list(self._trained.values())
+        with group._preparing():
             path = as_path(folder)
-        note = json.loads(self._checkpoint().load(path) or "{}")
-        for group, saved in zip(self.param_groups, note.get("param_groups", ()), strict=False):
-            group.update({key: tuple(value) if key == "betas" else value for key, value in saved.items()})
+            group._await_views()
+        snapshot = _native.Snapshot(group._native, path)
+        with group._preparing():
+            note = _parse_note(snapshot.note())
+            saved = note.get("embeddings") or [{"name": "", "group": each.group_index} for each in trained]
+            positions = match_names([each.name for each in trained], [each["name"] for each in saved])
+        self._checkpoint(positions).load(snapshot)
+
+        saved_groups = note.get("param_groups", [])
+        for index, own in enumerate(self.param_groups):
+            first = next(at for at, each in zip(positions, trained, strict=True) if each.group_index == index)
+            source = saved[first]["group"] if len(saved_groups) >= len(self.param_groups) else index
+            for key, value in saved_groups[source].items() if source < len(saved_groups) else ():
+                own[key] = tuple(value) if key == "betas" else value
         self.zero_grad()
         return note.get("extra")
+
+
+def _parse_note(text: str) -> dict[str, Any]:
+    """What `save` has noted. A Rust program's note may be any text."""
+    try:
+        note = json.loads(text)
+    except ValueError:
+        return {}
+    return note if isinstance(note, dict) else {}
 
 
 class SGD(Optimizer):

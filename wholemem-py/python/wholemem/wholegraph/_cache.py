@@ -1,15 +1,33 @@
 """Cache policies. Each becomes a learning `Cache` in the reader's fastest memory."""
 
+import dataclasses
+import struct
+
 from .._errors import InvalidInputError
+from .._group import Group
 from .._settings import Cache
 from .comm import WholeMemoryCommunicator
 
 
 class WholeMemoryCachePolicy:
-    """How an embedding is cached. `cache` is the `wholemem.Cache`."""
+    """How an embedding is cached. `cache` is a `wholemem.Cache` of the ratio as it was given."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, holders: int | str = "local_node") -> None:
         self.cache = cache
+        # How many ranks hold that ratio together, or the name of a built-in cache type.
+        self._holders = holders
+
+    def _cache_for(self, group: Group, memory_type: str) -> Cache:
+        """The cache that takes as much memory in all as WholeGraph's. Ours has a size for each island."""
+        if self.cache.private or self.cache.ratio is None:
+            return self.cache
+        if isinstance(self._holders, str):
+            copies: float = len(group.nodes) if self._holders == "local_node" else 1
+        else:
+            shares = group._native.all_gather(struct.pack("d", 1 / self._holders))
+            copies = round(sum(struct.unpack("d", share)[0] for share in shares), 9)
+        islands = group.size if memory_type == "distributed" else group._native.island_count()
+        return dataclasses.replace(self.cache, ratio=min(1.0, self.cache.ratio * copies / islands))
 
 
 def create_wholememory_cache_policy(
@@ -20,8 +38,8 @@ def create_wholememory_cache_policy(
     access_type: str = "readonly",
     ratio: float = 0.5,
 ) -> WholeMemoryCachePolicy:
-    """A cache of `ratio` of the rows: on each rank if `cache_comm` has only one, and else on each node."""
-    return WholeMemoryCachePolicy(Cache(ratio, private=cache_comm.get_size() == 1))
+    """A cache in which the ranks of `cache_comm` together have room for `ratio` of the rows."""
+    return WholeMemoryCachePolicy(Cache(ratio, private=cache_comm.get_size() == 1), cache_comm.get_size())
 
 
 def create_builtin_cache_policy(
@@ -34,12 +52,14 @@ def create_builtin_cache_policy(
     cache_memory_type: str = "",
     cache_memory_location: str = "",
 ) -> WholeMemoryCachePolicy | None:
-    """A cache on each rank for "local_device", on each node for "local_node" and "all_devices", or "none"."""
+    """Room for `cache_ratio` of the rows: on each "local_device", each "local_node", or "all_devices"."""
     if builtin_cache_type not in ("none", "local_device", "local_node", "all_devices"):
         raise InvalidInputError(f"the cache type {builtin_cache_type!r} is none of WholeGraph's four")
     if builtin_cache_type == "none":
         return None
-    return WholeMemoryCachePolicy(Cache(cache_ratio, private=builtin_cache_type == "local_device"))
+    return WholeMemoryCachePolicy(
+        Cache(cache_ratio, private=builtin_cache_type == "local_device"), builtin_cache_type
+    )
 
 
 def destroy_wholememory_cache_policy(cache_policy: WholeMemoryCachePolicy | None) -> None:

@@ -1,59 +1,26 @@
 """Standing in for `pylibwholegraph` in the import system."""
 
+import importlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from .._errors import UnsupportedError
+from . import _binding, _helpers
+from ._left_out import LEFT_OUT, left_out
 
-_KEPT_MODULES = ("comm", "distributed_launch", "embedding", "initialize", "tensor", "utils")
-_LEFT_OUT_MODULES = (
+_KEPT_MODULES = (
+    "comm",
     "common_options",
     "data_loader",
-    "gnn_model",
-    "graph_ops",
-    "graph_structure",
-    "wholegraph_env",
-    "wholegraph_ops",
-    "wholememory_ops",
+    "distributed_launch",
+    "embedding",
+    "initialize",
+    "tensor",
+    "utils",
 )
-LEFT_OUT = (
-    "GraphStructure",
-    "HomoGNNModel",
-    "add_common_graph_options",
-    "add_common_model_options",
-    "add_common_sampler_options",
-    "add_dataloader_options",
-    "add_node_classfication_options",
-    "add_training_options",
-    "compile_cpp_extension",
-    "create_gnn_layers",
-    "create_node_classification_datasets",
-    "create_sub_graph",
-    "get_local_mnnvl_communicator",
-    "get_train_dataloader",
-    "get_valid_test_dataloader",
-    "is_rmm_enabled",
-    "set_framework",
-    "set_rmm_enabled",
-)
-
-
-def left_out(name: str) -> Callable[..., NoReturn]:
-    """What takes the place of `name`: it can be imported, and says why it cannot be called."""
-    if name.startswith("_"):
-        raise AttributeError(name)
-
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError(
-            f"wholemem.wholegraph leaves out {name}: it has WholeGraph's store, but not its graph sampling, "
-            "models, allocators, NVSHMEM or multi-node NVLink"
-        )
-
-    return refuse
 
 
 def _register(name: str, module: ModuleType | None = None, **members: Any) -> None:
@@ -74,12 +41,19 @@ def install() -> None:
         return
     if "pylibwholegraph" in sys.modules:
         raise UnsupportedError("pylibwholegraph is already imported: call install() before that")
-    _register("pylibwholegraph", __version__="26.10.00")
+    _register("pylibwholegraph", __version__="26.10.00", __git_commit__="")
     _register("pylibwholegraph.torch", ours)
     for name in _KEPT_MODULES:
-        _register(f"pylibwholegraph.torch.{name}", sys.modules[f"{__package__}.{name}"])
-    for name in _LEFT_OUT_MODULES:
-        _register(f"pylibwholegraph.torch.{name}", __getattr__=left_out)
-    # GraphStorm starts the native library by itself. Ours needs no start.
+        _register(f"pylibwholegraph.torch.{name}", importlib.import_module(f"{__package__}.{name}"))
+    for name, reasons in LEFT_OUT.items():
+        _register(
+            f"pylibwholegraph.torch.{name}", None, **{each: left_out(each, reasons[each]) for each in reasons}
+        )
+    _register(
+        "pylibwholegraph.torch.dlpack_utils", torch_import_from_dlpack=_helpers.torch_import_from_dlpack
+    )
     _register("pylibwholegraph.binding")
-    _register("pylibwholegraph.binding.wholememory_binding", __getattr__=left_out, init=lambda *flags: None)
+    _register("pylibwholegraph.binding.wholememory_binding", _binding)
+    _register("pylibwholegraph.utils")
+    _register("pylibwholegraph.utils.imports", _helpers)
+    _register("pylibwholegraph.utils.multiprocess", multiprocess_run=_helpers.multiprocess_run)

@@ -1,6 +1,7 @@
 """Communicators, as groups."""
 
 from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from .._errors import InvalidInputError
 from .._group import Group
 from .._init import init
-from ._install import left_out
+from ._left_out import MULTI_NODE_NVLINK, NVSHMEM, refusal
 
 _shared: dict[str, "WholeMemoryCommunicator"] = {}
 
@@ -16,10 +17,20 @@ _shared: dict[str, "WholeMemoryCommunicator"] = {}
 class WholeMemoryCommunicator:
     """Some ranks. `group` is their `wholemem.Group`."""
 
-    distributed_backend = "nccl"
-
     def __init__(self, group: Group) -> None:
         self.group = group
+
+    @property
+    def distributed_backend(self) -> str:
+        return "nccl"
+
+    @distributed_backend.setter
+    def distributed_backend(self, value: str) -> None:
+        _check_backend(value)
+
+    def get_clique_info(self) -> tuple[int, int, int, int, int, int]:
+        """Its place in a multi-node NVLink domain. The first number is 0: it is in none."""
+        return 0, -1, -1, 0, -1, 0
 
     def get_rank(self) -> int:
         return self.group.rank
@@ -41,6 +52,13 @@ class WholeMemoryCommunicator:
         if name not in ("cpu", "cuda"):
             raise InvalidInputError(f"the memory location is 'cpu' or 'cuda', not {name!r}")
         return "host" if "cpu" in (name, self.group.device) else "device"
+
+
+def _check_backend(name: str) -> None:
+    if name == "nvshmem":
+        raise refusal("the back end 'nvshmem'", NVSHMEM)
+    if name != "nccl":
+        raise InvalidInputError(f"the back end is 'nccl', not {name!r}")
 
 
 def _once(name: str, make: Callable[[], Group]) -> WholeMemoryCommunicator:
@@ -66,8 +84,7 @@ def reset_communicators() -> None:
 
 def get_global_communicator(distributed_backend: str = "nccl") -> WholeMemoryCommunicator:
     """All ranks of torch's default process group."""
-    if distributed_backend != "nccl":
-        left_out(f"the back end {distributed_backend!r}")()
+    _check_backend(distributed_backend)
     return _once("world", _world)
 
 
@@ -81,6 +98,14 @@ def get_local_device_communicator() -> WholeMemoryCommunicator:
     """This rank alone."""
     world = get_global_communicator().group
     return _once("device", lambda: world.split(world.rank))
+
+
+def get_local_mnnvl_communicator() -> NoReturn:
+    raise refusal("get_local_mnnvl_communicator", MULTI_NODE_NVLINK)
+
+
+def comm_set_distributed_backend(wm_comm: WholeMemoryCommunicator, distributed_backend: str) -> None:
+    wm_comm.distributed_backend = distributed_backend
 
 
 def create_group_communicator(group_size: int = -1, comm_stride: int = 1) -> WholeMemoryCommunicator:

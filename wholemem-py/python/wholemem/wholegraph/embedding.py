@@ -8,7 +8,7 @@ import torch
 from .. import _native
 from .._errors import InvalidInputError
 from .._settings import Partition, RoundRobin
-from .._step import step
+from .._step import Gradients, hyperparameters, step
 from .._table import Table
 from ._cache import WholeMemoryCachePolicy as WholeMemoryCachePolicy
 from ._cache import create_builtin_cache_policy as create_builtin_cache_policy
@@ -28,7 +28,7 @@ class WholeMemoryEmbedding:
         self._tensor, self._multiprocessors = tensor, gather_sms
         self._optimizer: _native.Optimizer | None = None
         self._settings: dict[str, Any] = {}
-        self._received: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._gradients = Gradients(tensor.table)
         self.dummy_input = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
         self.need_apply = False
 
@@ -59,17 +59,17 @@ class WholeMemoryEmbedding:
         return rows
 
     def add_gradients(self, indice: torch.Tensor, grad_outputs: torch.Tensor) -> None:
-        """Keeps gradients for the next step."""
-        self._received.append(
-            (indice.reshape(-1), grad_outputs.detach().reshape(indice.numel(), *self.shape[1:]))
-        )
+        """Keeps a copy of gradients for the next step."""
+        self._gradients.add(indice, grad_outputs)
 
     def apply_gradients(self, lr: float) -> None:
         """Takes a step. Collective, also on ranks that have no gradients."""
         if self._optimizer is None:
             raise InvalidInputError("the embedding has no optimizer")
-        step(self._tensor.table, self._optimizer, self._received, {**self._settings, "lr": lr})
-        self._received, self.need_apply = [], False
+        with self._tensor.table.group._preparing():
+            numbers = hyperparameters({**self._settings, "lr": lr})
+        step(self._tensor.table, self._optimizer, self._gradients, numbers)
+        self.need_apply = False
 
     def set_adjust_cache(self, adjust_cache: bool) -> None:
         """Does nothing: the cache always learns."""
@@ -107,7 +107,11 @@ class WholeMemoryEmbedding:
     ) -> None:
         """Loads what `save` wrote on `part_count` ranks, by default as many as there are now."""
         rows = {} if ignore_embedding else {"embedding_tensor": self._tensor}
-        for name, tensor in {**rows, **self._states()}.items():
+        tensors = {**rows, **self._states()}
+        # Rows without their states would train on wrongly, so nothing is loaded unless all can be.
+        for name, tensor in tensors.items():
+            tensor.table._native.check_files(tensor._part_files(f"{file_prefix}_{name}", part_count))
+        for name, tensor in tensors.items():
             tensor.from_file_prefix(f"{file_prefix}_{name}", part_count)
 
 
@@ -138,19 +142,28 @@ class WholeMemoryOptimizer:
             embedding.apply_gradients(lr)
 
 
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Any, indice: torch.Tensor, embedding: WholeMemoryEmbedding, dtype: Any
-    ) -> Any:
-        ctx.save_for_backward(indice)
-        ctx.embedding, embedding.need_apply = embedding, True
-        return embedding.gather(indice, force_dtype=dtype)
+class EmbeddingLookupFn(torch.autograd.Function):
+    """A gather whose gradients go to the embedding."""
 
     @staticmethod
-    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[None, None, None, None]:
-        ctx.embedding.add_gradients(ctx.saved_tensors[0], gradients)
-        return None, None, None, None
+    def forward(
+        ctx: Any,
+        indice: torch.Tensor,
+        dummy_input: torch.Tensor,
+        wm_embedding: WholeMemoryEmbedding,
+        is_training: bool = False,
+        force_dtype: torch.dtype | None = None,
+    ) -> Any:
+        ctx.save_for_backward(indice)
+        ctx.embedding = wm_embedding if is_training and wm_embedding.need_grad() else None
+        wm_embedding.need_apply |= ctx.embedding is not None
+        return wm_embedding.gather(indice, force_dtype=force_dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[None, ...]:
+        if ctx.embedding is not None:
+            ctx.embedding.add_gradients(ctx.saved_tensors[0], gradients)
+        return (None,) * len(ctx.needs_input_grad)
 
 
 class WholeMemoryEmbeddingModule(torch.nn.Module):
@@ -163,7 +176,7 @@ class WholeMemoryEmbeddingModule(torch.nn.Module):
     def forward(self, indice: torch.Tensor, force_dtype: torch.dtype | None = None) -> torch.Tensor:
         embedding = self.wm_embedding
         if self.training and embedding.need_grad():
-            return _Lookup.apply(embedding.dummy_input, indice, embedding, force_dtype)
+            return EmbeddingLookupFn.apply(indice, embedding.dummy_input, embedding, True, force_dtype)
         return embedding.gather(indice, force_dtype=force_dtype)
 
 
@@ -186,7 +199,7 @@ def create_embedding(
     if partition is None and round_robin_size:
         partition = RoundRobin(round_robin_size)
         memory_type = "chunked" if memory_type == "continuous" else memory_type
-    cache = None if cache_policy is None else cache_policy.cache
+    cache = None if cache_policy is None else cache_policy._cache_for(comm.group, memory_type)
     table = make_table(
         comm, memory_type, memory_location, sizes, dtype=dtype, partition=partition, cache=cache
     )

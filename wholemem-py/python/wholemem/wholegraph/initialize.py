@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 
 from . import comm
+from ._binding import is_rmm_enabled as is_rmm_enabled
+from ._binding import set_rmm_enabled as set_rmm_enabled
 
 
 def init(

@@ -1,19 +1,31 @@
 """Tensors, as tables."""
 
+import contextlib
+import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from .. import _native
 from .._arguments import as_path
-from .._errors import InvalidInputError, UnsupportedError
+from .._errors import InvalidInputError, OutOfRangeError, UnsupportedError
+from .._guarded import Guarded
 from .._table import Table
 from .._tensors import TORCH_DTYPES, tensor_of
+from .._views import Guard
+from ._binding import WholeMemoryMemoryLocation as WholeMemoryMemoryLocation
+from ._binding import WholeMemoryMemoryType as WholeMemoryMemoryType
 from ._sources import FileList, files_of, shape_of
 from .comm import WholeMemoryCommunicator
 from .utils import get_part_file_list
 
 _WRITE_BYTES = 32 << 20
+_STALE_CACHE = (
+    "a write through this view would leave old rows in the cache: "
+    "first call the embedding's `drop_all_cache()` on every rank"
+)
 
 
 class WholeMemoryTensor:
@@ -45,9 +57,17 @@ class WholeMemoryTensor:
     def get_comm(self) -> WholeMemoryCommunicator:
         return self._comm
 
-    def _ids(self, indice: torch.Tensor) -> torch.Tensor:
-        first = self._window[0].start
-        return torch.where(indice < 0, -1, indice.long() + first) if first else indice
+    def _ids(self, indice: torch.Tensor, collective: bool) -> torch.Tensor:
+        """The table's ids for the window's. The table cannot know where the window ends."""
+        span = self._window[0]
+        if len(span) == len(self.table):
+            return indice
+        if indice.numel() and (largest := int(indice.max())) >= len(span):
+            error = OutOfRangeError(f"id {largest} is out of range for a sub-tensor of {len(span)} rows")
+            if collective:
+                self.table.group._refuse(error)
+            raise error
+        return torch.where(indice < 0, -1, indice.long() + span.start)
 
     def _columns(self, rows: torch.Tensor) -> torch.Tensor:
         narrow = self.shape[1:] != self.table.shape[1:]
@@ -55,15 +75,55 @@ class WholeMemoryTensor:
 
     def gather(self, indice: torch.Tensor, *, force_dtype: torch.dtype | None = None) -> torch.Tensor:
         """The rows of `indice`. A negative id reads as zeros."""
-        return self._columns(self.table.gather(self._ids(indice), None, force_dtype, True)).contiguous()
+        ids = self._ids(indice, self.table._collective)
+        return self._columns(self.table.gather(ids, None, force_dtype, True)).contiguous()
 
     def scatter(self, input_tensor: torch.Tensor, indice: torch.Tensor) -> None:
         """Writes rows. One-sided on the continuous and chunked types, unless there is a cache."""
-        ids, rows = self._ids(indice), input_tensor
-        if self.shape[1:] != self.table.shape[1:]:
-            rows = self.table.gather(ids, padding=True)
-            self._columns(rows).copy_(input_tensor)
-        self.table.scatter(ids, rows, padding=True, one_sided=not (self.table._collective or self._cached))
+        one_sided = not (self.table._collective or self._cached)
+        ids = self._ids(indice, not one_sided)
+        if self.shape[1:] == self.table.shape[1:]:
+            self.table.scatter(ids, input_tensor, padding=True, one_sided=one_sided)
+        elif one_sided:
+            self._write_columns_in_place(ids, input_tensor)
+        else:
+            self._write_columns_in_turns(ids, input_tensor)
+
+    def _write_columns_in_place(self, ids: torch.Tensor, values: torch.Tensor) -> None:
+        """Touches only the window's columns, since other ranks may be writing the others."""
+        table = self.table
+        ids = ids.to(table.group.device, torch.int64)
+        values = values.to(table.group.device, self.dtype).expand(*ids.shape, self.shape[1])
+        if ids.numel() and (largest := int(ids.max())) >= len(table):
+            raise OutOfRangeError(f"id {largest} is out of range for a table of {len(table)} rows")
+        _, block = table._native.partition()
+        first = 0
+        for rank in range(table.group.size):
+            shard = self._columns(tensor_of(table._native.view(rank), table.dtype, table._gpu))
+            if block is None:
+                rows = ids - first
+                owned = (rows >= 0) & (rows < len(shard))
+            else:
+                rows = ids // (block * table.group.size) * block + ids % block
+                owned = (ids >= 0) & (ids // block % table.group.size == rank)
+            shard[rows[owned]] = values[owned]
+            first += len(shard)
+        table.group._await_views()
+
+    def _write_columns_in_turns(self, ids: torch.Tensor, values: torch.Tensor) -> None:
+        """Whole rows are read and written back, so ranks with other columns must not do so at once."""
+        group, columns = self.table.group, self._window[1]
+        with group._preparing():
+            values = values.expand(*ids.shape, len(columns))
+            largest = int(ids.max()) if ids.numel() else -1
+            if largest >= len(self.table):
+                raise OutOfRangeError(f"id {largest} is out of range for a table of {len(self.table)} rows")
+        own = json.dumps([columns.start, columns.stop]).encode()
+        for window in dict.fromkeys(group._native.all_gather(own)):
+            turn = slice(None) if window == own else slice(0)
+            rows = self.table.gather(ids[turn], padding=True)
+            self._columns(rows).copy_(values[turn])
+            self.table.scatter(ids[turn], rows, padding=True)
 
     def get_sub_tensor(self, starts: Sequence[int], ends: Sequence[int]) -> "WholeMemoryTensor":
         """A window from `starts` to `ends`, in which -1 stands for the edge."""
@@ -84,7 +144,13 @@ class WholeMemoryTensor:
             raise UnsupportedError("a table in GPU memory has no host view")
         rows = tensor_of(view, self.table.dtype, None if host_view else self.table._gpu)
         shown = rows[max(span.start - first, 0) : max(span.stop - first, 0)]
-        return self._columns(shown), min(max(first - span.start, 0), len(span))
+        shown = self._columns(shown)
+        if self._cached:
+            shown = Guarded.of(shown, Guard(self._cache_is_empty, _STALE_CACHE))
+        return shown, min(max(first - span.start, 0), len(span))
+
+    def _cache_is_empty(self) -> bool:
+        return not self.table._native.cache_may_hold_rows()
 
     def _shard(self, rank: int, host_view: bool) -> tuple[torch.Tensor, int]:
         counts, block = self.table._native.partition()
@@ -120,21 +186,37 @@ class WholeMemoryTensor:
         self, filelist: FileList, round_robin_size: int = 0, file_format: str = "binary"
     ) -> None:
         """Loads the rows in id order, whatever the partition."""
+        self.table._native.load_files(self._files(filelist, file_format))
+
+    def _files(self, filelist: FileList, file_format: str = "binary") -> _native.Files:
         with self._comm.group._preparing():
-            table, dim = self._whole(), self.shape[1] if self.dim() > 1 else 0
-            files = files_of(filelist, file_format, self.dtype, dim)
-        table._native.load_files(files)
+            self._whole().group._await_views()
+            return files_of(filelist, file_format, self.shape[1] if self.dim() > 1 else 0)
+
+    def _part_files(self, file_prefix: str, part_count: int | None) -> _native.Files:
+        return self._files(get_part_file_list(file_prefix, part_count or self._comm.get_size()))
 
     def from_file_prefix(self, file_prefix: str, part_count: int | None = None) -> None:
         """Loads what `to_file_prefix` wrote on `part_count` ranks, by default as many as there are now."""
-        self.from_filelist(get_part_file_list(file_prefix, part_count or self._comm.get_size()))
+        self.table._native.load_files(self._part_files(file_prefix, part_count))
 
     def local_to_file(self, filename: str) -> None:
-        """Writes this rank's rows back to back."""
+        """Writes this rank's rows back to back. The file takes its name only once it is whole."""
         rows = self.get_local_tensor()[0]
-        with open(as_path(filename), "wb") as file:
-            for block in rows.split(max(1, _WRITE_BYTES // (self.stride()[0] * rows.element_size()))):
-                file.write(block.cpu().flatten().view(torch.uint8).numpy().data)
+        path = os.path.realpath(as_path(filename))
+        partial = os.path.join(
+            os.path.dirname(path), f".{os.path.basename(path)}.{os.urandom(8).hex()}.partial"
+        )
+        try:
+            with open(partial, "wb") as file:
+                for block in rows.split(max(1, _WRITE_BYTES // (self.stride()[0] * rows.element_size()))):
+                    file.write(block.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(partial)
 
     def to_file_prefix(self, file_prefix: str) -> None:
         """Writes a part file for each rank."""

@@ -1,0 +1,81 @@
+//! Living beside the capture of a CUDA graph.
+
+use super::{Stream, driver_version, sys};
+use crate::{Result, cu};
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ptr::{null, null_mut};
+
+/// While it lives, this thread may query events and free memory although some thread is capturing a
+/// graph. By default the driver would refuse those calls, and spoil the capture.
+pub struct RelaxedCapture {
+    previous: sys::CUstreamCaptureMode,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl RelaxedCapture {
+    /// Relaxes this thread's mode.
+    pub fn enter() -> Result<Self> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: swaps one value.
+        unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        Ok(Self { previous: mode, _this_thread: PhantomData })
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        // SAFETY: swaps one value.
+        _ = unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut self.previous)) };
+    }
+}
+
+/// The first driver with `cuStreamGetCaptureInfo_v3`.
+const CAPTURE_INFO_FROM: i32 = 12_030;
+
+type Kept = Box<dyn Send>;
+
+/// The driver calls this on a thread of its own, where CUDA must not be used.
+extern "C" fn release(kept: *mut c_void) {
+    // SAFETY: `keep_with_graph` made the pointer from this box, and the driver passes it back once.
+    let kept = std::mem::ManuallyDrop::new(unsafe { Box::from_raw(kept.cast::<Kept>()) });
+    _ = std::thread::Builder::new().spawn(move || drop(std::mem::ManuallyDrop::into_inner(kept)));
+}
+
+impl Stream {
+    /// Keeps `value` for as long as the graph that this stream is capturing can be replayed.
+    /// A driver for CUDA 12.2 keeps nothing.
+    pub fn keep_with_graph(self, value: impl Send + 'static) -> Result<()> {
+        if driver_version()? < CAPTURE_INFO_FROM {
+            return Ok(());
+        }
+        let _context = self.gpu().enter()?;
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut graph = null_mut();
+        let mut nodes = null();
+        let mut edges = null();
+        let mut count = 0;
+        let mut id = 0;
+        // SAFETY: the stream is live, and the call writes to the locals.
+        unsafe {
+            cu!(cuStreamGetCaptureInfo_v3(
+                self.raw(),
+                &mut status,
+                &mut id,
+                &mut graph,
+                &mut nodes,
+                &mut edges,
+                &mut count
+            ))
+        }?;
+        let kept = Box::into_raw(Box::new(Box::new(value) as Kept));
+        let mut object = null_mut();
+        let any_thread = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        let hand_over = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+        // SAFETY: the object owns the box, and the graph takes over its only reference.
+        unsafe {
+            cu!(cuUserObjectCreate(&mut object, kept.cast(), Some(release), 1, any_thread))?;
+            cu!(cuGraphRetainUserObject(graph, object, 1, hand_over))
+        }
+    }
+}

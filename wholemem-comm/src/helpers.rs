@@ -1,0 +1,28 @@
+//! Counts the threads that work in the background, so that a process can let them finish before it exits.
+
+use crate::{Deadline, Process, Result};
+use std::sync::atomic::{AtomicUsize, Ordering::*};
+
+static RUNNING: AtomicUsize = AtomicUsize::new(0);
+
+/// Held by a background thread for as long as it works.
+pub struct Helper(());
+
+impl Helper {
+    /// Counts one more thread.
+    pub fn enter() -> Self {
+        RUNNING.fetch_add(1, AcqRel);
+        Self(())
+    }
+
+    /// Waits until no thread works. A forked process has the count of its parent, but not the threads.
+    pub fn await_all(deadline: &Deadline) -> Result<()> {
+        deadline.until(|| Ok(Process::any_fork() || RUNNING.load(Acquire) == 0))
+    }
+}
+
+impl Drop for Helper {
+    fn drop(&mut self) {
+        RUNNING.fetch_sub(1, AcqRel);
+    }
+}

@@ -1,0 +1,175 @@
+"""`Group.join` together with torch's `Join`.
+
+A rank that has run out of batches must serve our calls, and shadow the collective calls of DDP. It does
+both from one thread and in the order of the working ranks, as NCCL needs. For that, a working rank
+announces each point at which it may block in one of torch's calls. A finished rank serves ours until it
+hears of such a point, and only then goes on with torch's hooks.
+
+torch tells nobody of its `Join`, so three of that class's methods are wrapped. Outside `Group.join` they
+do what they did.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import _native
+
+_group_joins: list[_native.Join] = []
+_torch_joins: list["_TorchJoin"] = []
+
+
+def _forward_point(position: int) -> int:
+    """Where the joinable at `position` begins its collective calls."""
+    return 2 * position
+
+
+def _backward_point(position: int) -> int:
+    """Where the DDP module at `position` waits for its gradients."""
+    return 2 * position + 1
+
+
+def _is_ddp(joinable: Any) -> bool:
+    return isinstance(joinable, sys.modules["torch"].nn.parallel.DistributedDataParallel)
+
+
+class _Server:
+    """Serves a group's join from one of torch's points to the next."""
+
+    def __init__(self, join: _native.Join) -> None:
+        self._join = join
+        self._announced: int | None = None
+        self._all_finished = False
+
+    def serve_until(self, point: int | None) -> None:
+        """Returns when the working ranks have come to `point`, have passed it by, or have all finished."""
+        while not self._all_finished:
+            if self._announced is None:
+                self._announced = self._join.serve()
+                self._all_finished = self._announced is None
+            elif self._announced == point:
+                self._announced = None
+                return
+            elif point in (None, _forward_point(0)):
+                self._announced = None
+            else:
+                return
+
+
+class _TorchJoin:
+    """A block of torch's `Join` that is under way."""
+
+    def __init__(self, join: Any, finish: Callable[[], None]) -> None:
+        self.join = join
+        self._finish = finish
+        self._gradient_hooks: dict[int, list[Any]] = {}
+        self._awaiting_backward: set[int] = set()
+
+    def announce(self, joinable: Any) -> None:
+        """On a working rank, as `joinable` begins an iteration."""
+        for position, listed in enumerate(self.join._joinables):
+            if listed is joinable:
+                _group_joins[-1].pause(_forward_point(position))
+                if _is_ddp(joinable) and joinable.require_backward_grad_sync:
+                    self._await_backward(position, joinable)
+
+    def _await_backward(self, position: int, ddp: Any) -> None:
+        self._awaiting_backward.add(position)
+        if position not in self._gradient_hooks:
+            hook = functools.partial(self._on_gradient, position)
+            trained = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
+            self._gradient_hooks[position] = [parameter.register_hook(hook) for parameter in trained]
+
+    def _on_gradient(self, position: int, gradient: Any) -> None:
+        if position in self._awaiting_backward and _group_joins:
+            self._awaiting_backward.remove(position)
+            # This runs when backward ends, after any lookup that it repeats and before DDP's own wait.
+            engine = sys.modules["torch"].autograd.Variable._execution_engine
+            engine.queue_callback(functools.partial(_group_joins[-1].pause, _backward_point(position)))
+
+    def shadow(self, group_join: _native.Join) -> None:
+        """On a finished rank: serves and shadows the others until all have finished."""
+        server = _Server(group_join)
+        with contextlib.ExitStack() as restore:
+
+            def serve_before(owner: Any, name: str, point: int) -> None:
+                method = getattr(owner, name)
+
+                def after_serving() -> Any:
+                    server.serve_until(point)
+                    return method()
+
+                setattr(owner, name, after_serving)
+                restore.callback(delattr, owner, name)
+
+            serve_before(self.join, "_get_num_nonjoined_procs", _forward_point(0))
+            for position, joinable in enumerate(self.join._joinables):
+                if position > 0:
+                    serve_before(self.join._join_hooks[position], "main_hook", _forward_point(position))
+                if _is_ddp(joinable):
+                    serve_before(joinable, "_match_all_reduce_for_bwd_pass", _backward_point(position))
+            self._finish()
+        server.serve_until(None)
+
+    def close(self) -> None:
+        for hooks in self._gradient_hooks.values():
+            for hook in hooks:
+                hook.remove()
+
+
+@functools.cache
+def _wrap(kind: Any) -> None:
+    enter, leave, notify = kind.__enter__, kind.__exit__, kind.notify_join_context
+
+    @functools.wraps(enter)
+    def enter_watched(join: Any) -> Any:
+        if join._enable:
+            _torch_joins.append(_TorchJoin(join, functools.partial(leave, join, None, None, None)))
+        return enter(join)
+
+    @functools.wraps(leave)
+    def leave_watched(join: Any, *exception: Any) -> Any:
+        watched = next((each for each in _torch_joins if each.join is join), None)
+        if watched is None:
+            return leave(join, *exception)
+        _torch_joins.remove(watched)
+        watched.close()
+        if exception[0] is not None or not _group_joins:
+            return leave(join, *exception)
+        return watched.shadow(_group_joins[-1])
+
+    @functools.wraps(notify)
+    def notify_watched(joinable: Any) -> Any:
+        if _torch_joins and _group_joins:
+            _torch_joins[-1].announce(joinable)
+        return notify(joinable)
+
+    kind.__enter__ = enter_watched
+    kind.__exit__ = leave_watched
+    kind.notify_join_context = staticmethod(notify_watched)
+
+
+def watch_torch() -> None:
+    """Learns of torch's `Join` blocks from now on, if the program uses torch."""
+    if module := sys.modules.get("torch.distributed.algorithms.join"):
+        _wrap(module.Join)
+
+
+@contextlib.contextmanager
+def joined(group: _native.Group) -> Iterator[None]:
+    """The block of `Group.join`. Whichever ends first, it or torch's, does the work of both."""
+    watch_torch()
+    join = group.join()
+    _group_joins.append(join)
+    try:
+        yield
+        if _torch_joins:
+            _torch_joins[-1].shadow(join)
+    except BaseException:
+        join.end(False)
+        raise
+    finally:
+        _group_joins.remove(join)
+    join.end(True)
