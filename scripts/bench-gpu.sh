@@ -13,6 +13,7 @@ over_nccl() {
 {
     python3 benches/python/one_gpu.py
     python3 benches/python/epoch.py
+    python3 benches/python/fork.py
     torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benches/python/nodes.py
     over_nccl 4 --ranks-per-node 1 --ids zipf
     over_nccl 8 --ranks-per-node 4 --ids zipf --ids "graph${1:+:$1}"

@@ -10,6 +10,8 @@ rust() {
 }
 rust
 rust --lib -- --ignored
-"${CARGO_TARGET_DIR:-target}/debug/examples/sampler" --batches 3
+for example in sampler released-sampler; do
+    "${CARGO_TARGET_DIR:-target}/debug/examples/$example" --batches 3
+done
 MATURIN_PEP517_ARGS="--profile dev" python -m pip install --quiet --force-reinstall --no-deps .
 python -m pytest

@@ -54,3 +54,7 @@ pub const CUDA_HEADER: &str = include_str!("../include/wholemem.cuh");
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/rust.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../tests/released/rust.md")]
+struct ReleasedManual;

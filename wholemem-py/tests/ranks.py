@@ -3,6 +3,7 @@
 import importlib
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,15 @@ processes.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
 only_gpu = pytest.mark.parametrize(
     "device", [pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 )
+
+
+def needs_shared(path, what):
+    return pytest.mark.skipif(
+        not path.exists(),
+        reason=f"it needs {what} in {path}: set WHOLEMEM_TEST_DATA to the folder of shared data",
+    )
+
+
 only_cpu = pytest.mark.parametrize("device", ["cpu"])
 _pools = {}
 
@@ -138,3 +148,9 @@ def python(*arguments, ranks=1, per_node=None, **keywords):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_page(page, folder):
+    """Runs the Python code of a page of the manual, as one program."""
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    assert code and python("-c", f"{code}\nprint('ran')", cwd=folder).endswith("ran\n")

@@ -166,7 +166,7 @@ def test_a_forked_worker_reads_or_says_why_not(group, layout):
     if (group.device, layout) == ("cpu", "chunked"):
         np.testing.assert_array_equal(next(iter(loader)), X[batches[0]])
     else:
-        with pytest.raises(wm.Error, match="fork"):
+        with pytest.raises(wm.Error, match=r"fork.*filter_per_worker=False"):
             next(iter(loader))
 
 

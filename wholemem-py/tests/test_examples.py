@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from ranks import ROOT, SHARED, python
+from ranks import ROOT, SHARED, needs_shared, python, run_page
 
 EXAMPLES = ROOT / "wholemem-py" / "examples"
 PAGES = [
@@ -19,7 +19,7 @@ def test_graphsage_learns_a_generated_graph(device):
     assert figures(python(EXAMPLES / "graphsage.py", "--device", device, "--epochs", 3), "accuracy")[0] > 0.6
 
 
-@pytest.mark.skipif(not (SHARED / "data" / "Cora").exists(), reason="Cora is not here")
+@needs_shared(SHARED / "data" / "Cora", "the Cora graph")
 def test_graphsage_on_cora_equals_a_plain_tensor(device):
     command = EXAMPLES / "graphsage.py", SHARED / "data", "--device", device
     ours, plain = (python(*command, *flags, ranks=4, per_node=2) for flags in ([], ["--plain"]))
@@ -37,5 +37,4 @@ def test_link_prediction_resumes_on_other_ranks(device, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_code_runs(page, tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    assert python("-c", f"{code}\nprint('ran')", cwd=tmp_path).endswith("ran\n")
+    run_page(page, tmp_path)

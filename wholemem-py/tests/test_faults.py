@@ -56,6 +56,7 @@ def run_out_of_batches(group):
         with pytest.raises(wm.Error, match=r"(?s)rank 3.*gather|gather.*rank 3") as caught:
             table[[0]]
             table[[0]]
+        assert "group.join()" in str(caught.value)
         return type(caught.value).__name__
     table[[0]]
 

@@ -55,3 +55,32 @@ def load_neighbours(group):
 )
 def test_neighbor_loader_keeps_ranks_in_step(device):
     run(device, "0011", load_neighbours)
+
+
+@on_ranks("0011")
+def test_each_setting_applies_to_the_attributes_that_it_fits(group, folder):
+    labels, times = torch.tensor([2049, 2051, 0]), torch.tensor([1e6, 0.5])
+    cache = wm.Cache(0.5, hotness=torch.arange(8))
+    for dtype in ("float16", None):
+        store = wm.pyg.FeatureStore(dtype=dtype, wire="bfloat16", cache=cache, partition=[1, 2, 2, 3])
+        store["paper", "x", None] = X
+        store["author", "y", None] = labels
+        store["author", "z", slice(None)] = labels.numpy()[::-1]
+        store["author", "t", None] = times.double()
+        assert store["paper", "x", None].dtype == getattr(torch, dtype or "float32")
+        assert (
+            store["author", "y", None].tolist()
+            == store["author", "z", None].tolist()[::-1]
+            == [2049, 2051, 0]
+        )
+        assert store["author", "t", None].tolist() == [1e6, 0.5]
+
+
+def test_an_update_keeps_the_other_rows(group):
+    store = wm.pyg.FeatureStore()
+    store["paper", "x", None] = torch.arange(1, 7)
+    assert store.update_tensor([20, 40], "paper", "x", index=[1, 3])
+    for values, index in (([0.5], [0]), ([1], [6]), ("text", None)):
+        with pytest.raises(wm.Error):
+            store.update_tensor(values, "paper", "x", index=index)
+    assert store["paper", "x", None].tolist() == [1, 20, 3, 40, 5, 6]

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from ranks import SHARED, on_ranks, placements, run
+from ranks import SHARED, needs_shared, on_ranks, placements, run
 
 import wholemem as wm
 
@@ -140,7 +140,7 @@ def repeat_wholegraph(group):
     return len(described["cases"])
 
 
-@pytest.mark.skipif(not CASES.exists(), reason="WholeGraph's checkpoints are not here")
+@needs_shared(CASES, "WholeGraph's checkpoints")
 @pytest.mark.parametrize("nodes", ["0", "000", "0011"])
 def test_wholegraphs_checkpoints_are_reproduced(device, nodes):
     assert run(device, nodes, repeat_wholegraph) == [9] * len(nodes)

@@ -1,7 +1,9 @@
 """The stand-in for pylibwholegraph, and beside the real one where that is installed."""
 
+import argparse
 import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -10,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from ranks import Pool, on_ranks, only_gpu, python
+from ranks import Pool, on_ranks, only_gpu, placements, python
 
 import wholemem as wm
 import wholemem.wholegraph as wgth
@@ -125,3 +127,159 @@ def use_cugraph_pyg(group):
 def test_cugraph_pygs_stores_run_unchanged(device, nodes):
     with Pool(device, nodes, backend="nccl") as pool:
         pool.run(use_cugraph_pyg)
+
+
+@only_gpu
+@pytest.mark.skipif(not importlib.util.find_spec("cugraph_pyg"), reason="cugraph-pyg is not installed")
+@pytest.mark.parametrize(("folder", "count"), [("tensor", 19), ("data", 28)])
+def test_cugraph_pygs_own_store_tests_pass(device, tmp_path, folder, count):
+    tests = Path(importlib.util.find_spec("cugraph_pyg").origin).with_name("tests")
+    path = os.pathsep.join([str(PROGRAM.with_name("cugraph_site")), os.environ.get("PYTHONPATH", "")])
+    # They all use one port, and only a module's tests share a process group.
+    passed = 0
+    for module in sorted((tests / folder).glob("test_*.py")):
+        options = "-q", "-p", "no:cacheprovider", "--import-mode", "importlib"
+        output = python("-m", "pytest", *options, module, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
+        passed += int(re.search(r"(\d+) passed", output)[1])
+    assert passed == count
+
+
+def test_the_bindings_finalize_leaves_torchs_group_alone(tmp_path):
+    program = f"""
+import torch, torch.distributed as dist, wholemem.wholegraph
+wholemem.wholegraph.install()
+import pylibwholegraph.torch as wgth
+from pylibwholegraph.binding.wholememory_binding import finalize
+dist.init_process_group("gloo", "file://{tmp_path}/store", rank=0, world_size=1)
+for _ in range(2):
+    comm = wgth.get_global_communicator()
+    wgth.create_embedding(comm, "chunked", "cpu", torch.float32, [4, 2]).gather(torch.tensor([3]))
+    finalize()
+dist.destroy_process_group()
+print("ended")
+"""
+    assert python("-c", program) == "ended\n"
+
+
+EVERY_NAME = """
+import ast, importlib, sys, pathlib, wholemem.wholegraph
+wholemem.wholegraph.install()
+root = pathlib.Path(sys.argv[1])
+for path in [*root.glob("torch/*.py"), *root.glob("utils/*.py")]:
+    name = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
+    ours = importlib.import_module(name)
+    for node in ast.parse(path.read_text()).body:
+        imported = isinstance(node, ast.ImportFrom) and path.stem == "__init__"
+        for each in node.names if imported else [node]:
+            if not getattr(each, "name", "_").startswith("_"):
+                found = getattr(ours, each.name)
+                for method in each.body if isinstance(found, type) and not imported else ():
+                    if not getattr(method, "name", "_").startswith("_"):
+                        getattr(found, method.name)
+                print(each.name)
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("pylibwholegraph"), reason="WholeGraph is not installed")
+def test_every_public_name_of_wholegraphs_is_there():
+    root = Path(importlib.util.find_spec("pylibwholegraph").origin).parent
+    assert len(python("-c", EVERY_NAME, root).split()) > 150
+
+
+def test_the_helpers_of_wholegraphs_examples(tmp_path):
+    parser = argparse.ArgumentParser()
+    for name in dir(wgth):
+        if name.startswith("add_"):
+            getattr(wgth, name)(parser)
+    args = parser.parse_args(["-e", "3", "--train-embedding", "-n", "5"])
+    assert (args.epochs, args.batchsize, args.train_embedding, args.cache_type) == (3, 1024, True, "none")
+    assert wgth.common_options.parse_max_neighbors(args.layernum, args.neighbors) == [5, 5, 5]
+
+    splits = {
+        f"{name}_{key}": np.arange(9) for name in ("train", "valid", "test") for key in ("idx", "label")
+    }
+    train, valid, _ = wgth.create_node_classification_datasets(splits)
+    shares = [wgth.get_train_dataloader(train, 9, replica_id=rank, num_replicas=2) for rank in range(2)]
+    assert len({int(node) for share in shares for ids, _ in share for node in ids}) == 8
+    assert [ids.tolist() for ids, _ in wgth.get_valid_test_dataloader(valid, 5)] == [
+        [0, 1, 2, 3, 4],
+        [5, 6, 7, 8],
+    ]
+
+    utils = wgth.utils
+    assert (
+        utils.wholememory_dtype_to_torch_dtype(utils.torch_dtype_to_wholememory_dtype(torch.half))
+        is torch.half
+    )
+    (tmp_path / "x").write_bytes(b"abc")
+    assert utils.get_file_size(tmp_path / "x") == 3 and not wgth.is_rmm_enabled()
+    with pytest.raises(NotImplementedError, match="RMM"):
+        wgth.set_rmm_enabled(True)
+    with pytest.raises(NotImplementedError, match="sampler"):
+        wgth.GraphStructure()
+
+
+@on_ranks("00", "0011")
+def test_sub_tensors_keep_to_their_window(group, folder):
+    comm, ids = wgth.get_global_communicator(), torch.arange(11, device=group.device)
+    assert comm.get_clique_info()[0] == 0
+    for settings in placements(group):
+        location = {"host": "cpu", "device": "cuda"}[settings["location"]]
+        embedding = wgth.create_embedding(
+            comm, settings["layout"], location, X.dtype, [11, 4], round_robin_size=2 * (location == "cpu")
+        )
+        tensor = embedding.get_embedding_tensor()
+        top = tensor.get_sub_tensor([2, 0], [5, 4])
+        with pytest.raises(IndexError, match=r"id 3 .* 3 rows"):
+            top.gather(ids[3:4])
+        with pytest.raises(IndexError, match=r"id 3 .* 3 rows"):
+            top.scatter(X[:1], ids[3:4])
+        column = tensor.get_sub_tensor([0, group.rank], [-1, group.rank + 1])
+        for number in range(5):
+            column.scatter(X[:, group.rank : group.rank + 1] + number, ids)
+        comm.barrier()
+        assert torch.equal(tensor.gather(ids).cpu(), (X + 4) * (torch.arange(4) < group.size))
+
+
+@on_ranks("0011")
+def test_a_cache_takes_wholegraphs_memory_and_is_never_stale(group, folder):
+    comm, ids = wgth.get_global_communicator(), torch.arange(11, device=group.device)
+    # The share of the rows that one island holds: a node under hierarchy, and a rank under distributed.
+    for kind, memory_type, ratio in [
+        ("all_devices", "hierarchy", 0.4),
+        ("all_devices", "distributed", 0.2),
+        ("local_node", "hierarchy", 0.8),
+        ("local_node", "distributed", 0.4),
+    ]:
+        holders = comm if kind == "all_devices" else wgth.get_local_node_communicator()
+        builtin = wgth.create_builtin_cache_policy(kind, memory_type, "cpu", "readonly", 0.8)
+        for policy in (builtin, wgth.create_wholememory_cache_policy(holders, ratio=0.8)):
+            assert policy._cache_for(comm.group, memory_type).ratio == pytest.approx(ratio)
+
+    embedding = wgth.create_embedding(comm, "distributed", "cpu", X.dtype, [11, 4], cache_policy=builtin)
+    view, _ = embedding.get_embedding_tensor().get_local_tensor()
+    view.fill_(1)
+    comm.barrier()
+    assert (embedding.gather(ids) == 1).all()
+    with pytest.raises(wm.UnsupportedError, match="drop_all_cache"):
+        view[:] = 2
+    embedding.drop_all_cache()
+    view[:] = 2
+    comm.barrier()
+    assert (embedding.gather(ids) == 2).all()
+
+
+@on_ranks("0")
+def test_gradients_are_copied_and_a_refused_load_changes_nothing(group, folder):
+    embedding = wgth.create_embedding(wgth.get_global_communicator(), "chunked", "cuda", X.dtype, [4, 1])
+    optimizer = wgth.create_wholememory_optimizer(embedding, "adagrad", {})
+    embedding.save(f"{folder}/old")
+    ids, gradient = torch.tensor([0], device=group.device), torch.ones(1, 1, device=group.device)
+    wgth.WholeMemoryEmbeddingModule(embedding)(ids).backward(gradient)
+    embedding.add_gradients(ids.fill_(2), gradient.fill_(-1))
+    ids.fill_(3)
+    optimizer.step(1.0)
+    (folder / "old_state_sum_part_0_of_1").unlink()
+    with pytest.raises(wm.FileError, match="state_sum"):
+        embedding.load(f"{folder}/old")
+    assert embedding.gather(torch.arange(4)).flatten().tolist() == [-1, 0, 1, 0]

@@ -42,10 +42,19 @@ everything = torch.arange(101, device=device)
 mine = everything[rank::size].contiguous()
 other = folder / {"ours": "theirs", "theirs": "ours"}[side]
 
+
+def after_creation():
+    """WholeGraph's ranks zero their shards by themselves, and a late one could wipe a peer's scatter."""
+    if device == "cuda":
+        torch.cuda.synchronize()
+    comm.barrier()
+
+
 for memory_type in ("continuous", "chunked", "distributed"):
     for location in ("cuda", "cpu"):
         name = f"{memory_type}_{location}"
         tensor = wgth.create_wholememory_tensor(comm, memory_type, location, [101, 12], torch.float32, None)
+        after_creation()
         tensor.scatter(values[mine], mine)
         if device == "cuda":
             torch.cuda.synchronize()
@@ -68,6 +77,7 @@ for method, parameters in {
 }.items():
     embedding = wgth.create_embedding(comm, "distributed", "cuda", torch.float32, [101, 12])
     optimizer = wgth.create_wholememory_optimizer(embedding, method, parameters)
+    after_creation()
     embedding.get_embedding_tensor().scatter(values[mine], mine)
     module = wgth.WholeMemoryEmbeddingModule(embedding)
     for step in range(3):

@@ -119,7 +119,8 @@ impl Folder {
         for journal in names.filter(|name| is_ours(name) && name.ends_with(JOURNAL)).filter(may_clear) {
             let Ok(listed) = fs::read_to_string(self.path.join(&journal)) else { continue };
             let mut saves = BTreeMap::<String, Vec<&str>>::new();
-            for name in listed.lines().filter(|name| is_ours(name) && !used.contains(name)) {
+            let unused = listed.lines().filter(|name| is_ours(name) && !used.contains(name));
+            for name in unused.filter(|name| self.path.join(name).try_exists().unwrap_or(true)) {
                 saves.entry(first_shard_beside(name)).or_default().push(name);
             }
             let remaining = saves.iter().filter(|(first_shard, names)| !self.delete_save(first_shard, names));

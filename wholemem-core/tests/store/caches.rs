@@ -9,7 +9,10 @@ pub const ON_EACH_RANK: crate::OnEachRank = crate::cases![
     a_refused_gather_leaves_a_shared_cache_in_step,
     a_cached_table_is_written_only_collectively
 ];
-pub const WHOLE: crate::Whole = crate::cases![a_learning_cache_follows_a_shift_and_outlasts_a_scan];
+pub const WHOLE: crate::Whole = crate::cases![
+    a_learning_cache_follows_a_shift_and_outlasts_a_scan,
+    no_row_returns_when_the_generations_wrap
+];
 
 fn the_hottest_rows_never_travel(group: &Group) {
     let (values, hot): (_, Vec<i64>) = (ramp(4000), (0..1000).step_by(10).collect());
@@ -58,7 +61,12 @@ fn a_cached_table_is_written_only_collectively(group: &Group) {
         );
         let (before, edit) = (table.local().unwrap(), table.edit().unwrap());
         assert!(!before.is_writable() && table.local().unwrap().is_writable());
+        let inside = table.local().unwrap();
         edit.finish().unwrap();
+        let dropped = table.edit().unwrap();
+        assert!(!inside.is_writable());
+        drop(dropped);
+        assert!(!table.local().unwrap().is_writable());
     }
     let cached = |cache| TableBuilder::new(&[3], DType::F32).cache(cache).build(group);
     fails(cached(Cache::ratio(1.5)), InvalidInput, &["ratio"]);
@@ -87,4 +95,22 @@ fn a_learning_cache_follows_a_shift_and_outlasts_a_scan(device: Device) {
             assert!(hit_rate(5500, 600) > 0.8);
         });
     }
+}
+
+/// A write empties the cache by a count, which starts again after 2^14 of them.
+fn no_row_returns_when_the_generations_wrap(device: Device) {
+    on_ranks(device, "01", |group| {
+        let all: Vec<i64> = (0..64).collect();
+        for cache in [Cache::ratio(1.0), Cache::ratio(1.0).hotness(ramp(64))] {
+            let table = TableBuilder::new(&[64], DType::I32).cache(cache).build(group).unwrap();
+            for write in 1..(1 << 14) + 3 {
+                table.scatter(&all, &[write; 64]).unwrap();
+                if write % (1 << 14) < 3 {
+                    let before = table.stats().unwrap().cache_hits;
+                    (0..2).for_each(|_| assert_eq!(table.gather::<i32>(&all).unwrap(), [write; 64]));
+                    assert!(table.stats().unwrap().cache_hits > before);
+                }
+            }
+        }
+    });
 }

@@ -5,7 +5,8 @@ use std::fs;
 use wholemem_core::ErrorKind::*;
 use wholemem_core::{Device, *};
 
-pub const ON_EACH_RANK: crate::OnEachRank = crate::cases![exports_load_again_and_are_served_in_place];
+pub const ON_EACH_RANK: crate::OnEachRank =
+    crate::cases![exports_load_again_and_are_served_in_place, files_that_are_refused_change_nothing];
 pub const WHOLE: crate::Whole =
     crate::cases![a_file_that_shrinks_while_open_is_an_error, no_damaged_header_panics];
 
@@ -49,6 +50,27 @@ fn exports_load_again_and_are_served_in_place(group: &Group) {
             Io,
             &["x_part_0", "whole rows"],
         );
+    });
+}
+
+fn files_that_are_refused_change_nothing(group: &Group) {
+    in_folder(group, |folder| {
+        if group.rank() == 0 {
+            fs::write(folder.join("good.csv"), "id;label\r\n1;7.0\r\n2;1e3\r\n3;-4\r\n").unwrap();
+            fs::write(folder.join("bad.csv"), "5\n6\nseven\n").unwrap();
+        }
+        let floats = TableBuilder::from_array(&[3], &[5.0, 6.0, f32::NAN]).build(group).unwrap();
+        floats.export_npy(folder.join("bad.npy")).unwrap();
+        let good = Files::new([folder.join("good.csv")]).select(["label"]).row_shape(&[]);
+        for table in tables(group, || TableBuilder::from_files(good.clone()).dtype(DType::I64)) {
+            fails(
+                table.load_files(&Files::new([folder.join("bad.csv")])),
+                InvalidInput,
+                &["line 3", "seven"],
+            );
+            fails(table.load_files(&Files::new([folder.join("bad.npy")])), InvalidInput, &["row 2", "NaN"]);
+            assert_eq!((table.shape(), read_all::<i64>(&table)), (&[3][..], vec![7, 1000, -4]));
+        }
     });
 }
 

@@ -6,7 +6,8 @@ use wholemem_core::*;
 
 pub const ON_EACH_RANK: crate::OnEachRank =
     crate::cases![readers_see_whole_writes, a_prefetch_gives_the_rows_as_of_its_call];
-pub const WHOLE: crate::Whole = crate::cases![collective_calls_that_race_are_refused];
+pub const WHOLE: crate::Whole =
+    crate::cases![collective_calls_that_race_are_refused, synchronize_reports_a_table_that_stays_locked];
 
 fn readers_see_whole_writes(group: &Group) {
     let (lanes, all) = ([(); 2].map(|()| group.duplicate().unwrap()), (0..300).collect::<Vec<i64>>());
@@ -66,4 +67,25 @@ fn collective_calls_that_race_are_refused(device: Device) {
         drop(release);
     });
     assert_eq!(collective.gather::<f32>(&[0]).unwrap(), [0.0]);
+}
+
+fn synchronize_reports_a_table_that_stays_locked(device: Device) {
+    let group = Group::builder().device(device).timeout(std::time::Duration::from_secs(2)).solo().unwrap();
+    let table = &TableBuilder::new(&[4], DType::F32).location(Location::Host).build(&group).unwrap();
+    let (holding, is_held) = mpsc::channel();
+    let (release, is_released) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            at_each_stage(move |_| {
+                _ = holding.send(());
+                _ = is_released.recv();
+            });
+            table.scatter(&[1], &[1f32]).unwrap();
+        });
+        is_held.recv().unwrap();
+        let outcome = table.synchronize();
+        drop(release);
+        fails(outcome, ErrorKind::Timeout, &["another thread"]);
+    });
+    table.close().and_then(|()| table.synchronize()).unwrap();
 }

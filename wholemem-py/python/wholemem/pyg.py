@@ -38,6 +38,8 @@ def _tensor(data: Any) -> torch.Tensor:
     library = library_of(data)
     array = library.convert(data)
     if isinstance(array, np.ndarray):
+        if library.dtype(array) == "bfloat16":
+            return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
         # torch takes no negative strides, and warns of read-only arrays, which are only read here.
         with warnings.catch_warnings(action="ignore"):
             return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())

@@ -14,7 +14,7 @@ CLIPPING_ADVICE = (
     "`rows.register_hook(lambda grad: grad.clamp(-1, 1))`"
 )
 
-_DESCRIBING = {"__get__", "__hash__", "size", "dim", "numel", "is_floating_point", "is_complex"}
+_DESCRIBING = {"__get__", "__hash__", "size", "dim", "numel", "stride", "element_size"}
 _UNCHANGING = {"detach", "detach_", "requires_grad_"}
 _FINITENESS = {"isfinite", "isnan", "isinf", "__repr__", "__deepcopy__"}
 _SCALING = {"mul_", "div_", "__imul__", "__itruediv__", "__idiv__"}
@@ -60,7 +60,7 @@ class _Grad(torch.Tensor):
                 func(rows, *args, **kwargs)
             return self
         with torch._C.DisableTorchFunctionSubclass():
-            if name in _DESCRIBING:
+            if name in _DESCRIBING or name.startswith(("is_", "_is_")):
                 return func(self, *args, **kwargs)
             if name in _FINITENESS:
                 total = sum(float(rows.sum(dtype=torch.float64)) for rows in self.gradients.as_float32())

@@ -100,6 +100,7 @@ class Embedding(torch.nn.Module):
         self._walked: weakref.ref[torch.nn.Module] | None = None
         _alive.add(self)
 
+    @torch.compiler.disable
     def forward(self, ids: Any) -> torch.Tensor:
         """The rows of `ids`, as `Table.gather` gives them."""
         warn_if_outgrown(self.table.group)

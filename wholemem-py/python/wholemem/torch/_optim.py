@@ -80,6 +80,7 @@ class Optimizer(torch.optim.Optimizer):
         for each in self._trained.values():
             each.embedding.zero_grad()
 
+    @torch.compiler.disable
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the gradients, and uses them up. Collective, also on ranks that have none."""
