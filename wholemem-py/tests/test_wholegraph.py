@@ -138,7 +138,7 @@ def test_cugraph_pygs_own_store_tests_pass(device, tmp_path, folder, count):
     # They all use one port, and only a module's tests share a process group.
     passed = 0
     for module in sorted((tests / folder).glob("test_*.py")):
-        options = "-q", "-p", "no:cacheprovider", "--import-mode", "importlib"
+        options = "-q", "-p", "no:cacheprovider"
         output = python("-m", "pytest", *options, module, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
         passed += int(re.search(r"(\d+) passed", output)[1])
     assert passed == count
