@@ -19,7 +19,7 @@ pub(crate) enum Fit {
     Truncated,
     /// Floats are rounded, and only whole numbers become integers.
     Whole,
-    /// Nothing changes.
+    /// As `Whole`, and no integer changes.
     Exact,
 }
 
@@ -96,7 +96,7 @@ impl Fit {
         if self != Self::Exact && to == DType::Bool {
             return floats().iter().position(|value| value.is_nan());
         }
-        if self != Self::Exact && to.is_float() {
+        if to.is_float() && (from.is_float() || self != Self::Exact) {
             let limit = overflow_from(to);
             return floats().iter().position(|value| (limit..f64::INFINITY).contains(&value.abs()));
         }
@@ -108,7 +108,6 @@ impl Fit {
             return converted::<i64>(bytes, from, DType::I64).iter().zip(after).position(|(&a, b)| a != b);
         }
         let kept = |before: f64, after: f64| match self {
-            _ if to.is_float() => before == after || before.is_nan(),
             // The cast saturates at 2^63 - 1, which reads back as 2^63.
             _ if before >= i64::MAX as f64 => false,
             Self::Truncated => before.trunc() == after,
@@ -155,7 +154,7 @@ mod tests {
         assert_eq!(misfit(Whole, &[f32::NAN, f32::INFINITY, 65_519.0, -65_520.0], F16), Some(3));
         assert_eq!(misfit(Whole, &[16_777_217i64], F32), None);
         assert_eq!(misfit(Exact, &[16_777_216i64, 16_777_217], F32), Some(1));
-        assert_eq!(misfit(Exact, &[0.5, f64::NAN, 0.1], F32), Some(2));
+        assert_eq!(misfit(Exact, &[0.1, f64::NAN, 1e39], F32), Some(2));
         assert_eq!(misfit(Whole, &[7.0, f32::NAN], Bool), Some(1));
         let mut many = vec![1f32; 1 << 20];
         (many[900_001], many[300_007]) = (0.5, 0.5);

@@ -257,6 +257,8 @@ LABELS = np.array([3, np.nan, 0], "f4")
         ("x.npy.gz", X.tofile, RAW, "unpack"),
         ("x.bin", npy(X), RAW, 'format="npy"'),
         ("x.txt", lambda path: np.savetxt(path, X[:12], delimiter=","), RAW, 'format="csv"'),
+        ("x.dat", lambda path: np.savetxt(path, X[:12], fmt="%7d"), RAW, 'format="csv"'),
+        ("x.vec", lambda path: path.write_bytes("né 0.25 0.5\n".encode() * 12), RAW, "as text"),
         ("labels.npy", npy(LABELS), {"dtype": "int64"}, "row 1 holds NaN"),
         (
             "labels.parquet",
@@ -304,6 +306,8 @@ def test_blocks_bring_their_dtype(group):
     assert wm.Table.from_blocks([np.empty(0), large, large], (2, 1))[:].tolist() == [[16_777_217]] * 2
     with pytest.raises(ValueError, match="row 1 holds 16777217"):
         wm.Table.from_blocks([large.astype("f4"), large], (2, 1))
+    assert wm.Table.from_blocks([[0], [0.5]], 2)[:].tolist() == [0, 0.5]
+    assert wm.Table.from_blocks([np.zeros(1, "f4"), [0.1]], 2)[1] == np.float32(0.1)
 
 
 def test_numbered_parts_must_be_whole_and_in_order(group, tmp_path):
@@ -317,6 +321,29 @@ def test_numbered_parts_must_be_whole_and_in_order(group, tmp_path):
         paths[missing].unlink(missing_ok=True)
         with pytest.raises(wm.FileError, match=f"w_part_{missing}_of_20 is missing"):
             wm.Table.from_files(given, **RAW)
+
+
+def test_parts_in_several_folders(group, tmp_path):
+    def write(*names):
+        for name in names:
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            X[:1].tofile(tmp_path / name)
+
+    write("a0/w_part_0_of_3", "a0/w_part_2_of_3", "a1/w_part_1_of_3")
+    assert len(wm.Table.from_files([tmp_path / "a0/w_*", tmp_path / "a1/w_*"], **RAW)) == 3
+    write("b0/w_part_0_of_2", "b0/w_part_1_of_2", "b1/w_part_1_of_2")
+    assert len(wm.Table.from_files(tmp_path / "b?/w_part_[1]_of_2", **RAW)) == 2
+    for pattern in ("b*/w_part_*", "b1/w_part_?_of_2"):
+        with pytest.raises(wm.FileError, match="b1/w_part_0_of_2 is missing"):
+            wm.Table.from_files(tmp_path / pattern, **RAW)
+    write("x.parquet/part.0.parquet", "x.parquet/part.2.parquet")
+    with pytest.raises(wm.FileError, match=r"part\.1\.parquet is missing"):
+        wm.Table.from_files(tmp_path / "x.parquet")
+
+
+def test_exported_bytes_that_look_like_text_load(group, tmp_path):
+    wm.Table.from_array(np.frombuffer(b"\n209 ", "u1")).export_parts(tmp_path / "w")
+    assert bytes(wm.Table.from_files(tmp_path / "w_part_*", dim=0, dtype="uint8")[:]) == b"\n209 "
 
 
 def test_brackets_in_a_real_name_are_no_pattern(group, tmp_path):

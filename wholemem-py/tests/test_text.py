@@ -22,7 +22,6 @@ SAME_TABLE = {
     "bom-header-crlf.csv": "\ufeff" + NAMED.replace("\n", "\r\n"),
     "cr.csv": NAMED.replace("\n", "\r"),
     "blank-lines.csv": "\n\r\n" + NAMED.replace("\n", "\n \n\n"),
-    "empty-fields-at-the-end.csv": NAMED + ",,\n,,\n",
     "semicolons.csv": NAMED.replace(",", ";"),
     "decimal-commas.csv": NAMED.replace(",", ";").replace(".", ","),
     "tabs.csv": NAMED.replace(",", "\t"),
@@ -63,6 +62,10 @@ def test_every_spelling_gives_the_same_table(group, tmp_path, name):
         ("Features of 2024\n1,2\n", {}, "line 2 has 2 fields"),
         ("1,2\n,\n3,4\n", {}, "line 2 is empty"),
         ("5\n\n6\n", {}, "line 2 is empty"),
+        ("\n5\n6\n", {}, "line 1 is empty"),
+        ("label\r\n\r\n5\r\n6\r\n", {}, "line 2 is empty"),
+        ('y\r\n""\r\n1.0\r\n', {}, "line 2, field 1.*missing"),
+        ('y\r\n1.0\r\n""\r\n', {}, "line 3, field 1.*missing"),
         ("id,1,2\n3,4,5\n", {}, "line 1 holds both.*header=True"),
         ("0,1,2\n0.5,7.0,1.0\n", {}, "line 1 counts from 0.*header=True"),
         ("1,234;5\n", {}, "line 1, field 1.*comma"),
@@ -94,6 +97,14 @@ def test_whole_numbers_columns_and_headers(group, tmp_path):
         assert len(wm.Table.from_files(path)) == 2
     assert wm.Table.from_files(path, header=False, columns=[1, 0])[:].tolist() == [[1, 0], [5, 0]]
     assert len(wm.Table.from_files(path, header=True)) == 1
+
+
+def test_empty_lines_at_the_end_are_no_rows(group, tmp_path):
+    with pytest.warns(match="from line 5 on"):
+        table = wm.Table.from_files(saved(tmp_path / "x.csv", NAMED + ",,\n,,\n"))
+    np.testing.assert_array_equal(table[:], X)
+    labels = saved(tmp_path / "y.csv", "\r\nlabel\r\n5\r\n6\r\n\r\n \n\n")
+    assert wm.Table.from_files(labels, dim=0)[:].tolist() == [5, 6]
 
 
 def test_a_cut_gzip_file_is_an_error(group, tmp_path):

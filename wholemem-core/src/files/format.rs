@@ -30,6 +30,7 @@ const OTHERS: [(&[&str], &str); 12] = [
     (&["fvecs", "ivecs", "bvecs"], "vectors that each start with their length"),
 ];
 const ARCHIVES: [&str; 9] = ["gz", "bz2", "xz", "zst", "lz4", "zip", "tar", "tgz", "7z"];
+const IF_CSV: &str = "pass format=\"csv\" if commas, semicolons or tabs part its numbers";
 const IF_RAW: &str = "if it does hold raw rows, pass format=\"raw\"";
 
 /// How files start, their name, and the `format` that reads them.
@@ -70,7 +71,11 @@ impl Format {
                 Unsupported,
                 "its extension .{packed} stands for a packed file: unpack it; only CSV and TSV are read gzipped"
             )),
-            _ => Ok(Self::Raw { named: given.is_some() }),
+            "txt" => Err(error!(Unsupported, "its extension .txt stands for text: {IF_CSV}; {IF_RAW}")),
+            // Part files, ours and WholeGraph's, are raw rows by their name.
+            _ => {
+                Ok(Self::Raw { named: given.is_some() || (name.contains("_part_") && extension.is_empty()) })
+            }
         }
     }
 }
@@ -91,21 +96,19 @@ pub(super) fn check_raw(start: &[u8], named: bool) -> Result<()> {
         None if start.starts_with(b"\x1f\x8b\x08") => {
             format!("it starts like a gzip file: unpack it; {IF_RAW}")
         }
-        None if is_numeric_text(start) => {
-            format!(
-                "it holds numbers as text: pass format=\"csv\" if commas, semicolons or tabs part them; {IF_RAW}"
-            )
-        }
+        None if is_numeric_text(start) => format!("it holds numbers as text: {IF_CSV}; {IF_RAW}"),
         None => return Ok(()),
     };
     Err(error!(InvalidInput, "it is not read as raw rows, since {objection}"))
 }
 
-/// Whether `start` is text, a third of it digits. The exponents of binary floats are no text.
+/// Whether `start` is text, a third of it digits beside its blanks. The exponents of binary floats are no text.
 fn is_numeric_text(start: &[u8]) -> bool {
-    let start = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start);
-    let printable = start.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
-    let digits = start.iter().filter(|byte| byte.is_ascii_digit()).count();
-    let parted = start.iter().any(|byte| b",; \t\n".contains(byte));
-    printable && parted && 3 * digits >= start.len()
+    let text = start.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    // The last character may be cut.
+    let whole = text.len() + 3 >= start.len();
+    let printable = text.chars().all(|c| !c.is_control() || c.is_ascii_whitespace());
+    let digits = text.chars().filter(char::is_ascii_digit).count();
+    let marks = text.chars().filter(|c| !c.is_whitespace()).count();
+    whole && printable && text.contains([',', ';', ' ', '\t', '\n']) && digits > 0 && 3 * digits >= marks
 }

@@ -5,6 +5,7 @@ mod format;
 mod load;
 mod lock;
 mod npz;
+mod numbered;
 mod open;
 #[cfg(feature = "parquet")]
 mod parquet;

@@ -186,7 +186,7 @@ impl Table {
 }
 
 impl Edit {
-    /// For the Python package: has later writes refuse any value that their cast would change.
+    /// For the Python package: has later writes refuse a cast that would change an integer, or cut a fraction off.
     #[doc(hidden)]
     pub fn require_exact(&mut self) {
         self.fit = Fit::Exact;

@@ -255,7 +255,8 @@ impl Store {
 
     /// Reports, once, a bad id that a one-sided kernel has met.
     pub fn take_fault(&self) -> Result<()> {
-        if self.fault.atomic(1).load(Acquire) == 0 {
+        // A forked process shares the words with its parent, whose error this is.
+        if self.fault.atomic(1).load(Acquire) == 0 || self.uses.process.forked() {
             return Ok(());
         }
         let Some(position) = self.fault.atomic(1).swap(0, AcqRel).checked_sub(1) else { return Ok(()) };

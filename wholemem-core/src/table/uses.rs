@@ -11,7 +11,7 @@ pub(crate) struct Uses {
     state: Mutex<State>,
     /// Each prefetch that runs on a thread holds a clone.
     prefetches: Arc<()>,
-    process: Process,
+    pub process: Process,
 }
 
 #[derive(Default)]

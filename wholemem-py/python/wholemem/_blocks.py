@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,11 @@ def peek_dtype(blocks: Iterator[Any]) -> tuple[DType | None, Iterator[Any]]:
         yield from blocks
 
     return dtype, again()
+
+
+def floats_first(blocks: Sequence[Any]) -> Iterator[Any]:
+    """The arrays of a list, for `peek_dtype`: one block of floats makes a table of floats."""
+    return iter(sorted(blocks, key=lambda block: "float" not in str(peek_dtype(iter([block]))[0])))
 
 
 def write_blocks(

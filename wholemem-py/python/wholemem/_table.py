@@ -13,7 +13,7 @@ import numpy.typing as npt
 from . import _native
 from ._access import Access
 from ._arguments import PathLike, as_path, as_shape, hold_array, natural
-from ._blocks import array_blocks, peek_dtype, row_blocks, write_blocks
+from ._blocks import array_blocks, floats_first, peek_dtype, row_blocks, write_blocks
 from ._dtype import DTYPES
 from ._errors import InvalidInputError, MismatchError
 from ._files import as_files
@@ -100,7 +100,8 @@ class Table(Access):
 
         Every rank gives the whole sequence, and computes only those lazy blocks that hold rows of its own
         or whose size is unknown. A Dask array stands for its blocks, and brings its shape. Without a
-        `dtype`, the table has that of the first block with rows, which must hold the others exactly.
+        `dtype`, the table has that of the first block with rows, or in a list the first of floats.
+        A later integer or fraction that it cannot hold is an error.
         """
         inferred = settings.get("dtype") is None
         with group_of(settings)._preparing():
@@ -109,7 +110,10 @@ class Table(Access):
             shape = blocks.shape if shape is None else shape
             sequence = row_blocks(blocks)
             if inferred:
-                dtype, sequence = peek_dtype(sequence)
+                if isinstance(blocks, Sequence) and not any(hasattr(block, "compute") for block in blocks):
+                    dtype, _ = peek_dtype(floats_first(blocks))
+                else:
+                    dtype, sequence = peek_dtype(sequence)
                 settings = {**settings, "dtype": dtype}
         table = cls(shape, **settings)
         with table._editing() as edit:

@@ -4,8 +4,9 @@
 many times the table's memory.
 """
 
+import contextlib
+import itertools
 import math
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from ._arguments import as_ids, hold_values
 from ._dtype import DTYPES
 from ._errors import OutOfRangeError
 from ._libraries import Held, current_stream, library_of
+from ._pieces import MaskPieces, Pieces, SortedPieces
 
 if TYPE_CHECKING:
     from ._access import Access
@@ -49,67 +51,68 @@ class _Write:
         self._table = table
         self._library = library_of(ids)
         self._values = table._unaliased(values)
-        self._is_mask = False
         self._ids: Any = ids
-        self.piece_count = 1
-        if len(table) <= 2 * table._piece_rows or not self._plan_pieces():
+        self.whole: _Piece | None = None
+        if len(table) <= 2 * table._piece_rows or not self._needs_pieces():
             self._ids = table._unaliased(as_ids(self._library, self._ids, len(table)))
-            self._whole = self._hold(self._ids, self._values)
+            self.whole = self._hold(self._ids, self._values)
 
-    def _plan_pieces(self) -> bool:
-        """Whether to go in pieces: only where the caller has not spent the memory already."""
+    def _broadcasts(self) -> bool:
+        return tuple(self._values.shape) in ((), self._table._row)
+
+    def _is_mask(self) -> bool:
+        return tuple(self._ids.shape) == (len(self._table),) and DTYPES["bool"] == self._ids.dtype
+
+    def _needs_pieces(self) -> bool:
+        """Only where the caller has not spent the memory already."""
         table, library = self._table, self._library
         if library.needs_wait or library_of(self._values).needs_wait:
             return False
         if isinstance(self._ids, slice):
-            ids: Any = range(len(table))[self._ids]
-            shape = (len(ids),)
-        elif isinstance(self._ids, range):
-            return False
+            self._ids = range(len(table))[self._ids]
+        if isinstance(self._ids, range):
+            shape, spelled_out = (len(self._ids),), False
         else:
-            ids = self._ids = library.convert(self._ids)
-            self._is_mask = tuple(ids.shape) == (len(table),) and DTYPES["bool"] == ids.dtype
-            shape = (library.count_true(ids),) if self._is_mask else tuple(ids.shape)
+            self._ids = table._unaliased(self._ids)
+            spelled_out = not self._is_mask()
+            shape = tuple(self._ids.shape) if spelled_out else (library.count_true(self._ids),)
         if math.prod(shape) <= 2 * table._piece_rows:
             return False
-        self._broadcasts = tuple(self._values.shape) in ((), table._row)
-        narrow = math.prod(table._row) * table.dtype._size < _WIDE_ROW_BYTES
-        spelled_out = not (self._is_mask or isinstance(ids, range))
+        columns = math.prod(table._row)
+        if self._broadcasts():
+            return not spelled_out or 8 * columns >= _WIDE_ROW_BYTES
         fits = tuple(self._values.shape) == (*shape, *table._row)
-        if not (self._broadcasts or (fits and narrow and not spelled_out)):
-            return False
-        if spelled_out:
-            ids = as_ids(library, ids, len(table)).reshape(-1)
-        self._ids = ids if isinstance(ids, range) else table._unaliased(ids)
-        self.piece_count = math.ceil(len(ids) / table._piece_rows)
-        return True
+        return fits and not spelled_out and columns * table.dtype._size < _WIDE_ROW_BYTES
 
     def _hold(self, ids: Any, values: Any) -> _Piece:
         index = library_of(ids).hold(ids)
         return _Piece(index, hold_values(values, index.shape, self._table._row))
 
-    def check_ids(self, padding: bool) -> None:
-        """Finds a bad id before the first piece is written."""
-        if isinstance(self._ids, range) or (self._is_mask and self.piece_count > 1):
-            return
-        ids = library_of(self._ids).to_numpy(self._ids)
-        for extreme in (int(ids.max()), int(ids.min())) if ids.size else ():
-            if extreme >= len(self._table) or (extreme < 0 and not padding):
-                raise OutOfRangeError(f"id {extreme} is out of range for a table of {len(self._table)} rows")
+    def split(self, padding: bool) -> Pieces:
+        """Readies the write to go in pieces. Finds a bad id before the first is written."""
+        rows = len(self._table)
+        pieces: Pieces
+        if isinstance(self._ids, range):
+            pieces = SortedPieces(self._ids)
+        elif self.whole is None and self._is_mask():
+            pieces = MaskPieces(self._ids)
+        else:
+            ids = as_ids(self._library, self._ids, rows)
+            pieces = SortedPieces(library_of(ids).to_numpy(ids).reshape(-1))
+        if pieces.stop > rows or (pieces.start < 0 and not padding):
+            bad = pieces.stop - 1 if pieces.stop > rows else pieces.start
+            raise OutOfRangeError(f"id {bad} is out of range for a table of {rows} rows")
+        if not self._broadcasts():
+            self._values = self._values.reshape(-1, *self._table._row)
+        return pieces
 
-    def pieces(self) -> Iterator[_Piece]:
-        if self.piece_count == 1:
-            yield self._whole
-            return
-        step, done = self._table._piece_rows, 0
-        for start in range(0, len(self._ids), step):
-            ids = self._ids[start : start + step]
-            if isinstance(ids, range):
-                ids = np.arange(ids.start, ids.stop, ids.step)
-            elif self._is_mask:
-                ids = self._library.positions(ids) + start
-            yield self._hold(ids, self._values if self._broadcasts else self._values[done : done + len(ids)])
-            done += len(ids)
+    def piece(self, ids: Any, places: Any) -> _Piece:
+        return self._hold(ids, self._values if self._broadcasts() else self._values[places])
+
+    def trial(self) -> _Piece:
+        """One row of the values, for an id that padding skips."""
+        count = 1 if self._broadcasts() else min(1, len(self._values))
+        return self.piece(np.full(count, -1), slice(count))
 
 
 def write(table: "Access", ids: Any, values: Any, flags: Flags) -> None:
@@ -120,33 +123,54 @@ def write(table: "Access", ids: Any, values: Any, flags: Flags) -> None:
         if not flags.one_sided:
             table.group._refuse(error)
         raise
-    together = table.group.size > 1 and not flags.one_sided
     # Any rank's write to a large table may need pieces.
-    may_need_pieces = len(table) > 2 * table._piece_rows
-    if together and may_need_pieces and table.group._native.max("scatter", own.piece_count) > 1:
-        _write_in_turns(table, own, flags)
+    if len(table) > 2 * table._piece_rows and _most(table, flags, own.whole is None):
+        _write_in_pieces(table, own, flags)
     else:
-        if own.piece_count > 1:
-            own.check_ids(flags.padding)
-        for piece in own.pieces():
-            _send(table, piece, flags)
+        assert own.whole is not None
+        _send(table, own.whole, flags)
     if library_of(ids).needs_wait or library_of(values).needs_wait:
         table._native.synchronize()
+
+
+def _most(table: "Access", flags: Flags, value: int) -> int:
+    """The largest `value` among the ranks that take part."""
+    if flags.one_sided or table.group.size == 1:
+        return value
+    return table.group._native.max("scatter", int(value))
 
 
 def _send(table: "Access", piece: _Piece, flags: Flags) -> None:
     table._native.scatter(piece.ids.raw, piece.values.raw, current_stream(table._gpu), flags)
 
 
-def _write_in_turns(table: "Access", own: _Write, flags: Flags) -> None:
-    """One rank after another writes its pieces, so that the highest still wins."""
+def _may_share_rows(table: "Access", pieces: Pieces, flags: Flags) -> bool:
+    """Whether two ranks may write the same row."""
     group = table.group
-    with group._preparing():
-        own.check_ids(flags.padding)
-    nothing = next(_Write(table, np.empty(0, np.int64), 0).pieces())
-    pieces = own.pieces()
-    for rank in range(group.size):
-        for _ in range(group._native.max("scatter", own.piece_count if rank == group.rank else 0)):
-            with group._preparing():
-                piece = next(pieces) if rank == group.rank else nothing
-            _send(table, piece, flags)
+    if flags.one_sided or flags.unique or group.size == 1:
+        return False
+    spans = sorted(
+        [_most(table, flags, max(0, bound) * (rank == group.rank)) for bound in (pieces.start, pieces.stop)]
+        for rank in range(group.size)
+    )
+    return any(after[0] < before[1] for before, after in itertools.pairwise(spans))
+
+
+def _write_in_pieces(table: "Access", own: _Write, flags: Flags) -> None:
+    """All values for one row go in the same call, so the result is that of a single one."""
+    preparing = contextlib.nullcontext if flags.one_sided else table.group._preparing
+    with preparing():
+        pieces = own.split(flags.padding)
+        trial = own.trial()
+    # Values that any rank cannot write are refused before a row changes.
+    _send(table, trial, flags._replace(padding=True))
+    in_step = _may_share_rows(table, pieces, flags)
+    rows, first = len(table), 0
+    while _most(table, flags, first < pieces.stop):
+        end = min(rows, pieces.reach(first, table._piece_rows)) if first < pieces.stop else rows
+        if in_step:
+            end = rows - _most(table, flags, rows - end)
+        with preparing():
+            piece = own.piece(*pieces.take(first, end))
+        _send(table, piece, flags)
+        first = end

@@ -41,6 +41,8 @@ struct Scan {
     rows: u64,
     decimal_comma: bool,
     content: DefaultHasher,
+    /// The first line of empty fields. Spreadsheets end a file with those; before a row it is an error.
+    empty_line: Option<u64>,
 }
 
 impl Text {
@@ -86,6 +88,12 @@ impl Text {
         }
         let scan = text.scan(file)?;
         text.decimal_comma = scan.decimal_comma;
+        if let Some(line) = scan.empty_line {
+            files.warn(format!(
+                "{}: from line {line} on, the fields are empty, and are left out: if those are rows, write nan",
+                path.display()
+            ));
+        }
         Ok(Header {
             shape: vec![scan.rows, text.columns.len() as u64],
             dtype: dtype.unwrap_or(DType::F32),
@@ -98,18 +106,15 @@ impl Text {
     fn scan(&self, file: &Arc<File>) -> Result<Scan> {
         let mut reader = self.reader(file)?;
         let mut scan = Scan::default();
-        let mut last_line = None;
-        // Spreadsheets end a file with lines of empty fields. Before a row, such a line is a missing one.
-        let mut empty_line = None;
         while reader.advance()? {
             let records = &reader.records;
             let line = records.line;
             if records.len() > 1 && records.fields().all(<[u8]>::is_empty) {
-                empty_line = empty_line.or(Some(line));
+                scan.empty_line = scan.empty_line.or(Some(line));
                 continue;
             }
-            let blank_line = last_line.map(|last| last + 1).filter(|&next| self.width == 1 && next < line);
-            if let Some(gap) = empty_line.or(blank_line) {
+            let blank_line = records.blank_before.filter(|_| self.width == 1);
+            if let Some(gap) = scan.empty_line.or(blank_line) {
                 return Err(error!(
                     InvalidInput,
                     "line {gap} is empty, and may stand for a row of missing values: fill it in, or remove it"
@@ -126,7 +131,6 @@ impl Text {
                 field.hash(&mut scan.content);
                 scan.decimal_comma |= self.dialect.delimiter != b',' && number::has_decimal_comma(field);
             }
-            last_line = Some(line);
             scan.rows += 1;
             if scan.rows.is_multiple_of(BATCH_FIELDS.div_ceil(self.width) as u64 * 16) {
                 Deadline::after(Duration::MAX).check_interrupt()?;

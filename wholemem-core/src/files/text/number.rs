@@ -74,7 +74,7 @@ pub(super) fn float32(field: &[u8], decimal_comma: bool) -> Parsed<f64> {
     let value = float(field, decimal_comma)?;
     let rounded_whole = value.fract() == 0.0 && value.abs() < i64::MAX as f64 && value as f32 as f64 != value;
     if rounded_whole {
-        Err("would be rounded in float32: give the `dtype`, such as int64")
+        Err("would be rounded in float32: give the `dtype`, int64 for ids or float32 to round it")
     } else {
         Ok(value)
     }

@@ -59,7 +59,7 @@ impl Dialect {
             .terminator(Terminator::Any(self.line_end))
             .buffer_capacity(64 << 10)
             .from_reader(text.take(MAX_LINE_BYTES));
-        Records { reader, record: ByteRecord::new(), line: 0 }
+        Records { reader, record: ByteRecord::new(), line: 0, blank_before: None }
     }
 }
 
@@ -68,12 +68,16 @@ pub(super) struct Records {
     record: ByteRecord,
     /// The number of the current line, from 1.
     pub line: u64,
+    /// The first of the blank lines just above it.
+    pub blank_before: Option<u64>,
 }
 
 impl Records {
     /// Moves to the next line that is not blank. False at the end.
     pub fn next(&mut self) -> Result<bool> {
+        let next_line = self.line + 1;
         loop {
+            let before = self.reader.position().clone();
             self.reader.get_mut().set_limit(MAX_LINE_BYTES);
             let found = self.reader.read_byte_record(&mut self.record);
             let found = found.context(ErrorKind::Io, format_args!("after line {}", self.line))?;
@@ -83,9 +87,13 @@ impl Records {
                 "line {} is longer than {MAX_LINE_BYTES} bytes, or opens a quote that it never closes",
                 self.line + 1
             );
-            self.line = (self.line + 1).max(self.reader.position().line() - 1);
-            // A lone field that is empty was written as "", for a missing value.
-            let blank = self.len() == 1 && !self.record[0].is_empty() && self.field(0).is_empty();
+            let after = self.reader.position();
+            let lines = after.line() - before.line();
+            self.line = (self.line + 1).max(after.line() - 1);
+            // A missing value alone on its line is written as "", whose quotes are in no field.
+            let unquoted = |field: &[u8]| after.byte() - before.byte() == field.len() as u64 + lines;
+            let blank = self.len() == 1 && self.field(0).is_empty() && unquoted(&self.record[0]);
+            self.blank_before = Some(next_line).filter(|&line| line < self.line);
             if !found || !blank {
                 return Ok(found);
             }

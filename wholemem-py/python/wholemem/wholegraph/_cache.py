@@ -2,6 +2,7 @@
 
 import dataclasses
 import struct
+from typing import Self
 
 from .._errors import InvalidInputError
 from .._group import Group
@@ -12,10 +13,14 @@ from .comm import WholeMemoryCommunicator
 class WholeMemoryCachePolicy:
     """How an embedding is cached. `cache` is a `wholemem.Cache` of the ratio as it was given."""
 
-    def __init__(self, cache: Cache, holders: int | str = "local_node") -> None:
+    def __init__(self, cache: Cache) -> None:
         self.cache = cache
         # How many ranks hold that ratio together, or the name of a built-in cache type.
+        self._holders: int | str = "local_node"
+
+    def _held_by(self, holders: int | str) -> Self:
         self._holders = holders
+        return self
 
     def _cache_for(self, group: Group, memory_type: str) -> Cache:
         """The cache that takes as much memory in all as WholeGraph's. Ours has a size for each island."""
@@ -39,7 +44,8 @@ def create_wholememory_cache_policy(
     ratio: float = 0.5,
 ) -> WholeMemoryCachePolicy:
     """A cache in which the ranks of `cache_comm` together have room for `ratio` of the rows."""
-    return WholeMemoryCachePolicy(Cache(ratio, private=cache_comm.get_size() == 1), cache_comm.get_size())
+    ranks = cache_comm.get_size()
+    return WholeMemoryCachePolicy(Cache(ratio, private=ranks == 1))._held_by(ranks)
 
 
 def create_builtin_cache_policy(
@@ -57,9 +63,8 @@ def create_builtin_cache_policy(
         raise InvalidInputError(f"the cache type {builtin_cache_type!r} is none of WholeGraph's four")
     if builtin_cache_type == "none":
         return None
-    return WholeMemoryCachePolicy(
-        Cache(cache_ratio, private=builtin_cache_type == "local_device"), builtin_cache_type
-    )
+    cache = Cache(cache_ratio, private=builtin_cache_type == "local_device")
+    return WholeMemoryCachePolicy(cache)._held_by(builtin_cache_type)
 
 
 def destroy_wholememory_cache_policy(cache_policy: WholeMemoryCachePolicy | None) -> None:
