@@ -1,6 +1,7 @@
 """Nothing reads rows before they are there, or after they may have changed."""
 
 import gc
+import time
 
 import numpy as np
 import pytest
@@ -93,6 +94,17 @@ def test_a_view_that_outlives_its_edit_is_read_only(group, keep):
     assert table[:].max() == 1
 
 
+def test_autograd_sees_a_gather_into_a_tensor_that_it_has_saved(group):
+    table, ids = wm.Table(4), torch.arange(2, device=group.device)
+    rows = table[ids]
+    loss = (torch.ones_like(rows, requires_grad=True) * rows).sum()
+    table.gather(ids + 2, out=rows)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+    with torch.inference_mode():
+        assert not table.gather(ids, out=torch.ones_like(rows)).any()
+
+
 @on_ranks("0011")
 def test_an_exception_ends_an_edit(group, folder):
     table, ids = cached(layout="hierarchy"), torch.arange(64, device=group.device)
@@ -118,6 +130,8 @@ def test_a_capture_survives_dropped_tables_and_keeps_its_own(group):
     flight = dropped[-1].prefetch(ids)
     for table in tables:
         table[ids]
+    # Collecting an earlier test's graph would spoil the capture.
+    gc.collect()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         rows = [table[ids] for table in tables]
@@ -125,6 +139,7 @@ def test_a_capture_survives_dropped_tables_and_keeps_its_own(group):
         dropped.clear()
         tables.clear()
         gc.collect()
+        time.sleep(0.5)
         rows.append(rows[0] + rows[1])
     others = [wm.Table(1 << 20, **settings) for settings in placements(group)]
     ids += 10

@@ -89,6 +89,18 @@ def loop_to_freeze(model, optimizer, ids):
     model(ids)
 
 
+def freeze_all_but_the_head(model, optimizer, ids):
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name.startswith("1."))
+    model(ids)
+
+
+def loop_to_scale(model, optimizer, ids):
+    model(ids).sum().backward()
+    for parameter in model.parameters():
+        parameter.grad /= 4
+
+
 def loop_to_zero(model, optimizer, ids):
     model(ids).sum().backward()
     for parameter in model.parameters():
@@ -117,7 +129,9 @@ def train_without_an_optimizer(model, optimizer, ids):
     ("habit", "words"),
     [
         (loop_to_freeze, "`requires_grad_`"),
+        (freeze_all_but_the_head, "`requires_grad_`"),
         (loop_to_zero, "`zero_grad`"),
+        (loop_to_scale, "scale the loss"),
         (clip_the_models_parameters, "not clipped"),
         (save_state_dicts, "`save(folder)`"),
         (train_without_an_optimizer, "no optimizer"),

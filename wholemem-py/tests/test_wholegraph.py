@@ -274,8 +274,16 @@ def test_gradients_are_copied_and_a_refused_load_changes_nothing(group, folder):
     embedding = wgth.create_embedding(wgth.get_global_communicator(), "chunked", "cuda", X.dtype, [4, 1])
     optimizer = wgth.create_wholememory_optimizer(embedding, "adagrad", {})
     embedding.save(f"{folder}/old")
-    ids, gradient = torch.tensor([0], device=group.device), torch.ones(1, 1, device=group.device)
-    wgth.WholeMemoryEmbeddingModule(embedding)(ids).backward(gradient)
+    model = torch.nn.Sequential(wgth.WholeMemoryEmbeddingModule(embedding))
+    rows = model(ids := torch.tensor([0], device=group.device))
+    rows.backward(gradient := torch.ones_like(rows))
+    for words, habit in {
+        "keeps its gradients": model.zero_grad,
+        "not frozen": lambda: model.requires_grad_(False),
+        "not in `state_dict`": model.state_dict,
+    }.items():
+        with pytest.warns(match=words):
+            habit()
     embedding.add_gradients(ids.fill_(2), gradient.fill_(-1))
     ids.fill_(3)
     optimizer.step(1.0)

@@ -173,6 +173,7 @@ impl Drop for Block {
         }
         PENDING_RELEASES.fetch_add(1, AcqRel);
         let release = move || {
+            let _context = gpu.enter();
             let _relaxed = RelaxedCapture::enter();
             await_all_streams(gpu);
             drop(std::mem::ManuallyDrop::into_inner(memory));

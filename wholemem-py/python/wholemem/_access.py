@@ -137,6 +137,7 @@ class Access:
                 found, target = check_out(out, (*shape, *self._row), dtype), library_of(out)
                 if self._takes_rows_directly(out, index):
                     rows, room = out, target.hold(out)
+                    target.note_write(out)
                 else:
                     rows, room = self._room(target, out, shape, found)
         except Exception as error:

@@ -79,6 +79,9 @@ class Library:
     def is_writable(self, array: Any) -> bool:
         return isinstance(array, np.ndarray) and array.flags.writeable and array.dtype.isnative
 
+    def note_write(self, array: Any) -> None:
+        """Tells the library that the native module has written `array`."""
+
     def is_compact(self, array: Any) -> bool:
         return bool(array.flags.c_contiguous and array.flags.aligned)
 

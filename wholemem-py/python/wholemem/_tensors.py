@@ -81,6 +81,11 @@ class Torch(Library):
             return array.guard.allows()
         return not (array.requires_grad and torch.is_grad_enabled())
 
+    def note_write(self, array: Any) -> None:
+        # autograd then refuses a backward pass that needs the old values.
+        if not array.is_inference():
+            torch.autograd.graph.increment_version(array)
+
     def is_compact(self, array: Any) -> bool:
         return bool(array.is_contiguous())
 

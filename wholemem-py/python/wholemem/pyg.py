@@ -87,7 +87,8 @@ class FeatureStore(torch_geometric.data.FeatureStore):
     """Keeps each attribute in a `Table`, made with the keywords given here. Puts and gets are collective.
 
     A put with the index None takes the whole tensor, the same on every rank, or a `Table` as it is. With
-    an index, each rank writes those rows. A get gives tensors on the group's device.
+    an index, each rank writes those rows; an attribute's first put sets their number. A get gives tensors
+    on the group's device. A removal takes the whole attribute, whatever its index.
 
     Each keyword applies to the attributes that it fits: a float `dtype` to floats and an integer one to
     integers, if their values are in its range; `wire` to float32; and a cache's hotness or a

@@ -71,7 +71,8 @@ class _Grad(torch.Tensor):
 def _refusal(name: str) -> UnsupportedError:
     return UnsupportedError(
         f"`{name}` does not work on the `grad` of a wholemem optimizer's parameter, which only stands for "
-        f"an embedding's rows on this rank. It can be scaled or zeroed; {CLIPPING_ADVICE}"
+        f"an embedding's rows on this rank. It can be scaled or zeroed in place, as by `grad.div_(4)`; "
+        f"{CLIPPING_ADVICE}"
     )
 
 

@@ -27,8 +27,8 @@ _WARNINGS = {
     "clipping": f"`parameters()` does not list a wholemem embedding, so it is not clipped: {CLIPPING_ADVICE}",
     "freezing": "`parameters()` does not list a wholemem embedding, so it is not frozen or thawed with "
     "them: call `requires_grad_` on the model, or on the embedding to say what it should do",
-    "zeroing": "`parameters()` does not list a wholemem embedding, so it keeps its gradients when theirs "
-    "are set to None: call `zero_grad` on the model or on its optimizer",
+    "zeroing": "`parameters()` does not list a wholemem embedding, so its gradients are not zeroed or "
+    "scaled with theirs: call `zero_grad` on the model or on its optimizer, or scale the loss",
     "moving": "a wholemem embedding is not cast or moved with its model: give it `dtype=` or `location=` "
     "when it is made, and choose the device in `wholemem.init`",
 }
@@ -98,6 +98,7 @@ class Embedding(torch.nn.Module):
         self._set_directly = False
         # The model whose parameters the program has gone through since the last lookup.
         self._walked: weakref.ref[torch.nn.Module] | None = None
+        self._walked_to_freeze = False
         _alive.add(self)
 
     @torch.compiler.disable
@@ -137,12 +138,15 @@ class Embedding(torch.nn.Module):
             self.zero_grad()
         elif walk.caller == "requires_grad_":
             self._anchor.tensor.requires_grad_(walk.arguments["requires_grad"])
-            self._set_directly, self._walked = False, None
+            self._set_directly, self._walked, self._walked_to_freeze = False, None, False
         elif walk.caller.startswith("clip_grad_"):
             if self._anchor.gradients:
                 self._warn_once("clipping")
         elif not walk.caller:
             self._walked = weakref.ref(walk.root)
+            self._walked_to_freeze |= "requires_grad" in walk.changes
+            if "grad" in walk.changes and self._anchor.gradients:
+                self._warn_once("zeroing")
         return super().named_modules(*args, **kwargs)
 
     def _compare_with_walked(self) -> None:
@@ -153,7 +157,7 @@ class Embedding(torch.nn.Module):
         dense = [each for module in modules for each in module._parameters.values() if each is not None]
         trained = [each for each in dense if each.requires_grad]
         all_differ = not trained if self._anchor.tensor.requires_grad else len(trained) == len(dense)
-        if dense and all_differ and not self._set_directly:
+        if (self._walked_to_freeze or (dense and all_differ)) and not self._set_directly:
             self._warn_once("freezing")
         if trained and self._anchor.gradients and all(each.grad is None for each in trained):
             self._warn_once("zeroing")

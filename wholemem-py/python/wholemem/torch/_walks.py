@@ -5,12 +5,15 @@ way through `parameters()`. So an embedding looks up the stack from there. That 
 whenever and however it got the embedding, and changes nothing in torch or in the parent.
 """
 
-from types import FrameType
+import dis
+import functools
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 _WALKING = {"named_modules", "_named_members", "named_parameters", "parameters"}
+_IN_PLACE = {"zero_", "mul_", "div_", "add_", "clamp_"}
 
 
 class Walk(NamedTuple):
@@ -20,6 +23,25 @@ class Walk(NamedTuple):
     caller: str
     """The function of torch's that makes it, or "" for the program's own."""
     arguments: dict[str, Any]
+    changes: frozenset[str] = frozenset()
+    """Which of "requires_grad" and "grad" the program's loop changes."""
+
+
+@functools.lru_cache(256)
+def _changed_in_loop(code: CodeType, offset: int) -> frozenset[str]:
+    """As `Walk.changes`, for the `for` loop that takes its next item at `offset` of `code`."""
+    instructions = list(dis.get_instructions(code))
+    loop = [each for each in instructions if each.offset <= offset][-1]
+    if loop.opname != "FOR_ITER":
+        return frozenset()
+    body = [each for each in instructions if loop.offset < each.offset < loop.argval]
+    changed = {each.argval for each in body if each.opname == "STORE_ATTR"}
+    used = {each.argval for each in body if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    if "requires_grad_" in used:
+        changed.add("requires_grad")
+    if "grad" in used and used & _IN_PLACE:
+        changed.add("grad")
+    return frozenset(changed & {"requires_grad", "grad"})
 
 
 def parameter_walk(frame: FrameType | None) -> Walk | None:
@@ -34,5 +56,5 @@ def parameter_walk(frame: FrameType | None) -> Walk | None:
     if frame is None or root is None:
         return None
     if not frame.f_globals.get("__name__", "").startswith("torch.nn."):
-        return Walk(root, "", {})
+        return Walk(root, "", {}, _changed_in_loop(frame.f_code, frame.f_lasti))
     return Walk(root, frame.f_code.co_name, frame.f_locals)

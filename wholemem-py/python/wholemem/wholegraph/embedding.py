@@ -1,6 +1,8 @@
 """Embeddings, as tables with optimizers."""
 
-from collections.abc import Sequence
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from .._errors import InvalidInputError
 from .._settings import Partition, RoundRobin
 from .._step import Gradients, hyperparameters, step
 from .._table import Table
+from ..torch._anchor import CLIPPING_ADVICE
+from ..torch._walks import parameter_walk
 from ._cache import WholeMemoryCachePolicy as WholeMemoryCachePolicy
 from ._cache import create_builtin_cache_policy as create_builtin_cache_policy
 from ._cache import create_wholememory_cache_policy as create_wholememory_cache_policy
@@ -172,12 +176,35 @@ class WholeMemoryEmbeddingModule(torch.nn.Module):
     def __init__(self, wm_embedding: WholeMemoryEmbedding) -> None:
         super().__init__()
         self.wm_embedding = wm_embedding
+        self._warned: set[str] = set()
 
     def forward(self, indice: torch.Tensor, force_dtype: torch.dtype | None = None) -> torch.Tensor:
         embedding = self.wm_embedding
         if self.training and embedding.need_grad():
             return EmbeddingLookupFn.apply(indice, embedding.dummy_input, embedding, True, force_dtype)
         return embedding.gather(indice, force_dtype=force_dtype)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+        """As torch's. What a parent does to its parameters passes the embedding by, with a warning."""
+        walk = parameter_walk(sys._getframe(1))
+        if walk is None:
+            pass
+        elif walk.caller == "requires_grad_" and not walk.arguments["requires_grad"]:
+            self._warn_once("is not frozen by `requires_grad_(False)`: call `eval()` on its module")
+        elif walk.caller == "zero_grad" and self.wm_embedding._gradients:
+            self._warn_once("keeps its gradients through `zero_grad`: use `wholemem.torch.Embedding`")
+        elif walk.caller.startswith("clip_grad_") and self.wm_embedding._gradients:
+            self._warn_once(f"is not clipped with its model: {CLIPPING_ADVICE}")
+        return super().named_modules(*args, **kwargs)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._warn_once("is not in `state_dict`: call its `save(file_prefix)`")
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _warn_once(self, what: str) -> None:
+        if self.wm_embedding.need_grad() and what not in self._warned:
+            self._warned.add(what)
+            warnings.warn(f"as in WholeGraph, a WholeMemoryEmbedding {what}", stacklevel=3)
 
 
 def create_embedding(
