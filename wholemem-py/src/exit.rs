@@ -6,10 +6,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
 use std::thread::ThreadId;
 use std::time::Duration;
-use wholemem_comm::{Deadline, Helper};
+use wholemem_comm::{Deadline, Helper, Process};
 
 /// An interrupted call ends within milliseconds, unless it is in the middle of long work.
 const PATIENCE_WITH_CALLS: Duration = Duration::from_secs(30);
+/// With no call left, a wait has just ended or was aborted. gloo never wakes an aborted one whose message
+/// had partly arrived, and such a thread does no harm.
+const PATIENCE_WITH_WAITS: Duration = Duration::from_secs(3);
 
 /// The thread that ends the interpreter, once it has begun to.
 static EXITING: OnceLock<ThreadId> = OnceLock::new();
@@ -49,7 +52,8 @@ pub fn prepare_exit(py: Python) {
     // Helpers have deadlines of their own, and Ctrl-C ends this wait.
     _ = crate::call::detached(py, || {
         Deadline::after(PATIENCE_WITH_CALLS).until(|| Ok(CALLS.load(Acquire) == 1))?;
-        Helper::await_all(&Deadline::after(Duration::MAX))
+        Helper::await_all(&Deadline::after(Duration::MAX))?;
+        Deadline::after(PATIENCE_WITH_WAITS).until(|| Ok(Process::any_fork() || crate::waiters::all_idle()))
     });
 }
 

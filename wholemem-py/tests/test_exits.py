@@ -47,6 +47,16 @@ def test_under_mpirun_every_rank_ends_well(device, tmp_path, scenario):
         check_late_saves(tmp_path)
 
 
+def test_a_wait_that_never_ends_does_not_hold_the_exit():
+    """gloo leaves one behind when a link breaks in the middle of a message."""
+    program = """
+import threading, wholemem as wm
+wm.init("cpu")
+wm._native.Waiters().run(threading.Event().wait)
+"""
+    assert python("-c", program, timeout=60) == ""
+
+
 def private_mib():
     return resident_mib("RssAnon")
 
