@@ -18,7 +18,8 @@ class DType(str):
 
     @property
     def code(self) -> int:
-        return _NAMES.index(self)
+        # As a plain string: our own `==` asks numpy, which takes microseconds for each name.
+        return _NAMES.index(str(self))
 
     @property
     def _size(self) -> int:
