@@ -135,7 +135,7 @@ def resident_mib(field="VmRSS"):
     return int(line.split()[1]) / 1024
 
 
-def python(*arguments, ranks=1, per_node=None, **keywords):
+def python(*arguments, ranks=1, per_node=None, timeout=300, **keywords):
     """The output of a Python program, alone or under torchrun, which must succeed."""
     command = [sys.executable]
     if ranks > 1:
@@ -144,7 +144,7 @@ def python(*arguments, ranks=1, per_node=None, **keywords):
         command += [*launch, "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
         command += ["--no-python", "sh", "-c", node, sys.executable]
     done = subprocess.run(
-        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=300, **keywords
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **keywords
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -131,17 +131,24 @@ def test_cugraph_pygs_stores_run_unchanged(device, nodes):
 
 @only_gpu
 @pytest.mark.skipif(not importlib.util.find_spec("cugraph_pyg"), reason="cugraph-pyg is not installed")
-@pytest.mark.parametrize(("folder", "count"), [("tensor", 19), ("data", 28)])
-def test_cugraph_pygs_own_store_tests_pass(device, tmp_path, folder, count):
+@pytest.mark.parametrize(
+    ("module", "count"),
+    [
+        ("tensor/test_dist_tensor_mg.py", 17),
+        ("tensor/test_dist_matrix_mg.py", 2),
+        ("data/test_feature_store.py", 19),
+        ("data/test_feature_store_mg.py", 9),
+        ("data/test_graph_store.py", 8),
+        ("data/test_graph_store_mg.py", 2),
+    ],
+)
+def test_cugraph_pygs_own_store_tests_pass(device, tmp_path, module, count):
+    """They all use one port, and only a module's tests share a process group. Most start processes."""
     tests = Path(importlib.util.find_spec("cugraph_pyg").origin).with_name("tests")
     path = os.pathsep.join([str(PROGRAM.with_name("cugraph_site")), os.environ.get("PYTHONPATH", "")])
-    # They all use one port, and only a module's tests share a process group.
-    passed = 0
-    for module in sorted((tests / folder).glob("test_*.py")):
-        options = "-q", "-p", "no:cacheprovider"
-        output = python("-m", "pytest", *options, module, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
-        passed += int(re.search(r"(\d+) passed", output)[1])
-    assert passed == count
+    command = "-m", "pytest", "-q", "-p", "no:cacheprovider", tests / module
+    output = python(*command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, timeout=600)
+    assert int(re.search(r"(\d+) passed", output)[1]) == count
 
 
 def test_the_bindings_finalize_leaves_torchs_group_alone(tmp_path):
