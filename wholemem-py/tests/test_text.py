@@ -67,6 +67,8 @@ def test_every_spelling_gives_the_same_table(group, tmp_path, name):
         ('y\r\n""\r\n1.0\r\n', {}, "line 2, field 1.*missing"),
         ('y\r\n1.0\r\n""\r\n', {}, "line 3, field 1.*missing"),
         ("id,1,2\n3,4,5\n", {}, "line 1 holds both.*header=True"),
+        ("Report,,\n3,4,5\n", {}, "line 1 holds both names and empty fields"),
+        ("\n", {}, "neither a header nor a row"),
         ("0,1,2\n0.5,7.0,1.0\n", {}, "line 1 counts from 0.*header=True"),
         ("1,234;5\n", {}, "line 1, field 1.*comma"),
         ("1,5;2\n1.234;3\n", {}, "line 2, field 1.*point"),

@@ -45,14 +45,17 @@ impl FirstLine {
         let selects_a_name = |name: &String| is_name(name.as_bytes()) && self.fields.contains(name);
         // Without names of their own, pandas numbers the columns.
         let numbered = counts_from(0, fields());
-        if fields().all(is_name)
-            || (numbered && self.has_index())
-            || selected.into_iter().flatten().any(selects_a_name)
-        {
+        let Some(other) = fields().find(|field| !is_name(field)) else { return Ok(Role::Header) };
+        if (numbered && self.has_index()) || selected.into_iter().flatten().any(selects_a_name) {
             return Ok(Role::Header);
         }
         let line = self.number;
-        ensure!(!fields().any(is_name), InvalidInput, "line {line} holds both words and numbers: {ADVICE}");
+        ensure!(
+            !fields().any(is_name),
+            InvalidInput,
+            "line {line} holds both names and {}: {ADVICE}",
+            if other.is_empty() { "empty fields" } else { "other values" }
+        );
         let Some(second) = second.filter(|_| numbered) else { return Ok(Role::Row) };
         if self.width() > 1 && counts_from(self.width(), second.fields()) {
             return Ok(Role::Row);

@@ -65,27 +65,24 @@ impl Text {
             default_dtype: dtype.is_none(),
         };
         let mut records = dialect.records(file);
-        let mut column_names = None;
-        if records.next_after_comments()? {
-            let first = FirstLine::of(&records);
-            let second = records.next()?.then_some(&records);
-            text.has_header = match files.header {
-                Some(header) => header,
-                None => match first.role(second, files.names.as_deref())? {
-                    Role::Header => true,
-                    Role::Row => false,
-                    Role::Doubtful(warning) => {
-                        files.warn(format!("{}: {warning}", path.display()));
-                        false
-                    }
-                },
-            };
-            let names: Vec<String>;
-            (text.columns, names) =
-                first.columns(text.has_header, files.names.as_deref())?.into_iter().unzip();
-            text.width = first.width();
-            column_names = (text.has_header && names.len() > 1).then(|| super::hash_of(&names));
-        }
+        ensure!(records.next_after_comments()?, InvalidInput, "it has neither a header nor a row");
+        let first = FirstLine::of(&records);
+        let second = records.next()?.then_some(&records);
+        text.has_header = match files.header {
+            Some(header) => header,
+            None => match first.role(second, files.names.as_deref())? {
+                Role::Header => true,
+                Role::Row => false,
+                Role::Doubtful(warning) => {
+                    files.warn(format!("{}: {warning}", path.display()));
+                    false
+                }
+            },
+        };
+        let names: Vec<String>;
+        (text.columns, names) = first.columns(text.has_header, files.names.as_deref())?.into_iter().unzip();
+        text.width = first.width();
+        let column_names = (text.has_header && names.len() > 1).then(|| super::hash_of(&names));
         let scan = text.scan(file)?;
         text.decimal_comma = scan.decimal_comma;
         if let Some(line) = scan.empty_line {
