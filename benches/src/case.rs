@@ -7,7 +7,9 @@ use crate::workload::Workload;
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use std::num::NonZeroUsize;
-use wholemem_core::{Cache, DType, Group, Layout, Location, Method, Table, TableBuilder, bf16, f16};
+use wholemem_core::{
+    Cache, DType, Group, Layout, Location, Method, Table, TableBuilder, bf16, f16,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
@@ -31,7 +33,16 @@ impl Arm {
     pub fn apply(self, builder: TableBuilder) -> TableBuilder {
         use Layout::*;
         builder
-            .layout([Auto, Continuous, Chunked, Distributed, Hierarchy, Distributed][self as usize])
+            .layout(
+                [
+                    Auto,
+                    Continuous,
+                    Chunked,
+                    Distributed,
+                    Hierarchy,
+                    Distributed,
+                ][self as usize],
+            )
             .dedup(self != Self::Plain)
     }
 }
@@ -39,7 +50,12 @@ impl Arm {
 #[derive(Parser)]
 pub struct Cases {
     /// One or several, with commas
-    #[arg(long, default_value = "hierarchy", value_delimiter = ',', ignore_case = true)]
+    #[arg(
+        long,
+        default_value = "hierarchy",
+        value_delimiter = ',',
+        ignore_case = true
+    )]
     layout: Vec<Arm>,
     /// The plain all-to-all, for the distributed layout
     #[arg(long)]
@@ -100,22 +116,38 @@ impl Cases {
             !self.no_dedup || self.layout.contains(&Arm::Distributed),
             "--no-dedup goes with --layout distributed"
         );
-        ensure!(operation != Operation::Step || self.dtype == DType::F32, "steps are verified in f32 only");
-        let workloads: Vec<Workload> =
-            self.ids.iter().map(|name| Workload::new(name, self.rows, self.batch)).collect::<Result<_>>()?;
+        ensure!(
+            operation != Operation::Step || self.dtype == DType::F32,
+            "steps are verified in f32 only"
+        );
+        let workloads: Vec<Workload> = self
+            .ids
+            .iter()
+            .map(|name| Workload::new(name, self.rows, self.batch))
+            .collect::<Result<_>>()?;
         if self.stages {
             crate::stages::install()?;
         }
         self.cluster.run(|group| {
             let mut report = Report::new(group, self.json);
-            for (workload, &dim) in
-                workloads.iter().flat_map(|workload| self.dim.iter().map(move |dim| (workload, dim)))
+            for (workload, &dim) in workloads
+                .iter()
+                .flat_map(|workload| self.dim.iter().map(move |dim| (workload, dim)))
             {
                 for &arm in &self.layout {
-                    let arm = if arm == Arm::Distributed && self.no_dedup { Arm::Plain } else { arm };
+                    let arm = if arm == Arm::Distributed && self.no_dedup {
+                        Arm::Plain
+                    } else {
+                        arm
+                    };
                     let table = self.build(group, arm, workload, dim)?;
-                    let run =
-                        Run { cases: self, operation, workload, table: &table, dedup: arm != Arm::Plain };
+                    let run = Run {
+                        cases: self,
+                        operation,
+                        workload,
+                        table: &table,
+                        dedup: arm != Arm::Plain,
+                    };
                     report.add(match self.dtype {
                         DType::F16 => run.measure::<f16>(),
                         DType::BF16 => run.measure::<bf16>(),
@@ -158,7 +190,11 @@ impl Cases {
             builder = builder.location(location);
         }
         if let Some(cache) = self.cache.map(Cache::ratio) {
-            builder = builder.cache(if self.hotness { cache.hotness(workload.hotness()?) } else { cache });
+            builder = builder.cache(if self.hotness {
+                cache.hotness(workload.hotness()?)
+            } else {
+                cache
+            });
         }
         Ok(builder.build(group)?)
     }

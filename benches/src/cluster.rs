@@ -49,12 +49,22 @@ pub fn gather<T: Serialize + DeserializeOwned>(group: &Group, value: &T) -> Resu
 }
 
 /// Runs `body` on a thread for each rank, and gives the outcome of rank 0.
-pub fn on_threads<T: Send>(groups: Vec<Group>, body: impl Fn(&Group) -> Result<T> + Sync) -> Result<T> {
+pub fn on_threads<T: Send>(
+    groups: Vec<Group>,
+    body: impl Fn(&Group) -> Result<T> + Sync,
+) -> Result<T> {
     let outcomes: Vec<Result<T>> = std::thread::scope(|scope| {
-        let threads: Vec<_> = groups.into_iter().map(|group| scope.spawn(|| body(&{ group }))).collect();
+        let threads: Vec<_> = groups
+            .into_iter()
+            .map(|group| scope.spawn(|| body(&{ group })))
+            .collect();
         threads
             .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|_| Err(anyhow!("a rank panicked"))))
+            .map(|thread| {
+                thread
+                    .join()
+                    .unwrap_or_else(|_| Err(anyhow!("a rank panicked")))
+            })
             .collect()
     });
     // The rank that failed first knows the cause; the others only saw it leave.
@@ -64,7 +74,10 @@ pub fn on_threads<T: Send>(groups: Vec<Group>, body: impl Fn(&Group) -> Result<T
             .is_some_and(|error| error.kind() == ErrorKind::PeerLost) as u8,
         Ok(_) => 2,
     };
-    outcomes.into_iter().min_by_key(rank).context("there are no ranks")?
+    outcomes
+        .into_iter()
+        .min_by_key(rank)
+        .context("there are no ranks")?
 }
 
 impl Cluster {
@@ -82,7 +95,8 @@ impl Cluster {
             .device(device)
             .timeout(Duration::from_secs(self.timeout))
             .buffer_bytes((self.buffer_mib as usize) << 20);
-        let [nodes, each] = [self.nodes, self.ranks_per_node].map(|count| count.map(NonZeroUsize::get));
+        let [nodes, each] =
+            [self.nodes, self.ranks_per_node].map(|count| count.map(NonZeroUsize::get));
         let Some(size) = launched() else {
             let each = each.unwrap_or(1);
             return on_threads(
@@ -94,11 +108,14 @@ impl Cluster {
         };
         let each = each.or(nodes.map(|nodes| size.div_ceil(nodes)));
         ensure!(
-            nodes.zip(each).is_none_or(|(nodes, each)| size.div_ceil(each) == nodes),
+            nodes
+                .zip(each)
+                .is_none_or(|(nodes, each)| size.div_ceil(each) == nodes),
             "the launcher's {size} ranks do not fit --nodes and --ranks-per-node"
         );
-        let builder =
-            each.into_iter().fold(builder, |builder, each| builder.emulate_nodes(move |rank| rank / each));
+        let builder = each.into_iter().fold(builder, |builder, each| {
+            builder.emulate_nodes(move |rank| rank / each)
+        });
         #[cfg(feature = "mpi")]
         return body(&builder.mpi()?);
         #[cfg(not(feature = "mpi"))]

@@ -34,10 +34,14 @@ fn table(group: GroupBuilder, location: Location) -> Result<Table> {
 fn rate(table: &Table, mut work: impl FnMut() -> wholemem_core::Result<()>) -> Result<f64> {
     let once = |_| {
         let start = Instant::now();
-        work().and_then(|()| table.synchronize()).map(|()| start.elapsed().as_secs_f64())
+        work()
+            .and_then(|()| table.synchronize())
+            .map(|()| start.elapsed().as_secs_f64())
     };
     let seconds: Vec<f64> = (0..7).map(once).collect::<Result<_, _>>()?;
-    Ok(rounded((4 * ROWS * DIM) as f64 / median(seconds.into_iter()) / 1e9))
+    Ok(rounded(
+        (4 * ROWS * DIM) as f64 / median(seconds.into_iter()) / 1e9,
+    ))
 }
 
 impl Copies {
@@ -50,14 +54,26 @@ impl Copies {
         let expected = values::rows::<f32>(&ids, DIM, 0);
 
         for staging in [Staging::Pinned, Staging::Pageable] {
-            let (table, mut out) =
-                (table(Group::builder().staging(staging), Location::Device)?, vec![0f32; ROWS * DIM]);
+            let (table, mut out) = (
+                table(Group::builder().staging(staging), Location::Device)?,
+                vec![0f32; ROWS * DIM],
+            );
             let (up, down) = (
                 rate(&table, || table.scatter(&ids, &expected))?,
                 rate(&table, || table.gather_into(&ids, &mut out))?,
             );
-            add("scatter from the host", format!("{staging:?}"), up, out == expected)?;
-            add("gather to the host", format!("{staging:?}"), down, out == expected)?;
+            add(
+                "scatter from the host",
+                format!("{staging:?}"),
+                up,
+                out == expected,
+            )?;
+            add(
+                "gather to the host",
+                format!("{staging:?}"),
+                down,
+                out == expected,
+            )?;
         }
         for location in [Location::Device, Location::Managed] {
             let table = table(Group::builder(), location)?;
@@ -80,11 +96,17 @@ impl Copies {
             let mut out = DeviceBuffer::<f32>::zeros(table.group(), ROWS * DIM)?;
             for kib in [64, 512, 2048, 16_384, 131_072] {
                 let len = kib * 1024 / (4 * DIM as i64);
-                let (starts, ends): (Vec<i64>, Vec<i64>) =
-                    (0..ROWS as i64 / len).rev().map(|i| (i * len, (i + 1) * len)).unzip();
-                let rate =
-                    rate(&table, || table.gather_ranges_with(&starts, &ends, &mut out, &Options::default()))?;
-                let ids: Vec<i64> = starts.iter().flat_map(|&start| start..start + len).collect();
+                let (starts, ends): (Vec<i64>, Vec<i64>) = (0..ROWS as i64 / len)
+                    .rev()
+                    .map(|i| (i * len, (i + 1) * len))
+                    .unzip();
+                let rate = rate(&table, || {
+                    table.gather_ranges_with(&starts, &ends, &mut out, &Options::default())
+                })?;
+                let ids: Vec<i64> = starts
+                    .iter()
+                    .flat_map(|&start| start..start + len)
+                    .collect();
                 add(
                     &format!("{location} ranges of {kib} KiB"),
                     format!("{method:?}"),
@@ -93,6 +115,8 @@ impl Copies {
                 )?;
             }
         }
-        report.finish(&["what", "method", "gb_per_s", "verified"]).map(drop)
+        report
+            .finish(&["what", "method", "gb_per_s", "verified"])
+            .map(drop)
     }
 }

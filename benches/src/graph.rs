@@ -27,7 +27,10 @@ impl Graph {
             offsets[node as usize] -= 1;
             neighbours[offsets[node as usize]] = ends[i ^ 1];
         }
-        Self { offsets, neighbours }
+        Self {
+            offsets,
+            neighbours,
+        }
     }
 
     /// Reads two node ids from each line, parted by a comma, semicolon or blanks. The first line may name them.
@@ -43,8 +46,11 @@ impl Graph {
             let line = record.position().map_or(0, csv::Position::line);
             let cells = || record.iter().flat_map(|field| field.split(['\t', ';']));
             let fields: Vec<&str> = cells().flat_map(str::split_whitespace).collect();
-            let is_number =
-                |cell: &str| cell.split_whitespace().next().is_some_and(|word| word.parse::<f64>().is_ok());
+            let is_number = |cell: &str| {
+                cell.split_whitespace()
+                    .next()
+                    .is_some_and(|word| word.parse::<f64>().is_ok())
+            };
             if fields.is_empty() || (index == 0 && !cells().any(is_number)) {
                 continue;
             }
@@ -54,21 +60,34 @@ impl Graph {
                 "line {line} should hold two node ids and nothing else, not {fields:?}"
             );
             for field in fields {
-                let node = field.parse().ok().filter(|&node: &u32| (node as u64) < MAX_NODES);
+                let node = field
+                    .parse()
+                    .ok()
+                    .filter(|&node: &u32| (node as u64) < MAX_NODES);
                 ends.push(node.with_context(|| {
                     format!("line {line}: {field:?} is no node id from 0 to {MAX_NODES}")
                 })?);
             }
         }
-        Ok(Self::new(&ends, *ends.iter().max().context("it has no edges")? as usize + 1))
+        Ok(Self::new(
+            &ends,
+            *ends.iter().max().context("it has no edges")? as usize + 1,
+        ))
     }
 
     /// Preferential attachment, which gives power-law degrees, with the ids shuffled.
     pub fn generate(nodes: u64) -> Result<Self> {
-        ensure!(nodes <= MAX_NODES, "a generated graph has at most {MAX_NODES} nodes");
-        let (mut random, mut ends, mut ids) =
-            (Rng::with_seed(0), Vec::new(), (0..nodes as u32).collect::<Vec<_>>());
-        ends.try_reserve_exact(2 * EDGES_PER_NODE * ids.len()).context("generating the graph")?;
+        ensure!(
+            nodes <= MAX_NODES,
+            "a generated graph has at most {MAX_NODES} nodes"
+        );
+        let (mut random, mut ends, mut ids) = (
+            Rng::with_seed(0),
+            Vec::new(),
+            (0..nodes as u32).collect::<Vec<_>>(),
+        );
+        ends.try_reserve_exact(2 * EDGES_PER_NODE * ids.len())
+            .context("generating the graph")?;
         random.shuffle(&mut ids);
         for node in ids.into_iter().flat_map(|node| [node; EDGES_PER_NODE]) {
             ends.push(node);
@@ -82,18 +101,23 @@ impl Graph {
     }
 
     pub fn degrees(&self) -> Vec<f32> {
-        self.offsets.windows(2).map(|ends| (ends[1] - ends[0]) as f32).collect()
+        self.offsets
+            .windows(2)
+            .map(|ends| (ends[1] - ends[0]) as f32)
+            .collect()
     }
 
     /// The distinct nodes within two sampled hops of random seeds.
     pub fn sample(&self, random: &mut Rng) -> Vec<i64> {
         let (mut seen, mut first) = (HashSet::new(), 0);
-        let mut nodes: Vec<u32> =
-            (0..SEEDS).map(|_| random.u32(..self.nodes() as u32)).filter(|&node| seen.insert(node)).collect();
+        let mut nodes: Vec<u32> = (0..SEEDS)
+            .map(|_| random.u32(..self.nodes() as u32))
+            .filter(|&node| seen.insert(node))
+            .collect();
         for fan_out in FAN_OUT {
             for i in std::mem::replace(&mut first, nodes.len())..nodes.len() {
-                let all =
-                    &self.neighbours[self.offsets[nodes[i] as usize]..self.offsets[nodes[i] as usize + 1]];
+                let all = &self.neighbours
+                    [self.offsets[nodes[i] as usize]..self.offsets[nodes[i] as usize + 1]];
                 nodes.extend(
                     random
                         .choose_multiple(all.iter().copied(), fan_out)

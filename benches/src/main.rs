@@ -51,13 +51,21 @@ fn cases(flags: &str) -> Cases {
 fn demo() -> Result<()> {
     let common = "--rows 1000000 --dim 64 --ids zipf --batch 32768 --iters 10";
     println!("Four ranks on one node. Continuous and Chunked read every shard in place.");
-    cases(&format!("{common} --ranks-per-node 4 --layout continuous,chunked")).run(Operation::Gather)?;
+    cases(&format!(
+        "{common} --ranks-per-node 4 --layout continuous,chunked"
+    ))
+    .run(Operation::Gather)?;
     println!(
         "\nTwo emulated nodes of four ranks. Nothing slows the link between them, so compare the rows that cross it."
     );
-    let rows = cases(&format!("{common} --nodes 2 --ranks-per-node 4 --layout plain,distributed,hierarchy"))
-        .run(Operation::Gather)?;
-    let crossing: Vec<f64> = rows.iter().filter_map(|row| row["rows_crossing_nodes"].as_f64()).collect();
+    let rows = cases(&format!(
+        "{common} --nodes 2 --ranks-per-node 4 --layout plain,distributed,hierarchy"
+    ))
+    .run(Operation::Gather)?;
+    let crossing: Vec<f64> = rows
+        .iter()
+        .filter_map(|row| row["rows_crossing_nodes"].as_f64())
+        .collect();
     if let [plain, distributed, hierarchy] = crossing[..] {
         let (all, node) = (plain / hierarchy, distributed / hierarchy);
         println!(
@@ -79,9 +87,19 @@ fn info(group: &Group) -> Result<()> {
         ("NVRTC", found.nvrtc),
         ("NCCL", found.nccl),
     ] {
-        println!("{what}: {}", outcome.unwrap_or_else(|why| format!("none; {why}")));
+        println!(
+            "{what}: {}",
+            outcome.unwrap_or_else(|why| format!("none; {why}"))
+        );
     }
-    println!("MPI: {}", if cfg!(feature = "mpi") { "built in" } else { "none; build with --features mpi" });
+    println!(
+        "MPI: {}",
+        if cfg!(feature = "mpi") {
+            "built in"
+        } else {
+            "none; build with --features mpi"
+        }
+    );
     println!(
         "Ranks: {}, on {}",
         group.size(),
@@ -97,8 +115,12 @@ fn info(group: &Group) -> Result<()> {
     );
     let why = match group.gpu() {
         None => "the CPUs of a node share its memory",
-        Some(_) if group.islands() == group.nodes() => "all GPUs of each node reach each other's memory",
-        Some(_) => "some GPUs of a node have no peer access, or it has more than WHOLEMEM_ISLAND_GPUS",
+        Some(_) if group.islands() == group.nodes() => {
+            "all GPUs of each node reach each other's memory"
+        }
+        Some(_) => {
+            "some GPUs of a node have no peer access, or it has more than WHOLEMEM_ISLAND_GPUS"
+        }
     };
     println!("Islands: {:?} ({why})", group.islands());
     Ok(())

@@ -79,13 +79,22 @@ impl Run<'_> {
     /// Times `work`, which all ranks start together.
     fn time(&self, ids: usize, work: impl FnOnce() -> wholemem_core::Result<()>) -> Result<Sample> {
         let (table, group) = (self.table, self.table.group());
-        let counts =
-            || anyhow::Ok((table.stats()?, self.cases.interface.as_deref().map_or(Ok(0), interface_bytes)?));
+        let counts = || {
+            anyhow::Ok((
+                table.stats()?,
+                self.cases
+                    .interface
+                    .as_deref()
+                    .map_or(Ok(0), interface_bytes)?,
+            ))
+        };
         group.barrier()?;
         let (before, link_before) = counts()?;
         group.barrier()?;
         let (allocated, start) = (allocations(), Instant::now());
-        crate::stages::record(group.rank() == 0, || work().and_then(|()| table.synchronize()))?;
+        crate::stages::record(group.rank() == 0, || {
+            work().and_then(|()| table.synchronize())
+        })?;
         let (ms, now) = (start.elapsed().as_secs_f64() * 1e3, allocations());
         group.barrier()?;
         let (after, link_after) = counts()?;
@@ -118,7 +127,10 @@ impl Run<'_> {
                 prefetch.wait().map(|out| kept = Some(out))
             }),
         })?;
-        let rows = kept.or(arrays.map(|arrays| arrays.1)).context("no rows came")?.to_vec()?;
+        let rows = kept
+            .or(arrays.map(|arrays| arrays.1))
+            .context("no rows came")?
+            .to_vec()?;
         Ok(Sample {
             verified: values::verify(&rows, ids, dim, |x, id, column| x == element(id, column, 0)),
             ..sample
@@ -152,16 +164,21 @@ impl Run<'_> {
             DeviceBuffer::from_slice(group, ids)?,
             DeviceBuffer::from_slice(group, &vec![1f32; ids.len() * dim])?,
         );
-        let sample =
-            self.time(ids.len(), || optimizer.step(&on_device, &gradients, &Step::new(LR as f32)))?;
-        let batches: Vec<_> =
-            (0..group.size()).map(|rank| self.workload.ids(rank, iteration)).collect::<Result<_>>()?;
+        let sample = self.time(ids.len(), || {
+            optimizer.step(&on_device, &gradients, &Step::new(LR as f32))
+        })?;
+        let batches: Vec<_> = (0..group.size())
+            .map(|rank| self.workload.ids(rank, iteration))
+            .collect::<Result<_>>()?;
         trained.step(optimizer.method(), batches.into_iter().flatten());
         let close = |x: f32, id, column| {
             (x as f64 - element::<f64>(id, column, 0) - trained.0[&id][0]).abs()
                 < 1e-2 + 1e-5 * x.abs() as f64
         };
-        Ok(Sample { verified: values::verify(&self.table.gather::<f32>(ids)?, ids, dim, close), ..sample })
+        Ok(Sample {
+            verified: values::verify(&self.table.gather::<f32>(ids)?, ids, dim, close),
+            ..sample
+        })
     }
 
     /// Every rank's samples of the timed iterations.
@@ -170,8 +187,11 @@ impl Run<'_> {
         first: usize,
         mut one: impl FnMut(&[i64], usize) -> Result<Sample>,
     ) -> Result<Vec<Vec<Sample>>> {
-        let (group, warmup, count) =
-            (self.table.group(), self.cases.warmup, self.cases.warmup + self.cases.iters.get());
+        let (group, warmup, count) = (
+            self.table.group(),
+            self.cases.warmup,
+            self.cases.warmup + self.cases.iters.get(),
+        );
         let mut samples = Vec::new();
         for iteration in
             progress(group, &self.table.layout().to_string(), count).wrap_iter(first..first + count)
@@ -179,7 +199,10 @@ impl Run<'_> {
             if samples.len() == warmup && group.rank() == 0 {
                 crate::stages::take(1);
             }
-            samples.push(one(&self.workload.ids(group.rank(), iteration)?, iteration)?);
+            samples.push(one(
+                &self.workload.ids(group.rank(), iteration)?,
+                iteration,
+            )?);
         }
         let verified = samples.iter().all(|sample| sample.verified);
         samples[warmup].verified = verified;
@@ -190,25 +213,40 @@ impl Run<'_> {
         let (table, group, iters) = (self.table, self.table.group(), self.cases.iters.get());
         values::fill(
             table,
-            &progress(group, "filling", (table.local_rows() * table.dim()).div_ceil(4 << 20)),
+            &progress(
+                group,
+                "filling",
+                (table.local_rows() * table.dim()).div_ceil(4 << 20),
+            ),
         )?;
         let mut ranks = match self.operation {
             Operation::Gather => self.iterate(0, |ids, _| self.gather::<T>(ids, None))?,
-            Operation::Scatter => self.iterate(0, |ids, iteration| self.scatter::<T>(ids, iteration + 1))?,
+            Operation::Scatter => {
+                self.iterate(0, |ids, iteration| self.scatter::<T>(ids, iteration + 1))?
+            }
             Operation::Step => {
-                let (optimizer, mut trained) =
-                    (Optimizer::new(table, self.cases.optimizer)?, Trained::default());
-                self.iterate(0, |ids, iteration| self.step(&optimizer, &mut trained, ids, iteration))?
+                let (optimizer, mut trained) = (
+                    Optimizer::new(table, self.cases.optimizer)?,
+                    Trained::default(),
+                );
+                self.iterate(0, |ids, iteration| {
+                    self.step(&optimizer, &mut trained, ids, iteration)
+                })?
             }
         };
         let slowest = |ranks: &[Vec<Sample>]| {
-            ranks.iter().map(|rank| median(rank.iter().map(|sample| sample.ms))).fold(0.0, f64::max)
+            ranks
+                .iter()
+                .map(|rank| median(rank.iter().map(|sample| sample.ms)))
+                .fold(0.0, f64::max)
         };
         let each_call = |ranks: &[Vec<Sample>], count: fn(&Sample) -> u64| {
             (ranks.iter().flatten().map(count).sum::<u64>() as f64 / iters as f64).round() as u64
         };
-        let (ms, ids) =
-            (slowest(&ranks), each_call(&ranks, |sample| sample.ids as u64) as f64 / group.size() as f64);
+        let (ms, ids) = (
+            slowest(&ranks),
+            each_call(&ranks, |sample| sample.ids as u64) as f64 / group.size() as f64,
+        );
         let mut row = json!({
             "operation": format!("{:?}", self.operation).to_lowercase(),
             "layout": table.layout().to_string(),

@@ -52,34 +52,53 @@ impl Project {
             speeds && self.work_ms >= 0.0 && self.nodes.iter().all(|&nodes| nodes > 1),
             "speeds must be above 0, the work at least 0, and nodes at least 2"
         );
-        let (workload, each) = (Workload::new(&self.ids, self.rows, self.batch)?, self.ranks_per_node.get());
+        let (workload, each) = (
+            Workload::new(&self.ids, self.rows, self.batch)?,
+            self.ranks_per_node.get(),
+        );
         let groups = Group::builder()
             .device(Device::Cpu)
             .emulate_nodes(move |rank| rank / each)
             .threads(each.saturating_mul(2))?;
         on_threads(groups, |group| {
             let mut report = Report::new(group, self.json);
-            let ids = if group.rank() < each { workload.ids(group.rank(), 0)? } else { Vec::new() };
-            for (&nodes, arm) in self
-                .nodes
-                .iter()
-                .flat_map(|nodes| [Arm::Plain, Arm::Distributed, Arm::Hierarchy].map(|arm| (nodes, arm)))
-            {
+            let ids = if group.rank() < each {
+                workload.ids(group.rank(), 0)?
+            } else {
+                Vec::new()
+            };
+            for (&nodes, arm) in self.nodes.iter().flat_map(|nodes| {
+                [Arm::Plain, Arm::Distributed, Arm::Hierarchy].map(|arm| (nodes, arm))
+            }) {
                 let own = workload.rows / nodes as u64;
-                let share = |rows: u64| (0..each as u64).map(move |rank| (rows + rank) / each as u64);
-                let partition = Partition::Counts(share(own).chain(share(workload.rows - own)).collect());
+                let share =
+                    |rows: u64| (0..each as u64).map(move |rank| (rows + rank) / each as u64);
+                let partition =
+                    Partition::Counts(share(own).chain(share(workload.rows - own)).collect());
                 let table = arm
                     .apply(TableBuilder::new(&[workload.rows], DType::U8))
                     .partition(partition)
                     .build(group)?;
                 table.gather::<u8>(&ids)?;
-                let rows_in: u64 = gather(group, &table.stats()?.rows_from_other_nodes)?.iter().sum();
+                let rows_in: u64 = gather(group, &table.stats()?.rows_from_other_nodes)?
+                    .iter()
+                    .sum();
 
                 let ms = |rows: f64, row_bytes: f64, gbit: f64| rows * row_bytes * 8.0 / gbit / 1e6;
-                let (row_bytes, from_peers) =
-                    (4.0 * self.dim as f64, ids.len() as f64 * (1.0 - 1.0 / each as f64));
-                let from_peers = if arm == Arm::Hierarchy { from_peers } else { from_peers / nodes as f64 };
-                let inside = ms(from_peers, row_bytes, self.island_gbit.unwrap_or(f64::INFINITY));
+                let (row_bytes, from_peers) = (
+                    4.0 * self.dim as f64,
+                    ids.len() as f64 * (1.0 - 1.0 / each as f64),
+                );
+                let from_peers = if arm == Arm::Hierarchy {
+                    from_peers
+                } else {
+                    from_peers / nodes as f64
+                };
+                let inside = ms(
+                    from_peers,
+                    row_bytes,
+                    self.island_gbit.unwrap_or(f64::INFINITY),
+                );
                 report.add(json!({
                     "nodes": nodes,
                     "layout": table.layout().to_string(),
@@ -89,7 +108,13 @@ impl Project {
                     "projected_ms": rounded(self.work_ms.max(inside) + ms(rows_in as f64, row_bytes + 8.0, self.link_gbit)),
                 }))?;
             }
-            report.finish(&["nodes", "layout", "dedup", "rows_into_a_node", "projected_ms"])?;
+            report.finish(&[
+                "nodes",
+                "layout",
+                "dedup",
+                "rows_into_a_node",
+                "projected_ms",
+            ])?;
             if group.rank() == 0 && !self.json {
                 println!("This is a projection, not a measurement.");
             }

@@ -21,10 +21,16 @@ pub fn rounded(value: f64) -> f64 {
 }
 
 pub fn progress(group: &Group, what: &str, steps: usize) -> ProgressBar {
-    let bar = if group.rank() == 0 { ProgressBar::new(steps as u64) } else { ProgressBar::hidden() };
+    let bar = if group.rank() == 0 {
+        ProgressBar::new(steps as u64)
+    } else {
+        ProgressBar::hidden()
+    };
     let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
-    bar.with_style(style).with_message(what.to_owned()).with_finish(ProgressFinish::AndClear)
+    bar.with_style(style)
+        .with_message(what.to_owned())
+        .with_finish(ProgressFinish::AndClear)
 }
 
 pub struct Report {
@@ -35,7 +41,11 @@ pub struct Report {
 
 impl Report {
     pub fn new(group: &Group, json: bool) -> Self {
-        Self { prints: group.rank() == 0, json, rows: Vec::new() }
+        Self {
+            prints: group.rank() == 0,
+            json,
+            rows: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, row: Row) -> Result<()> {
@@ -58,25 +68,42 @@ impl Report {
                 .collect();
             let text = |value: &Value| match value {
                 Value::String(text) => text.clone(),
-                Value::Object(parts) => {
-                    parts.iter().map(|(name, part)| format!("{name} {part}")).collect::<Vec<_>>().join("\n")
-                }
+                Value::Object(parts) => parts
+                    .iter()
+                    .map(|(name, part)| format!("{name} {part}"))
+                    .collect::<Vec<_>>()
+                    .join("\n"),
                 Value::Null => String::new(),
                 other => other.to_string(),
             };
             let mut table = comfy_table::Table::new();
             table
                 .load_preset(comfy_table::presets::ASCII_MARKDOWN)
-                .set_header(columns.iter().map(|column| column.replace("_per_", "/").replace('_', " ")));
-            table.add_rows(self.rows.iter().map(|row| columns.iter().map(|&&column| text(&row[column]))));
+                .set_header(
+                    columns
+                        .iter()
+                        .map(|column| column.replace("_per_", "/").replace('_', " ")),
+                );
+            table.add_rows(
+                self.rows
+                    .iter()
+                    .map(|row| columns.iter().map(|&&column| text(&row[column]))),
+            );
             let emulated = self.rows.iter().any(|row| row["emulated_nodes"] == true);
             writeln!(
                 std::io::stdout(),
                 "{table}{}",
-                if emulated { "\nThe nodes are emulated." } else { "" }
+                if emulated {
+                    "\nThe nodes are emulated."
+                } else {
+                    ""
+                }
             )?;
         }
-        ensure!(self.rows.iter().all(|row| row["verified"] != false), "some rows were wrong");
+        ensure!(
+            self.rows.iter().all(|row| row["verified"] != false),
+            "some rows were wrong"
+        );
         Ok(self.rows)
     }
 }

@@ -22,9 +22,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Stages {
     }
 
     fn on_exit(&self, id: &Id, context: Context<S>) {
-        if let (Some(start), Some(span), true) =
-            (ENTERED.with_borrow_mut(Vec::pop), context.metadata(id), RECORDING.get())
-        {
+        if let (Some(start), Some(span), true) = (
+            ENTERED.with_borrow_mut(Vec::pop),
+            context.metadata(id),
+            RECORDING.get(),
+        ) {
             TOTALS.with_borrow_mut(|totals| {
                 let total = totals.entry(span.name()).or_default();
                 *total = (total.0 + 1, total.1 + start.elapsed());
@@ -34,7 +36,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Stages {
 }
 
 pub fn install() -> anyhow::Result<()> {
-    Ok(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Stages))?)
+    Ok(tracing::subscriber::set_global_default(
+        tracing_subscriber::registry().with(Stages),
+    )?)
 }
 
 pub fn record<T>(wanted: bool, work: impl FnOnce() -> T) -> T {
@@ -51,7 +55,10 @@ pub fn take(calls: usize) -> Value {
         .take()
         .into_iter()
         .map(|(name, (count, time))| {
-            (name, json!({"count": each(count.into()), "ms": each(time.as_secs_f64() * 1e3)}))
+            (
+                name,
+                json!({"count": each(count.into()), "ms": each(time.as_secs_f64() * 1e3)}),
+            )
         })
         .collect()
 }

@@ -32,7 +32,9 @@ pub fn element<T: Value>(id: i64, column: usize, version: usize) -> T {
 pub fn rows<T: Value>(ids: &[i64], dim: usize, version: usize) -> Vec<T> {
     let mut rows = vec![T::of(0); ids.len() * dim];
     rows.par_chunks_mut(dim).zip(ids).for_each(|(row, &id)| {
-        row.iter_mut().enumerate().for_each(|(column, x)| *x = element(id, column, version))
+        row.iter_mut()
+            .enumerate()
+            .for_each(|(column, x)| *x = element(id, column, version))
     });
     rows
 }
@@ -45,10 +47,11 @@ pub fn verify<T: Value>(
     matches: impl Fn(T, i64, usize) -> bool + Sync,
 ) -> bool {
     rows.len() == ids.len() * dim
-        && rows
-            .par_chunks(dim)
-            .zip(ids)
-            .all(|(row, &id)| row.iter().enumerate().all(|(column, &x)| matches(x, id, column)))
+        && rows.par_chunks(dim).zip(ids).all(|(row, &id)| {
+            row.iter()
+                .enumerate()
+                .all(|(column, &x)| matches(x, id, column))
+        })
 }
 
 /// Gives each row its first version.
@@ -61,7 +64,9 @@ pub fn fill(table: &Table, progress: &indicatif::ProgressBar) -> Result<()> {
     for first in progress.wrap_iter((0..table.local_rows()).step_by(window)) {
         let ids: Vec<i64> = ids.by_ref().take(window).collect();
         match table.dtype() {
-            wholemem_core::DType::Bool => edit.write_local(first, &rows::<bool>(&ids, table.dim(), 0))?,
+            wholemem_core::DType::Bool => {
+                edit.write_local(first, &rows::<bool>(&ids, table.dim(), 0))?
+            }
             _ => edit.write_local(first, &rows::<u8>(&ids, table.dim(), 0))?,
         }
     }

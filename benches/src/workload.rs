@@ -24,27 +24,45 @@ pub struct Workload {
 
 fn read_ids(path: &Path) -> Result<Vec<i64>> {
     let file = npyz::NpyFile::new(std::io::BufReader::new(std::fs::File::open(path)?))?;
-    ensure!(file.shape().len() == 1, "it has the shape {:?}, not one dimension", file.shape());
+    ensure!(
+        file.shape().len() == 1,
+        "it has the shape {:?}, not one dimension",
+        file.shape()
+    );
     Ok(match file.try_data::<i32>() {
-        Ok(narrow) => narrow.map(|id| id.map(i64::from)).collect::<Result<_, _>>()?,
-        Err(file) => file.data::<i64>().context("ids are int32 or int64")?.collect::<Result<_, _>>()?,
+        Ok(narrow) => narrow
+            .map(|id| id.map(i64::from))
+            .collect::<Result<_, _>>()?,
+        Err(file) => file
+            .data::<i64>()
+            .context("ids are int32 or int64")?
+            .collect::<Result<_, _>>()?,
     })
 }
 
 impl Workload {
     pub fn new(name: &str, rows: u64, batch: usize) -> Result<Self> {
-        ensure!(rows > 0 && batch <= 1 << 30, "--rows must be above 0, and --batch at most 2^30");
+        ensure!(
+            rows > 0 && batch <= 1 << 30,
+            "--rows must be above 0, and --batch at most 2^30"
+        );
         let kind = match name.split_once(':').unwrap_or((name, "")) {
             ("uniform", "") => Kind::Uniform,
             ("zipf", "") => Kind::Zipf,
             ("graph", "") => Kind::Graph(Graph::generate(rows)?),
             ("graph", path) => Kind::Graph(Graph::read(path.as_ref()).context(path.to_owned())?),
             ("replay", folder) if !folder.is_empty() => Kind::Replay(folder.into()),
-            _ => bail!("--ids is uniform, zipf, graph, graph:EDGES.csv or replay:FOLDER, not {name}"),
+            _ => {
+                bail!("--ids is uniform, zipf, graph, graph:EDGES.csv or replay:FOLDER, not {name}")
+            }
         };
         Ok(Self {
             name: name.into(),
-            rows: if let Kind::Graph(graph) = &kind { graph.nodes() } else { rows },
+            rows: if let Kind::Graph(graph) = &kind {
+                graph.nodes()
+            } else {
+                rows
+            },
             batch,
             kind,
         })
@@ -62,7 +80,9 @@ impl Workload {
     pub fn ids(&self, rank: usize, iteration: usize) -> Result<Vec<i64>> {
         let mut random = Rng::with_seed(crate::values::mix((rank as u64) << 32 | iteration as u64));
         Ok(match &self.kind {
-            Kind::Uniform => (0..self.batch).map(|_| random.u64(..self.rows) as i64).collect(),
+            Kind::Uniform => (0..self.batch)
+                .map(|_| random.u64(..self.rows) as i64)
+                .collect(),
             Kind::Zipf => (0..self.batch)
                 .map(|_| self.spread((self.rows as f64 + 1.0).powf(random.f64()) as u64 - 1) as i64)
                 .collect(),
@@ -77,14 +97,20 @@ impl Workload {
     /// How likely each row is, as a user would know it.
     pub fn hotness(&self) -> Result<Vec<f32>> {
         let mut hotness = Vec::new();
-        hotness.try_reserve_exact(self.rows as usize).context("the hotness")?;
+        hotness
+            .try_reserve_exact(self.rows as usize)
+            .context("the hotness")?;
         hotness.resize(self.rows as usize, 0.0);
         match &self.kind {
             Kind::Uniform => {}
-            Kind::Zipf => (0..self.rows).for_each(|k| hotness[self.spread(k)] += 1.0 / (k + 1) as f32),
+            Kind::Zipf => {
+                (0..self.rows).for_each(|k| hotness[self.spread(k)] += 1.0 / (k + 1) as f32)
+            }
             Kind::Graph(graph) => hotness = graph.degrees(),
             Kind::Replay(_) => {
-                bail!("replayed ids have no known hotness: leave out --hotness, and the cache learns")
+                bail!(
+                    "replayed ids have no known hotness: leave out --hotness, and the cache learns"
+                )
             }
         }
         Ok(hotness)

@@ -74,16 +74,24 @@ fn objection<'a>(mut headers: impl Iterator<Item = &'a Header> + Clone) -> Optio
         return Some(error.clone());
     }
     let first = headers.next()?;
-    let other = headers.find(|other| (other.number, other.digest) != (first.number, first.digest))?;
+    let other =
+        headers.find(|other| (other.number, other.digest) != (first.number, first.digest))?;
     let side = |h: &Header| format!("call #{} of rank {} is \"{}\"", h.number, h.rank, h.what);
-    let mut error =
-        error!(Mismatch, "the ranks disagree: {}, but {}", side(first), side(other)).blame(other.rank);
+    let mut error = error!(
+        Mismatch,
+        "the ranks disagree: {}, but {}",
+        side(first),
+        side(other)
+    )
+    .blame(other.rank);
     error.agreed = true;
     Some(error.brief())
 }
 
 fn leading_notice<'a>(votes: impl Iterator<Item = &'a Vote>) -> Option<Vec<u8>> {
-    let leader = votes.filter(|vote| vote.notice.is_some()).min_by_key(|vote| std::cmp::Reverse(vote.load));
+    let leader = votes
+        .filter(|vote| vote.notice.is_some())
+        .min_by_key(|vote| std::cmp::Reverse(vote.load));
     leader?.notice.clone()
 }
 
@@ -110,22 +118,39 @@ impl Call {
         }
         let own_error = mine.as_ref().err().cloned();
         let shared = own_error.clone().map(|error| {
-            let mut error = error.blame(self.comm.rank()).prefixed(format_args!("rank {}", self.comm.rank()));
+            let mut error = error
+                .blame(self.comm.rank())
+                .prefixed(format_args!("rank {}", self.comm.rank()));
             error.agreed = true;
             error
         });
         let mut note = encode(&self.header(shared))?;
-        note.extend(mine.iter().map(encode).next().transpose()?.unwrap_or_default());
-        let notes = self.node_all_gather(note).inspect_err(|error| self.warn_other_nodes(error))?;
-        let opened = notes.iter().map(|note| postcard::take_from_bytes::<Header>(note));
-        let opened: Vec<_> =
-            opened.collect::<Result<_, _>>().map_err(|e| error!(Mismatch, "a bad note: {e}"))?;
+        note.extend(
+            mine.iter()
+                .map(encode)
+                .next()
+                .transpose()?
+                .unwrap_or_default(),
+        );
+        let notes = self
+            .node_all_gather(note)
+            .inspect_err(|error| self.warn_other_nodes(error))?;
+        let opened = notes
+            .iter()
+            .map(|note| postcard::take_from_bytes::<Header>(note));
+        let opened: Vec<_> = opened
+            .collect::<Result<_, _>>()
+            .map_err(|e| error!(Mismatch, "a bad note: {e}"))?;
         let Some(error) = objection(opened.iter().map(|(header, _)| header)) else {
-            self.continues.fetch_or(opened.iter().any(|(header, _)| header.continues), Relaxed);
+            self.continues
+                .fetch_or(opened.iter().any(|(header, _)| header.continues), Relaxed);
             return opened.iter().map(|(_, value)| decode(value)).collect();
         };
         // The other nodes wait for our frames all the same.
-        let error = self.cross_nodes(Some(error.clone()), &[]).err().unwrap_or(error);
+        let error = self
+            .cross_nodes(Some(error.clone()), &[])
+            .err()
+            .unwrap_or(error);
         Err(match own_error {
             Some(mut own) if error.agreed => {
                 own.agreed = true;
@@ -144,9 +169,20 @@ impl Call {
     /// The ranks of other nodes that this rank speaks to for its node, and those that speak to it.
     fn rails(&self) -> (Vec<usize>, Vec<usize>) {
         let (nodes, me) = (&self.comm.topology().nodes, self.comm.rank());
-        let others = || nodes.sets().iter().filter(|node| node[0] != nodes.members(me)[0]);
-        let targets = others().flatten().copied().filter(|&rank| nodes.relay(me, rank) == me);
-        (targets.collect(), others().map(|node| nodes.relay(node[0], me)).collect())
+        let others = || {
+            nodes
+                .sets()
+                .iter()
+                .filter(|node| node[0] != nodes.members(me)[0])
+        };
+        let targets = others()
+            .flatten()
+            .copied()
+            .filter(|&rank| nodes.relay(me, rank) == me);
+        (
+            targets.collect(),
+            others().map(|node| nodes.relay(node[0], me)).collect(),
+        )
     }
 
     fn frame_bytes(&self, sender: usize) -> usize {
@@ -162,8 +198,15 @@ impl Call {
 
     fn cross_nodes(&self, error: Option<Error>, votes: &[Vote]) -> Result<Verdict> {
         let (nodes, me) = (&self.comm.topology().nodes, self.comm.rank());
-        let counts = |rank: usize| votes.iter().map(move |vote| vote.counts.get(rank).copied().unwrap_or(0));
-        let inflow = (0..self.comm.size()).map(|rank| counts(rank).sum()).max().unwrap_or(0);
+        let counts = |rank: usize| {
+            votes
+                .iter()
+                .map(move |vote| vote.counts.get(rank).copied().unwrap_or(0))
+        };
+        let inflow = (0..self.comm.size())
+            .map(|rank| counts(rank).sum())
+            .max()
+            .unwrap_or(0);
         let header = self.header(error);
         let frame = |target: usize| Frame {
             header: header.clone(),
@@ -175,24 +218,37 @@ impl Call {
             inflow,
         };
         let (targets, sources) = self.rails();
-        let sends =
-            targets.into_iter().map(|target| self.pad(target, &frame(target))).collect::<Result<_>>()?;
-        let receives = sources.into_iter().map(|source| (source, self.frame_bytes(source)));
-        let frames = self.comm.channel.swap(sends, receives, &self.deadline().extended(GRACE))?;
-        let mut frames: Vec<Frame> = frames.iter().map(|bytes| decode(bytes)).collect::<Result<_>>()?;
+        let sends = targets
+            .into_iter()
+            .map(|target| self.pad(target, &frame(target)))
+            .collect::<Result<_>>()?;
+        let receives = sources
+            .into_iter()
+            .map(|source| (source, self.frame_bytes(source)));
+        let frames = self
+            .comm
+            .channel
+            .swap(sends, receives, &self.deadline().extended(GRACE))?;
+        let mut frames: Vec<Frame> = frames
+            .iter()
+            .map(|bytes| decode(bytes))
+            .collect::<Result<_>>()?;
         frames.insert(nodes.index(me), frame(me));
         if let Some(error) = objection(frames.iter().map(|frame| &frame.header)) {
             return Err(error);
         }
         self.attended.store(true, Relaxed);
-        self.continues.fetch_or(frames.iter().any(|frame| frame.header.continues), Relaxed);
+        self.continues
+            .fetch_or(frames.iter().any(|frame| frame.header.continues), Relaxed);
         let mut verdict = Verdict {
             counts: vec![0; self.comm.size()],
             notice: leading_notice(frames.iter().map(|frame| &frame.vote)),
             ..Verdict::default()
         };
         for (frame, node) in frames.into_iter().zip(nodes.sets()) {
-            node.iter().zip(frame.vote.counts).for_each(|(&rank, count)| verdict.counts[rank] = count);
+            node.iter()
+                .zip(frame.vote.counts)
+                .for_each(|(&rank, count)| verdict.counts[rank] = count);
             verdict.load = verdict.load.max(frame.vote.load);
             verdict.inflow += frame.inflow;
         }
@@ -202,25 +258,58 @@ impl Call {
     /// This node has lost a rank. The other nodes would wait out their deadline and not learn which.
     fn warn_other_nodes(&self, error: &Error) {
         let header = self.header(Some(error.clone().seen_from_afar(self.comm.rank())));
-        let frame = Frame { header, vote: Vote::default(), inflow: 0 };
+        let frame = Frame {
+            header,
+            vote: Vote::default(),
+            inflow: 0,
+        };
         let (targets, sources) = self.rails();
-        let sends = targets.into_iter().filter_map(|target| self.pad(target, &frame).ok()).collect();
-        let receives = sources.into_iter().map(|source| (source, self.frame_bytes(source)));
-        _ = self.comm.channel.swap(sends, receives, &Deadline::after(GRACE / 2));
+        let sends = targets
+            .into_iter()
+            .filter_map(|target| self.pad(target, &frame).ok())
+            .collect();
+        let receives = sources
+            .into_iter()
+            .map(|source| (source, self.frame_bytes(source)));
+        _ = self
+            .comm
+            .channel
+            .swap(sends, receives, &Deadline::after(GRACE / 2));
     }
 
     /// The least of each number over all ranks, for up to one number per rank. After an agreement.
     pub fn minimum(&self, mut values: Vec<u64>) -> Result<Vec<u64>> {
         let lower = |values: &mut [u64], other: &[u8]| {
-            let other = other.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes));
-            values.iter_mut().zip(other).for_each(|(value, other)| *value = other.min(*value));
+            let other = other
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&bytes| u64::from_le_bytes(bytes));
+            values
+                .iter_mut()
+                .zip(other)
+                .for_each(|(value, other)| *value = other.min(*value));
         };
-        let bytes = |values: &[u64]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<u8>>();
-        self.node_all_gather(bytes(&values))?.iter().for_each(|other| lower(&mut values, other));
+        let bytes = |values: &[u64]| {
+            values
+                .iter()
+                .flat_map(|value| value.to_le_bytes())
+                .collect::<Vec<u8>>()
+        };
+        self.node_all_gather(bytes(&values))?
+            .iter()
+            .for_each(|other| lower(&mut values, other));
         let ((targets, sources), ours) = (self.rails(), Arc::<[u8]>::from(bytes(&values)));
-        let sends = targets.into_iter().map(|target| (target, ours.clone())).collect();
+        let sends = targets
+            .into_iter()
+            .map(|target| (target, ours.clone()))
+            .collect();
         let receives = sources.into_iter().map(|source| (source, ours.len()));
-        self.comm.channel.swap(sends, receives, self.deadline())?.iter().for_each(|o| lower(&mut values, o));
+        self.comm
+            .channel
+            .swap(sends, receives, self.deadline())?
+            .iter()
+            .for_each(|o| lower(&mut values, o));
         Ok(values)
     }
 }

@@ -27,7 +27,9 @@ pub struct Call {
 
 impl Call {
     pub(crate) fn new(comm: Arc<Communicator>, number: u64, what: String) -> Self {
-        let deadline = comm.deadline().of_call(comm.node.as_ref().map(|node| &node.board), number);
+        let deadline = comm
+            .deadline()
+            .of_call(comm.node.as_ref().map(|node| &node.board), number);
         Self {
             comm,
             number,
@@ -72,7 +74,8 @@ impl Call {
     /// Ends the call with its outcome.
     pub fn finish<T>(&self, outcome: Result<T>) -> Result<T> {
         // Alone, a rank has nobody to fall out of step with.
-        let in_step = outcome.as_ref().err().is_none_or(|error| error.agreed) || self.comm.size() == 1;
+        let in_step =
+            outcome.as_ref().err().is_none_or(|error| error.agreed) || self.comm.size() == 1;
         if let (true, Some(node)) = (in_step, &self.comm.node) {
             node.board.finish_call(self.number);
         }
@@ -98,7 +101,12 @@ impl Call {
 
     /// Returns `outcome` if every rank's is good, and otherwise an error on every rank.
     pub fn settle<T>(&self, outcome: Result<T>) -> Result<T> {
-        self.agree(outcome.as_ref().map(|_| Vote::default()).map_err(Error::clone))?;
+        self.agree(
+            outcome
+                .as_ref()
+                .map(|_| Vote::default())
+                .map_err(Error::clone),
+        )?;
         outcome
     }
 
@@ -129,13 +137,18 @@ impl Call {
 
     /// A new group of the ranks that give the same `colour`, ordered by `key`. After an agreement.
     pub fn split(&self, colour: u64, key: i64) -> Result<Arc<Communicator>> {
-        Communicator::over(self.comm.channel.split(colour, key, &self.deadline)?, self.comm.options.clone())
+        Communicator::over(
+            self.comm.channel.split(colour, key, &self.deadline)?,
+            self.comm.options.clone(),
+        )
     }
 
     /// Readies [`Call::exchange`] for device memory, starting NCCL if it is needed. After an agreement.
     pub fn connect_devices(&self) -> Result<()> {
         let mut nccl = self.comm.nccl.lock();
-        if let (Some(gpu), None, false) = (self.comm.gpu(), &*nccl, self.comm.transport().in_process()) {
+        if let (Some(gpu), None, false) =
+            (self.comm.gpu(), &*nccl, self.comm.transport().in_process())
+        {
             *nccl = Some(Nccl::connect(self, gpu)?);
         }
         Ok(())
@@ -156,13 +169,17 @@ impl Call {
         match stream {
             Some(stream) if !self.comm.transport().in_process() => {
                 let nccl = self.comm.nccl.lock();
-                let nccl = nccl.as_ref().ok_or_else(|| error!(Poisoned, "NCCL has been shut down"))?;
+                let nccl = nccl
+                    .as_ref()
+                    .ok_or_else(|| error!(Poisoned, "NCCL has been shut down"))?;
                 // SAFETY: passed on from the caller.
                 unsafe { nccl.exchange(sends, receives, stream, &self.deadline) }
             }
             // SAFETY: passed on from the caller.
             _ => unsafe {
-                self.comm.channel.exchange(Traffic::Bulk, sends, receives, stream, &self.deadline)
+                self.comm
+                    .channel
+                    .exchange(Traffic::Bulk, sends, receives, stream, &self.deadline)
             },
         }
     }
@@ -183,7 +200,13 @@ impl Call {
             }
             event.is_done()
         });
-        outcome.map_err(|e| if e.from_board { e } else { e.prefixed("waiting for the GPU") })?;
+        outcome.map_err(|e| {
+            if e.from_board {
+                e
+            } else {
+                e.prefixed("waiting for the GPU")
+            }
+        })?;
         // Another thread's abort ends a transfer too.
         self.comm.check()
     }
@@ -192,7 +215,8 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.comm.poison(&error!(PeerLost, "it panicked in {}", self.what));
+            self.comm
+                .poison(&error!(PeerLost, "it panicked in {}", self.what));
         }
     }
 }

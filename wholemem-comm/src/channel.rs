@@ -29,7 +29,13 @@ pub(crate) struct Channel {
 impl Channel {
     pub fn new(transport: Arc<dyn Transport>) -> Self {
         let members = (0..transport.size()).map(|rank| (rank, 0)).collect();
-        Self { rank: transport.rank(), transport, tags_used: Arc::default(), members, failed: false.into() }
+        Self {
+            rank: transport.rank(),
+            transport,
+            tags_used: Arc::default(),
+            members,
+            failed: false.into(),
+        }
     }
 
     pub fn size(&self) -> usize {
@@ -53,8 +59,14 @@ impl Channel {
         Ok(Self {
             transport: self.transport.clone(),
             tags_used: self.tags_used.clone(),
-            members: all.iter().map(|&(_, _, rank, tag)| (self.members[rank].0, tag)).collect(),
-            rank: all.iter().take_while(|member| member.2 != self.rank).count(),
+            members: all
+                .iter()
+                .map(|&(_, _, rank, tag)| (self.members[rank].0, tag))
+                .collect(),
+            rank: all
+                .iter()
+                .take_while(|member| member.2 != self.rank)
+                .count(),
             failed: false.into(),
         })
     }
@@ -72,9 +84,17 @@ impl Channel {
         let address = |messages: &[Message], sending: bool| -> Vec<Message> {
             let translate = |m: &Message| {
                 let receiver = if sending { m.peer } else { self.rank };
-                Message { peer: self.members[m.peer].0, tag: self.members[receiver].1 + traffic as u32, ..*m }
+                Message {
+                    peer: self.members[m.peer].0,
+                    tag: self.members[receiver].1 + traffic as u32,
+                    ..*m
+                }
             };
-            messages.iter().filter(|m| m.len > 0).map(translate).collect()
+            messages
+                .iter()
+                .filter(|m| m.len > 0)
+                .map(translate)
+                .collect()
         };
         let (sends, receives) = (address(sends, true), address(receives, false));
         if sends.is_empty() && receives.is_empty() {
@@ -83,7 +103,9 @@ impl Channel {
         // SAFETY: passed on from the caller.
         let outcome = unsafe {
             match stream {
-                Some(stream) => self.transport.exchange_device(&sends, &receives, stream, deadline),
+                Some(stream) => self
+                    .transport
+                    .exchange_device(&sends, &receives, stream, deadline),
                 None => self.transport.exchange(&sends, &receives, deadline),
             }
         };
@@ -95,8 +117,14 @@ impl Channel {
         if error.from_board {
             return error;
         }
-        match self.members.iter().position(|member| Some(member.0) == error.rank()) {
-            Some(rank) => error.blame(rank).prefixed(format_args!("waiting for rank {rank}")),
+        match self
+            .members
+            .iter()
+            .position(|member| Some(member.0) == error.rank())
+        {
+            Some(rank) => error
+                .blame(rank)
+                .prefixed(format_args!("waiting for rank {rank}")),
             None => error,
         }
     }
@@ -110,12 +138,16 @@ impl Channel {
     ) -> Result<Vec<Vec<u8>>> {
         let (peers, mut inboxes): (Vec<_>, Vec<_>) =
             receives.map(|(peer, len)| (peer, vec![0u8; len])).unzip();
-        let out: Vec<_> =
-            sends.iter().map(|(peer, b)| Message::new(*peer, b.as_ptr() as u64, b.len())).collect();
-        let room = |(&peer, b): (&usize, &mut Vec<u8>)| Message::new(peer, b.as_mut_ptr() as u64, b.len());
+        let out: Vec<_> = sends
+            .iter()
+            .map(|(peer, b)| Message::new(*peer, b.as_ptr() as u64, b.len()))
+            .collect();
+        let room =
+            |(&peer, b): (&usize, &mut Vec<u8>)| Message::new(peer, b.as_mut_ptr() as u64, b.len());
         let into: Vec<_> = peers.iter().zip(&mut inboxes).map(room).collect();
         // SAFETY: the buffers are ours, and are leaked below if the transport may still use them.
-        if let Err(error) = unsafe { self.exchange(Traffic::Control, &out, &into, None, deadline) } {
+        if let Err(error) = unsafe { self.exchange(Traffic::Control, &out, &into, None, deadline) }
+        {
             if self.buffers_abandoned() {
                 std::mem::forget((sends, inboxes));
             }
@@ -134,16 +166,25 @@ impl Channel {
         let peers = || (0..self.size()).filter(|&peer| peer != self.rank);
         let to_all = |bytes: Arc<[u8]>| peers().map(|peer| (peer, bytes.clone())).collect();
         let len = (mine.len() as u64).to_le_bytes();
-        let lens = self.swap(to_all(len.into()), peers().map(|peer| (peer, len.len())), deadline)?;
-        let lens: Vec<u64> =
-            lens.iter().map(|b| b.first_chunk().map_or(0, |b| u64::from_le_bytes(*b))).collect();
+        let lens = self.swap(
+            to_all(len.into()),
+            peers().map(|peer| (peer, len.len())),
+            deadline,
+        )?;
+        let lens: Vec<u64> = lens
+            .iter()
+            .map(|b| b.first_chunk().map_or(0, |b| u64::from_le_bytes(*b)))
+            .collect();
         ensure!(
             lens.iter().all(|&n| n <= MAX_GATHERED_BYTES),
             Mismatch,
             "a peer announced an oversized message"
         );
-        let mut all =
-            self.swap(to_all(mine.clone()), peers().zip(lens.iter().map(|&n| n as usize)), deadline)?;
+        let mut all = self.swap(
+            to_all(mine.clone()),
+            peers().zip(lens.iter().map(|&n| n as usize)),
+            deadline,
+        )?;
         all.insert(self.rank, mine.to_vec());
         all.iter().map(|bytes| decode(bytes)).collect()
     }

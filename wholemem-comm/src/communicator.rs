@@ -3,7 +3,9 @@
 use crate::channel::Channel;
 use crate::cuda::{Gpu, nccl::Nccl};
 use crate::node::{Board, Doorway, Handles};
-use crate::{Call, Deadline, Device, Error, Process, Result, Topology, Transport, agree, ensure, error};
+use crate::{
+    Call, Deadline, Device, Error, Process, Result, Topology, Transport, agree, ensure, error,
+};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -64,7 +66,11 @@ impl Communicator {
     /// Forms a group of all the transport's ranks. Collective.
     pub fn new(transport: Arc<dyn Transport>, options: Options) -> Result<Arc<Self>> {
         let size = transport.size();
-        ensure!(size <= MAX_RANKS, InvalidInput, "{size} ranks exceed the limit of {MAX_RANKS}");
+        ensure!(
+            size <= MAX_RANKS,
+            InvalidInput,
+            "{size} ranks exceed the limit of {MAX_RANKS}"
+        );
         Self::over(Channel::new(transport), options).map_err(|e| e.prefixed("forming the group"))
     }
 
@@ -73,20 +79,48 @@ impl Communicator {
         let (topology, gpu) = Topology::discover(&channel, &options, &deadline)?;
         options.device = gpu.map_or(Device::Cpu, |gpu| Device::CudaIndex(gpu.ordinal));
 
-        let (ranks, position) = (topology.nodes.members(channel.rank), topology.nodes.position(channel.rank));
-        let doorway = (ranks.len() > 1 && position == 0).then(Doorway::open).transpose();
-        let invitation = doorway.as_ref().map(|d| d.as_ref().map(|d| d.invitation)).map_err(Error::clone);
-        let invitations: Vec<_> =
-            channel.all_gather(&invitation, &deadline)?.into_iter().collect::<Result<_>>()?;
+        let (ranks, position) = (
+            topology.nodes.members(channel.rank),
+            topology.nodes.position(channel.rank),
+        );
+        let doorway = (ranks.len() > 1 && position == 0)
+            .then(Doorway::open)
+            .transpose();
+        let invitation = doorway
+            .as_ref()
+            .map(|d| d.as_ref().map(|d| d.invitation))
+            .map_err(Error::clone);
+        let invitations: Vec<_> = channel
+            .all_gather(&invitation, &deadline)?
+            .into_iter()
+            .collect::<Result<_>>()?;
         let handles = match (doorway?, invitations[ranks[0]]) {
             (Some(doorway), _) => Some(doorway.admit(ranks.len(), &deadline)?),
-            (None, Some(invitation)) => Some(Handles::connect(invitation, position, ranks.len(), &deadline)?),
+            (None, Some(invitation)) => Some(Handles::connect(
+                invitation,
+                position,
+                ranks.len(),
+                &deadline,
+            )?),
             (None, None) => None,
         };
         let node = handles.map(|handles| {
-            let (note, in_process) = (agree::note_bytes(channel.size()), channel.transport().in_process());
-            let board = Board::new(&handles, ranks.to_vec(), position, note, in_process, &deadline)?;
-            Ok(Node { handles, board: Arc::new(board) })
+            let (note, in_process) = (
+                agree::note_bytes(channel.size()),
+                channel.transport().in_process(),
+            );
+            let board = Board::new(
+                &handles,
+                ranks.to_vec(),
+                position,
+                note,
+                in_process,
+                &deadline,
+            )?;
+            Ok(Node {
+                handles,
+                board: Arc::new(board),
+            })
         });
         Ok(Arc::new(Self {
             node: node.transpose()?,
@@ -143,8 +177,13 @@ impl Communicator {
 
     /// Fails if an earlier failure has poisoned the group.
     pub fn check(&self) -> Result<()> {
-        let Some(cause) = self.failure.get() else { return Ok(()) };
-        let error = error!(Poisoned, "the group is unusable after an earlier failure: {cause}");
+        let Some(cause) = self.failure.get() else {
+            return Ok(());
+        };
+        let error = error!(
+            Poisoned,
+            "the group is unusable after an earlier failure: {cause}"
+        );
         Err(cause.rank().into_iter().fold(error, Error::blame))
     }
 
@@ -163,7 +202,11 @@ impl Communicator {
     pub(crate) fn latest_calls(&self) -> String {
         let history = self.history.lock();
         let numbers = history.count + 1 - history.latest.len() as u64..;
-        numbers.zip(&history.latest).map(|(n, what)| format!("#{n} {what}")).collect::<Vec<_>>().join(", ")
+        numbers
+            .zip(&history.latest)
+            .map(|(n, what)| format!("#{n} {what}"))
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     /// Makes this and every later call fail, tells the node, and stops NCCL's kernels.
@@ -186,7 +229,9 @@ impl Communicator {
         if self.forked() {
             return;
         }
-        _ = self.failure.set(error!(Poisoned, "this rank has left the group"));
+        _ = self
+            .failure
+            .set(error!(Poisoned, "this rank has left the group"));
         if let Some(nccl) = self.nccl.try_lock().and_then(|mut nccl| nccl.take()) {
             nccl.flush_and_close();
         }

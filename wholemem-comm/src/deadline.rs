@@ -30,16 +30,26 @@ pub struct Deadline {
 impl Deadline {
     /// Waits of at most `limit` each.
     pub fn after(limit: Duration) -> Self {
-        Self { limit, watch: None, abandoned: None }
+        Self {
+            limit,
+            watch: None,
+            abandoned: None,
+        }
     }
 
     pub(crate) fn of_call(self, board: Option<&Arc<Board>>, call: u64) -> Self {
-        Self { watch: board.map(|board| (board.clone(), call)), abandoned: Some(Arc::default()), ..self }
+        Self {
+            watch: board.map(|board| (board.clone(), call)),
+            abandoned: Some(Arc::default()),
+            ..self
+        }
     }
 
     /// Ends the waits of every thread that works on the same call.
     pub fn abandon(&self) {
-        self.abandoned.iter().for_each(|flag| flag.store(true, Relaxed));
+        self.abandoned
+            .iter()
+            .for_each(|flag| flag.store(true, Relaxed));
     }
 
     /// The time that one wait may take.
@@ -48,12 +58,18 @@ impl Deadline {
     }
 
     pub(crate) fn extended(&self, extra: Duration) -> Self {
-        Self { limit: self.limit.saturating_add(extra), ..self.clone() }
+        Self {
+            limit: self.limit.saturating_add(extra),
+            ..self.clone()
+        }
     }
 
     /// Fails if the user, or another thread of the call, has given up.
     pub fn check_interrupt(&self) -> Result<()> {
-        let abandoned = self.abandoned.as_ref().is_some_and(|flag| flag.load(Relaxed));
+        let abandoned = self
+            .abandoned
+            .as_ref()
+            .is_some_and(|flag| flag.load(Relaxed));
         ensure!(
             !abandoned && !INTERRUPT.get().is_some_and(|interrupted| interrupted()),
             Interrupted,
@@ -87,7 +103,11 @@ impl Deadline {
                 self.check_interrupt()?;
             }
             if waited >= self.limit {
-                return Err(error!(Timeout, "timed out after {:.1} s", waited.as_secs_f64()));
+                return Err(error!(
+                    Timeout,
+                    "timed out after {:.1} s",
+                    waited.as_secs_f64()
+                ));
             }
         }
     }

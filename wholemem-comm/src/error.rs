@@ -51,7 +51,13 @@ pub struct Error {
 impl Error {
     /// An error of this kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), rank: None, agreed: false, from_board: false }
+        Self {
+            kind,
+            message: message.into(),
+            rank: None,
+            agreed: false,
+            from_board: false,
+        }
     }
 
     /// What went wrong.
@@ -92,7 +98,10 @@ impl Error {
 
     /// A copy that fits a fixed-size frame.
     pub(crate) fn brief(&self) -> Self {
-        Self { message: shorten(&self.message, MAX_SHARED_MESSAGE), ..self.clone() }
+        Self {
+            message: shorten(&self.message, MAX_SHARED_MESSAGE),
+            ..self.clone()
+        }
     }
 }
 
@@ -104,8 +113,12 @@ pub(crate) fn shorten(text: &str, limit: usize) -> String {
         return text.to_owned();
     }
     let half = (limit - 3) / 2;
-    let head = (0..=half).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);
-    let tail = (text.len() - half..).find(|&at| text.is_char_boundary(at)).unwrap_or(text.len());
+    let head = (0..=half)
+        .rfind(|&at| text.is_char_boundary(at))
+        .unwrap_or(0);
+    let tail = (text.len() - half..)
+        .find(|&at| text.is_char_boundary(at))
+        .unwrap_or(text.len());
     format!("{}...{}", &text[..head], &text[tail..])
 }
 

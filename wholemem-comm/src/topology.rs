@@ -34,7 +34,9 @@ impl Grouping {
     pub fn by(ranks: usize, together: impl Fn(usize, usize) -> bool) -> Self {
         let mut sets: Vec<Vec<usize>> = Vec::new();
         let mut place = |rank| {
-            let set = sets.iter().position(|set| set.iter().all(|&other| together(rank, other)));
+            let set = sets
+                .iter()
+                .position(|set| set.iter().all(|&other| together(rank, other)));
             let set = set.unwrap_or_else(|| {
                 sets.push(Vec::new());
                 sets.len() - 1
@@ -119,32 +121,63 @@ impl Topology {
             label: options.node.clone(),
         };
         let places = channel.all_gather(&place, deadline)?;
-        if let Some(rank) = places.iter().position(|other| other.version != place.version) {
+        if let Some(rank) = places
+            .iter()
+            .position(|other| other.version != place.version)
+        {
             let (ours, theirs) = (&place.version, &places[rank].version);
-            return Err(error!(Mismatch, "this rank runs wholemem {ours}, but rank {rank} runs {theirs}"));
+            return Err(error!(
+                Mismatch,
+                "this rank runs wholemem {ours}, but rank {rank} runs {theirs}"
+            ));
         }
         let size = places.len();
         let machines = Grouping::by(size, |a, b| places[a].machine == places[b].machine);
-        let node = |rank: usize| (machines.index(rank), places[rank].network, &places[rank].label);
+        let node = |rank: usize| {
+            (
+                machines.index(rank),
+                places[rank].network,
+                &places[rank].label,
+            )
+        };
         let nodes = Grouping::by(size, |a, b| node(a) == node(b));
 
         let gpu = pick_gpu(options.device, machines.position(channel.rank));
-        let describe =
-            |gpu: &'static Gpu| Ok(Card { uuid: gpu.uuid, reaches: gpu.peers()?, most: island_gpus()? });
+        let describe = |gpu: &'static Gpu| {
+            Ok(Card {
+                uuid: gpu.uuid,
+                reaches: gpu.peers()?,
+                most: island_gpus()?,
+            })
+        };
         let card = gpu.clone().and_then(|gpu| gpu.map(describe).transpose());
         let cards = channel.all_gather(&card, deadline)?.into_iter().enumerate();
-        let cards =
-            cards.map(|(rank, card)| card.map_err(|e| e.blame(rank).prefixed(format_args!("rank {rank}"))));
+        let cards = cards.map(|(rank, card)| {
+            card.map_err(|e| e.blame(rank).prefixed(format_args!("rank {rank}")))
+        });
         let cards: Vec<Option<Card>> = cards.collect::<Result<_>>()?;
-        if let (Some(with), Some(without)) =
-            (cards.iter().position(Option::is_some), cards.iter().position(Option::is_none))
-        {
-            return Err(error!(Mismatch, "rank {with} uses a GPU, but rank {without} uses the CPU"));
+        if let (Some(with), Some(without)) = (
+            cards.iter().position(Option::is_some),
+            cards.iter().position(Option::is_none),
+        ) {
+            return Err(error!(
+                Mismatch,
+                "rank {with} uses a GPU, but rank {without} uses the CPU"
+            ));
         }
         let islands = islands(&nodes, &cards);
-        let uuids: std::collections::HashSet<u128> = cards.iter().flatten().map(|card| card.uuid).collect();
+        let uuids: std::collections::HashSet<u128> =
+            cards.iter().flatten().map(|card| card.uuid).collect();
         let gpu_shared = !uuids.is_empty() && uuids.len() < size;
-        Ok((Self { nodes, islands, machines, gpu_shared }, gpu?))
+        Ok((
+            Self {
+                nodes,
+                islands,
+                machines,
+                gpu_shared,
+            },
+            gpu?,
+        ))
     }
 }
 
@@ -152,23 +185,41 @@ impl Topology {
 fn island_gpus() -> Result<usize> {
     let text = std::env::var("WHOLEMEM_ISLAND_GPUS").unwrap_or("8".into());
     let most = text.trim().parse().ok().filter(|&most| most > 0);
-    most.ok_or_else(|| error!(InvalidInput, "WHOLEMEM_ISLAND_GPUS must be a number above 0, not {text:?}"))
+    most.ok_or_else(|| {
+        error!(
+            InvalidInput,
+            "WHOLEMEM_ISLAND_GPUS must be a number above 0, not {text:?}"
+        )
+    })
 }
 
 fn islands(nodes: &Grouping, cards: &[Option<Card>]) -> Grouping {
-    let most = cards.iter().flatten().map(|card| card.most).min().unwrap_or(1);
+    let most = cards
+        .iter()
+        .flatten()
+        .map(|card| card.most)
+        .min()
+        .unwrap_or(1);
     let share = |rank: usize| {
         let uuid = |rank: usize| cards[rank].as_ref().map(|card| card.uuid);
-        let before =
-            nodes.members(rank).iter().map(|&member| uuid(member)).take_while(|&other| other != uuid(rank));
-        (nodes.index(rank), before.collect::<std::collections::HashSet<_>>().len() / most)
+        let before = nodes
+            .members(rank)
+            .iter()
+            .map(|&member| uuid(member))
+            .take_while(|&other| other != uuid(rank));
+        (
+            nodes.index(rank),
+            before.collect::<std::collections::HashSet<_>>().len() / most,
+        )
     };
     let shares: Vec<_> = (0..cards.len()).map(share).collect();
     let reaches = |a: usize, b: usize| match (&cards[a], &cards[b]) {
         (Some(a), Some(b)) => a.uuid == b.uuid || a.reaches.contains(&b.uuid),
         _ => true,
     };
-    Grouping::by(cards.len(), |a, b| shares[a] == shares[b] && reaches(a, b) && reaches(b, a))
+    Grouping::by(cards.len(), |a, b| {
+        shares[a] == shares[b] && reaches(a, b) && reaches(b, a)
+    })
 }
 
 fn pick_gpu(device: Device, position: usize) -> Result<Option<&'static Gpu>> {
@@ -176,8 +227,16 @@ fn pick_gpu(device: Device, position: usize) -> Result<Option<&'static Gpu>> {
         (Device::Cpu, _) | (Device::Auto, Err(_)) => return Ok(None),
         (_, count) => count?,
     };
-    let ordinal = if let Device::CudaIndex(ordinal) = device { ordinal } else { position % count };
-    ensure!(ordinal < count, Device, "there is no GPU {ordinal}: this process sees {count}");
+    let ordinal = if let Device::CudaIndex(ordinal) = device {
+        ordinal
+    } else {
+        position % count
+    };
+    ensure!(
+        ordinal < count,
+        Device,
+        "there is no GPU {ordinal}: this process sees {count}"
+    );
     Gpu::get(ordinal).map(Some)
 }
 
@@ -188,13 +247,25 @@ mod tests {
     #[test]
     fn gpus_without_peer_access_form_smaller_islands() {
         let bridged = |a: usize, b: usize| a / 2 == b / 2 || (a, b) == (2, 0);
-        assert_eq!(Grouping::by(5, bridged).sets(), [vec![0, 1], vec![2, 3], vec![4]]);
+        assert_eq!(
+            Grouping::by(5, bridged).sets(),
+            [vec![0, 1], vec![2, 3], vec![4]]
+        );
     }
 
     #[test]
     fn an_island_has_a_limited_number_of_gpus() {
-        let cards = [0, 1, 2, 0, 3].map(|uuid| Some(Card { uuid, reaches: (0..4).collect(), most: 2 }));
-        assert_eq!(islands(&Grouping::by(5, |_, _| true), &cards).sets(), [vec![0, 1, 3], vec![2, 4]]);
+        let cards = [0, 1, 2, 0, 3].map(|uuid| {
+            Some(Card {
+                uuid,
+                reaches: (0..4).collect(),
+                most: 2,
+            })
+        });
+        assert_eq!(
+            islands(&Grouping::by(5, |_, _| true), &cards).sets(),
+            [vec![0, 1, 3], vec![2, 4]]
+        );
     }
 
     #[test]

@@ -20,7 +20,9 @@ pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
 
 /// `0..len` in consecutive pieces of `size`.
 pub(crate) fn windows(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    (0..len).step_by(size.max(1)).map(move |start| start..len.min(start + size.max(1)))
+    (0..len)
+        .step_by(size.max(1))
+        .map(move |start| start..len.min(start + size.max(1)))
 }
 
 /// Elements to be read, back to back. Slices, vectors and [`DeviceBuffer`]s convert into it.
@@ -44,11 +46,20 @@ impl Array<'_> {
     /// the array and, on a GPU, until the call's stream has passed its work.
     pub unsafe fn from_raw(address: u64, len: usize, dtype: DType, gpu: Option<usize>) -> Self {
         // SAFETY: passed on from the caller.
-        Self::over(unsafe { Span::from_raw(address, len * dtype.size()) }, dtype, gpu)
+        Self::over(
+            unsafe { Span::from_raw(address, len * dtype.size()) },
+            dtype,
+            gpu,
+        )
     }
 
     pub(crate) fn over(bytes: Span<u8>, dtype: DType, gpu: Option<usize>) -> Self {
-        Self { bytes, dtype, gpu, borrowed: PhantomData }
+        Self {
+            bytes,
+            dtype,
+            gpu,
+            borrowed: PhantomData,
+        }
     }
 
     pub(crate) fn empty(dtype: DType) -> Self {
@@ -57,7 +68,11 @@ impl Array<'_> {
 
     /// Elements in `queue`'s own memory.
     pub(crate) fn in_queue(bytes: Span<u8>, dtype: DType, queue: &Queue) -> Self {
-        Self::over(bytes, dtype, queue.stream().map(|stream| stream.gpu().ordinal))
+        Self::over(
+            bytes,
+            dtype,
+            queue.stream().map(|stream| stream.gpu().ordinal),
+        )
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -66,7 +81,10 @@ impl Array<'_> {
 
     /// Some of its rows, each of `dim` elements.
     pub(crate) fn rows(&self, rows: Range<usize>, dim: usize) -> Self {
-        Self { bytes: self.bytes.rows(rows, dim * self.dtype.size()), ..*self }
+        Self {
+            bytes: self.bytes.rows(rows, dim * self.dtype.size()),
+            ..*self
+        }
     }
 
     pub(crate) fn dense(&self, dim: usize) -> Typed {
@@ -75,7 +93,11 @@ impl Array<'_> {
 
     /// The queue that can touch it: `queue` itself, or the CPU's.
     pub(crate) fn queue(&self, queue: &Queue) -> Queue {
-        if self.gpu.is_some() { *queue } else { queue.host() }
+        if self.gpu.is_some() {
+            *queue
+        } else {
+            queue.host()
+        }
     }
 
     /// Whether it lies in `queue`'s own memory.
@@ -84,7 +106,9 @@ impl Array<'_> {
     }
 
     pub(crate) fn check_device(&self, what: &str, queue: &Queue) -> Result<()> {
-        let Some(theirs) = self.gpu else { return Ok(()) };
+        let Some(theirs) = self.gpu else {
+            return Ok(());
+        };
         let Some(ours) = queue.stream().map(|stream| stream.gpu().ordinal) else {
             return Err(error!(
                 InvalidInput,
@@ -163,15 +187,25 @@ impl<T: Element> DeviceBuffer<T> {
     }
 
     fn allocate(queue: Queue, len: usize) -> Result<Self> {
-        let block = Block::new(queue.space(), len.saturating_mul(size_of::<T>()).min(isize::MAX as usize))?;
+        let block = Block::new(
+            queue.space(),
+            len.saturating_mul(size_of::<T>()).min(isize::MAX as usize),
+        )?;
         queue.fill(block.bytes(), 0).and_then(|()| queue.drain())?;
-        Ok(Self { block, len, queue, element: PhantomData })
+        Ok(Self {
+            block,
+            len,
+            queue,
+            element: PhantomData,
+        })
     }
 
     /// A copy of `values`.
     pub fn from_slice(group: &Group, values: &[T]) -> Result<Self> {
         let buffer = Self::zeros(group, values.len())?;
-        buffer.queue.upload(Array::from(values).bytes, buffer.block.bytes())?;
+        buffer
+            .queue
+            .upload(Array::from(values).bytes, buffer.block.bytes())?;
         buffer.queue.drain().map(|()| buffer)
     }
 
@@ -188,7 +222,8 @@ impl<T: Element> DeviceBuffer<T> {
     /// A copy of the elements, after the work in the default stream.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let mut values = zeroed(self.len)?;
-        self.queue.download(Array::from(self).bytes, ArrayMut::from(&mut values).0.bytes)?;
+        self.queue
+            .download(Array::from(self).bytes, ArrayMut::from(&mut values).0.bytes)?;
         Ok(values)
     }
 
@@ -200,7 +235,11 @@ impl<T: Element> DeviceBuffer<T> {
 
 impl<'a, T: Element> From<&'a DeviceBuffer<T>> for Array<'a> {
     fn from(buffer: &'a DeviceBuffer<T>) -> Self {
-        Self::in_queue(buffer.block.bytes().first(buffer.len * size_of::<T>()), T::DTYPE, &buffer.queue)
+        Self::in_queue(
+            buffer.block.bytes().first(buffer.len * size_of::<T>()),
+            T::DTYPE,
+            &buffer.queue,
+        )
     }
 }
 

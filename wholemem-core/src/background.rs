@@ -14,13 +14,18 @@ pub(crate) struct Background<T> {
 }
 
 impl<T: Send + 'static> Background<T> {
-    pub fn spawn(deadline: Deadline, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Self> {
+    pub fn spawn(
+        deadline: Deadline,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<Self> {
         let helper = Helper::enter();
         let counted = move || {
             let _helper = helper;
             work()
         };
-        let thread = std::thread::Builder::new().name("wholemem".into()).spawn(counted);
+        let thread = std::thread::Builder::new()
+            .name("wholemem".into())
+            .spawn(counted);
         Ok(Self {
             thread: Some(thread.context(ErrorKind::Io, "starting a thread")?),
             deadline,
@@ -46,7 +51,9 @@ impl<T: Send + 'static> Background<T> {
 
 impl<T> Drop for Background<T> {
     fn drop(&mut self) {
-        let Some(thread) = self.thread.take() else { return };
+        let Some(thread) = self.thread.take() else {
+            return;
+        };
         if self.process.forked() {
             return std::mem::forget(thread);
         }

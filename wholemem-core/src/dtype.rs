@@ -41,8 +41,10 @@ impl DType {
 
     /// The name that numpy and torch use, such as `float32`.
     pub fn name(self) -> &'static str {
-        ["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
-            [self as usize]
+        [
+            "float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32",
+            "int64", "bool",
+        ][self as usize]
     }
 
     pub(crate) fn is_float(self) -> bool {
@@ -56,7 +58,11 @@ impl DType {
 
     /// The type in which repeated rows are summed.
     pub(crate) fn sum_type(self) -> Self {
-        if matches!(self, Self::F16 | Self::BF16) { Self::F32 } else { self }
+        if matches!(self, Self::F16 | Self::BF16) {
+            Self::F32
+        } else {
+            self
+        }
     }
 }
 
@@ -71,10 +77,15 @@ impl std::str::FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let found =
-            Self::ALL.into_iter().find(|t| t.name() == name || format!("{t:?}").eq_ignore_ascii_case(name));
+        let found = Self::ALL
+            .into_iter()
+            .find(|t| t.name() == name || format!("{t:?}").eq_ignore_ascii_case(name));
         found.ok_or_else(|| {
-            error!(InvalidInput, "the dtype {name} is none of {}", Self::ALL.map(Self::name).join(", "))
+            error!(
+                InvalidInput,
+                "the dtype {name} is none of {}",
+                Self::ALL.map(Self::name).join(", ")
+            )
         })
     }
 }

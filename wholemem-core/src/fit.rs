@@ -34,7 +34,10 @@ pub(crate) struct Misfit {
 impl Misfit {
     /// `place` is where the user finds the value, such as "row 7".
     pub fn error(&self, place: impl std::fmt::Display) -> Error {
-        error!(InvalidInput, "{place} holds {}, which does not fit {}", self.value, self.dtype)
+        error!(
+            InvalidInput,
+            "{place} holds {}, which does not fit {}", self.value, self.dtype
+        )
     }
 }
 
@@ -67,16 +70,30 @@ impl Fit {
             first.fetch_min(misfit.unwrap_or(usize::MAX), Relaxed);
         });
         let index = Some(first.into_inner()).filter(|&index| index < values.len())?;
-        let value = values.rows(index..index + 1, 1).bytes.read(|bytes| match values.dtype {
-            DType::F64 => format!("{:?}", converted::<f64>(bytes, DType::F64, DType::F64)[0]),
-            dtype if dtype.is_float() => format!("{:?}", converted::<f32>(bytes, dtype, DType::F32)[0]),
-            dtype => converted::<i64>(bytes, dtype, DType::I64)[0].to_string(),
-        });
-        Some(Misfit { index, value, dtype: to })
+        let value = values
+            .rows(index..index + 1, 1)
+            .bytes
+            .read(|bytes| match values.dtype {
+                DType::F64 => format!("{:?}", converted::<f64>(bytes, DType::F64, DType::F64)[0]),
+                dtype if dtype.is_float() => {
+                    format!("{:?}", converted::<f32>(bytes, dtype, DType::F32)[0])
+                }
+                dtype => converted::<i64>(bytes, dtype, DType::I64)[0].to_string(),
+            });
+        Some(Misfit {
+            index,
+            value,
+            dtype: to,
+        })
     }
 
     /// As [`Fit::first_misfit`], for values that may lie on the GPU of `queue`.
-    pub fn first_misfit_in(self, queue: &Queue, values: Array, to: DType) -> Result<Option<Misfit>> {
+    pub fn first_misfit_in(
+        self,
+        queue: &Queue,
+        values: Array,
+        to: DType,
+    ) -> Result<Option<Misfit>> {
         if values.gpu.is_none() || !self.can_fail(values.dtype, to) {
             return Ok(self.first_misfit(values, to));
         }
@@ -85,7 +102,10 @@ impl Fit {
             let on_host = buffer.room(window.len(), values.dtype)?;
             queue.transfer(values.rows(window.clone(), 1), on_host, 1)?;
             if let Some(misfit) = self.first_misfit(on_host, to) {
-                return Ok(Some(Misfit { index: window.start + misfit.index, ..misfit }));
+                return Ok(Some(Misfit {
+                    index: window.start + misfit.index,
+                    ..misfit
+                }));
             }
         }
         Ok(None)
@@ -98,14 +118,19 @@ impl Fit {
         }
         if to.is_float() && (from.is_float() || self != Self::Exact) {
             let limit = overflow_from(to);
-            return floats().iter().position(|value| (limit..f64::INFINITY).contains(&value.abs()));
+            return floats()
+                .iter()
+                .position(|value| (limit..f64::INFINITY).contains(&value.abs()));
         }
         let mut cast = vec![0u64; bytes.len() / from.size()];
         let cast = &mut cast_slice_mut(&mut cast)[..bytes.len() / from.size() * to.size()];
         convert_slice(bytes, from, cast, to);
         if !from.is_float() {
             let after = converted::<i64>(cast, to, DType::I64);
-            return converted::<i64>(bytes, from, DType::I64).iter().zip(after).position(|(&a, b)| a != b);
+            return converted::<i64>(bytes, from, DType::I64)
+                .iter()
+                .zip(after)
+                .position(|(&a, b)| a != b);
         }
         let kept = |before: f64, after: f64| match self {
             // The cast saturates at 2^63 - 1, which reads back as 2^63.
@@ -113,7 +138,10 @@ impl Fit {
             Self::Truncated => before.trunc() == after,
             _ => before == after,
         };
-        floats().iter().zip(converted::<f64>(cast, to, DType::F64)).position(|(&a, b)| !kept(a, b))
+        floats()
+            .iter()
+            .zip(converted::<f64>(cast, to, DType::F64))
+            .position(|(&a, b)| !kept(a, b))
     }
 }
 
@@ -139,7 +167,8 @@ mod tests {
     use super::*;
 
     fn misfit<T: crate::Element>(fit: Fit, values: &[T], to: DType) -> Option<usize> {
-        fit.first_misfit(values.into(), to).map(|misfit| misfit.index)
+        fit.first_misfit(values.into(), to)
+            .map(|misfit| misfit.index)
     }
 
     #[test]
@@ -147,11 +176,17 @@ mod tests {
         use {DType::*, Fit::*};
         assert_eq!(misfit(Truncated, &[3.0, -2.5, f32::NAN], I64), Some(2));
         assert_eq!(misfit(Whole, &[3.0f32, -2.5], I64), Some(1));
-        assert_eq!(misfit(Whole, &[-(2f64.powi(63)), 2f64.powi(63)], I64), Some(1));
+        assert_eq!(
+            misfit(Whole, &[-(2f64.powi(63)), 2f64.powi(63)], I64),
+            Some(1)
+        );
         assert_eq!(misfit(Truncated, &[255.9f32, 256.0], U8), Some(1));
         assert_eq!(misfit(Whole, &[127i64, -128, 128], I8), Some(2));
         assert_eq!(misfit(Whole, &[0i8, -1], U8), Some(1));
-        assert_eq!(misfit(Whole, &[f32::NAN, f32::INFINITY, 65_519.0, -65_520.0], F16), Some(3));
+        assert_eq!(
+            misfit(Whole, &[f32::NAN, f32::INFINITY, 65_519.0, -65_520.0], F16),
+            Some(3)
+        );
         assert_eq!(misfit(Whole, &[16_777_217i64], F32), None);
         assert_eq!(misfit(Exact, &[16_777_216i64, 16_777_217], F32), Some(1));
         assert_eq!(misfit(Exact, &[0.1, f64::NAN, 1e39], F32), Some(2));

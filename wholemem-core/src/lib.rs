@@ -45,7 +45,9 @@ pub use optimizer::{Method, Optimizer, Step};
 pub use options::Options;
 pub use partition::Partition;
 pub use system::{System, system};
-pub use table::{Cache, DeviceView, Edit, Layout, Location, Prefetch, Stats, Table, TableBuilder, View};
+pub use table::{
+    Cache, DeviceView, Edit, Layout, Location, Prefetch, Stats, Table, TableBuilder, View,
+};
 pub use wholemem_comm::{Device, Error, ErrorKind, Result};
 
 /// The text of `wholemem.cuh`, through which a CUDA kernel addresses a [`DeviceView`].

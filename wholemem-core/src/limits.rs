@@ -19,7 +19,11 @@ pub(crate) fn check_shape(shape: &[u64], element_bytes: usize) -> Result<(u64, u
         "a table has one or two dimensions, not the shape {shape:?}"
     );
     let (rows, columns) = (shape[0], shape.get(1).copied().unwrap_or(1));
-    ensure!(rows <= MAX_ROWS, InvalidInput, "{rows} rows exceed the limit of {MAX_ROWS}");
+    ensure!(
+        rows <= MAX_ROWS,
+        InvalidInput,
+        "{rows} rows exceed the limit of {MAX_ROWS}"
+    );
     ensure!(
         (1..=MAX_COLUMNS).contains(&columns),
         InvalidInput,
@@ -35,6 +39,10 @@ pub(crate) fn check_shape(shape: &[u64], element_bytes: usize) -> Result<(u64, u
 }
 
 pub(crate) fn check_batch(ids: usize) -> Result<()> {
-    ensure!(ids <= MAX_IDS, InvalidInput, "{ids} ids exceed the limit of {MAX_IDS} for one call");
+    ensure!(
+        ids <= MAX_IDS,
+        InvalidInput,
+        "{ids} ids exceed the limit of {MAX_IDS} for one call"
+    );
     Ok(())
 }

@@ -78,16 +78,23 @@ impl Step {
     /// For the Python package, which checks every table's step before it makes the first.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
-        for (name, value) in
-            [("lr", self.lr), ("weight_decay", self.weight_decay), ("eps", self.eps), ("scale", self.scale)]
-        {
+        for (name, value) in [
+            ("lr", self.lr),
+            ("weight_decay", self.weight_decay),
+            ("eps", self.eps),
+            ("scale", self.scale),
+        ] {
             ensure!(
                 value.is_finite() && value >= 0.0,
                 InvalidInput,
                 "{name} must be finite and at least 0, not {value}"
             );
         }
-        for (name, value) in [("beta1", self.betas.0), ("beta2", self.betas.1), ("alpha", self.alpha)] {
+        for (name, value) in [
+            ("beta1", self.betas.0),
+            ("beta2", self.betas.1),
+            ("alpha", self.alpha),
+        ] {
             ensure!(
                 (0.0..1.0).contains(&value),
                 InvalidInput,
@@ -120,9 +127,10 @@ impl Optimizer {
             format!("create {method} for {}", table.core.name),
             |call, _| {
                 call.settle(match (table.dtype(), table.location()) {
-                    (_, Location::File) => {
-                        Err(error!(Unsupported, "a table that stays in its files cannot be trained"))
-                    }
+                    (_, Location::File) => Err(error!(
+                        Unsupported,
+                        "a table that stays in its files cannot be trained"
+                    )),
                     (DType::F32 | DType::F16 | DType::BF16, _) => Ok(call.number()),
                     (dtype, _) => Err(error!(
                         InvalidInput,
@@ -133,8 +141,14 @@ impl Optimizer {
         )?;
         let state = |&name: &&str| {
             let powers = [table.rows(), 2];
-            let builder =
-                TableBuilder::new(if name == "beta12t" { &powers } else { table.shape() }, DType::F32);
+            let builder = TableBuilder::new(
+                if name == "beta12t" {
+                    &powers
+                } else {
+                    table.shape()
+                },
+                DType::F32,
+            );
             let state = builder
                 .layout(table.layout())
                 .location(table.location())
@@ -145,7 +159,11 @@ impl Optimizer {
             }
             Ok(state)
         };
-        let states = method.state_names().iter().map(state).collect::<Result<_>>()?;
+        let states = method
+            .state_names()
+            .iter()
+            .map(state)
+            .collect::<Result<_>>()?;
         let core = Arc::new(OptimizerCore {
             id,
             table: table.clone(),
@@ -179,7 +197,12 @@ impl Optimizer {
     ) -> Result<()> {
         let taken = self.0.own_steps.fetch_add(1, Relaxed);
         let (mut turn, step) = self.0.table.group.step_turn(self.0.id, *step, taken)?;
-        self.0.step(&mut turn, Some((ids.into(), gradients.into())), step, options)
+        self.0.step(
+            &mut turn,
+            Some((ids.into(), gradients.into())),
+            step,
+            options,
+        )
     }
 
     /// The table that it trains.
@@ -194,17 +217,27 @@ impl Optimizer {
 
     /// Its states, by name.
     pub fn states(&self) -> impl Iterator<Item = (&'static str, &Table)> {
-        self.0.method.state_names().iter().copied().zip(&self.0.states)
+        self.0
+            .method
+            .state_names()
+            .iter()
+            .copied()
+            .zip(&self.0.states)
     }
 
     /// Saves the table with the states, as a [`Checkpoint`]. Collective.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        Checkpoint::default().optimizer(Checkpoint::SINGLE, self).save(folder)
+        Checkpoint::default()
+            .optimizer(Checkpoint::SINGLE, self)
+            .save(folder)
     }
 
     /// Loads what [`Optimizer::save`] wrote into the table and the states. Collective.
     pub fn load(&self, folder: impl AsRef<Path>) -> Result<()> {
-        Checkpoint::default().optimizer(Checkpoint::SINGLE, self).load(folder).map(drop)
+        Checkpoint::default()
+            .optimizer(Checkpoint::SINGLE, self)
+            .load(folder)
+            .map(drop)
     }
 }
 
@@ -216,12 +249,24 @@ impl OptimizerCore {
         step: Step,
         options: &Options,
     ) -> Result<()> {
-        let Step { lr, weight_decay, betas, alpha, eps, scale, stochastic_rounding } = step;
+        let Step {
+            lr,
+            weight_decay,
+            betas,
+            alpha,
+            eps,
+            scale,
+            stochastic_rounding,
+        } = step;
         let (method, name) = (self.method, &self.table.core.name);
         turn.check("step", step.check())?;
         let what = format!(
             "{method} step on {name} with lr {lr}, decay {weight_decay}, betas {betas:?}, alpha {alpha}, eps {eps:e}, scale {scale}{}",
-            if stochastic_rounding { "" } else { ", rounding to nearest" }
+            if stochastic_rounding {
+                ""
+            } else {
+                ", rounding to nearest"
+            }
         );
         let decoupled = method == Method::AdamW;
         let update = Update {
@@ -236,16 +281,31 @@ impl OptimizerCore {
             lr,
             scale,
             decay: if decoupled { 0.0 } else { weight_decay },
-            shrink: if decoupled { 1.0 - lr * weight_decay } else { 1.0 },
+            shrink: if decoupled {
+                1.0 - lr * weight_decay
+            } else {
+                1.0
+            },
             beta1: betas.0,
-            beta2: if method == Method::RmsProp { alpha } else { betas.1 },
+            beta2: if method == Method::RmsProp {
+                alpha
+            } else {
+                betas.1
+            },
             eps,
             stochastic: stochastic_rounding.into(),
         };
         let (ids, values) = arrays.unwrap_or((Array::empty(DType::I64), Array::empty(DType::F32)));
         self.table.write(
             turn,
-            Write { what, update, unique: false, ids, values, states: &self.states },
+            Write {
+                what,
+                update,
+                unique: false,
+                ids,
+                values,
+                states: &self.states,
+            },
             options,
         )?;
         self.steps.fetch_add(1, Relaxed);

@@ -32,7 +32,10 @@ impl Options {
 
     /// The most multiprocessors that copying rows may occupy on a GPU.
     pub fn multiprocessors(self, count: usize) -> Self {
-        Self { multiprocessors: Some(count.max(1)), ..self }
+        Self {
+            multiprocessors: Some(count.max(1)),
+            ..self
+        }
     }
 
     /// Queues the GPU work in this `CUstream`, not in the default stream.

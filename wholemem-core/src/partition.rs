@@ -21,7 +21,12 @@ pub enum Partition {
 
 /// The owner and local row of `index`, as `Table::place` of `wholemem.cuh` finds them.
 #[inline(always)]
-pub(crate) fn place(index: u64, block: u64, ranks: usize, start: impl Fn(usize) -> u64) -> (usize, u64) {
+pub(crate) fn place(
+    index: u64,
+    block: u64,
+    ranks: usize,
+    start: impl Fn(usize) -> u64,
+) -> (usize, u64) {
     if let Some(turn) = index.checked_div(block) {
         let (within, ranks) = (index - turn * block, ranks as u64);
         return if turn < ranks {
@@ -32,7 +37,11 @@ pub(crate) fn place(index: u64, block: u64, ranks: usize, start: impl Fn(usize) 
     }
     let (mut low, mut len) = (0, ranks);
     while len > 1 {
-        low = if start(low + len / 2) <= index { low + len / 2 } else { low };
+        low = if start(low + len / 2) <= index {
+            low + len / 2
+        } else {
+            low
+        };
         len -= len / 2;
     }
     (low, index - start(low))
@@ -52,12 +61,23 @@ impl Shards {
         let block = match *partition {
             Partition::Even => rows.div_ceil(ranks as u64).max(1),
             Partition::RoundRobin(block) => {
-                ensure!(block > 0, InvalidInput, "a round-robin block needs at least one row");
+                ensure!(
+                    block > 0,
+                    InvalidInput,
+                    "a round-robin block needs at least one row"
+                );
                 block.min(rows.max(1))
             }
             Partition::Counts(ref counts) => {
-                let (given, sum) = (counts.len(), counts.iter().map(|&count| count as u128).sum::<u128>());
-                ensure!(given == ranks, InvalidInput, "the partition has {given} counts for {ranks} ranks");
+                let (given, sum) = (
+                    counts.len(),
+                    counts.iter().map(|&count| count as u128).sum::<u128>(),
+                );
+                ensure!(
+                    given == ranks,
+                    InvalidInput,
+                    "the partition has {given} counts for {ranks} ranks"
+                );
                 ensure!(
                     sum == rows as u128,
                     InvalidInput,
@@ -115,7 +135,11 @@ impl Shards {
     /// How many rows from `local` on have consecutive ids.
     pub fn run(&self, rank: usize, local: u64) -> u64 {
         let rest = self.count(rank) as u64 - local;
-        if self.in_id_order() { rest } else { rest.min(self.block - local % self.block) }
+        if self.in_id_order() {
+            rest
+        } else {
+            rest.min(self.block - local % self.block)
+        }
     }
 
     /// The rows of `rank`'s shard whose ids lie in `ids`.
@@ -123,10 +147,14 @@ impl Shards {
         let below = |id: u64| match self.block * self.ranks() as u64 {
             0 => id.saturating_sub(self.starts[rank]),
             lap => {
-                id / lap * self.block + (id % lap).saturating_sub(rank as u64 * self.block).min(self.block)
+                id / lap * self.block
+                    + (id % lap)
+                        .saturating_sub(rank as u64 * self.block)
+                        .min(self.block)
             }
         };
-        (below(ids.start) as usize).min(self.count(rank))..(below(ids.end) as usize).min(self.count(rank))
+        (below(ids.start) as usize).min(self.count(rank))
+            ..(below(ids.end) as usize).min(self.count(rank))
     }
 
     /// The ids of `rank`, as ranges.
@@ -135,10 +163,17 @@ impl Shards {
     }
 
     /// The ids of some rows of `rank`'s shard, as ranges.
-    pub fn runs(&self, rank: usize, locals: Range<usize>) -> impl Iterator<Item = Range<u64>> + use<'_> {
+    pub fn runs(
+        &self,
+        rank: usize,
+        locals: Range<usize>,
+    ) -> impl Iterator<Item = Range<u64>> + use<'_> {
         let mut local = locals.start as u64;
         std::iter::from_fn(move || {
-            let (id, len) = (self.id(rank, local), self.run(rank, local).min(locals.end as u64 - local));
+            let (id, len) = (
+                self.id(rank, local),
+                self.run(rank, local).min(locals.end as u64 - local),
+            );
             local += len;
             (len > 0).then(|| id..id + len)
         })
@@ -154,11 +189,15 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..500 {
             let ranks = random.usize(1..7);
-            let counts: Vec<u64> = (0..ranks).map(|_| random.u64(0..3) * random.u64(0..20)).collect();
+            let counts: Vec<u64> = (0..ranks)
+                .map(|_| random.u64(0..3) * random.u64(0..20))
+                .collect();
             let rows = counts.iter().sum();
-            for partition in
-                [Partition::Even, Partition::RoundRobin(random.u64(1..9)), Partition::Counts(counts)]
-            {
+            for partition in [
+                Partition::Even,
+                Partition::RoundRobin(random.u64(1..9)),
+                Partition::Counts(counts),
+            ] {
                 let shards = Shards::new(&partition, rows, ranks).unwrap();
                 let cut = random.u64(0..=rows);
                 for rank in 0..ranks {

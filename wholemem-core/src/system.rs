@@ -24,6 +24,7 @@ pub fn system() -> System {
         gpus: cuda::gpu_count().and_then(|count| (0..count).map(Gpu::name).collect()),
         driver: cuda::driver_version().map(|v| format!("{}.{}", v / 1000, v % 1000 / 10)),
         nvrtc: nvrtc_version().map(|(major, minor)| format!("{major}.{minor}")),
-        nccl: cuda::nccl::version().map(|v| format!("{}.{}.{}", v / 10_000, v / 100 % 100, v % 100)),
+        nccl: cuda::nccl::version()
+            .map(|v| format!("{}.{}.{}", v / 10_000, v / 100 % 100, v % 100)),
     }
 }

@@ -19,7 +19,11 @@ impl HostBuffer {
         if self.0.len() < bytes.div_ceil(8) {
             self.0 = zeroed(bytes.div_ceil(8))?;
         }
-        Ok(Array::over(Span::of_mut(&mut self.0).bytes().first(bytes), dtype, None))
+        Ok(Array::over(
+            Span::of_mut(&mut self.0).bytes().first(bytes),
+            dtype,
+            None,
+        ))
     }
 }
 
@@ -27,15 +31,24 @@ impl Queue {
     /// Copies rows of `dim` elements, with a cast. Host memory is done with on return.
     pub fn transfer(&self, from: Array, to: Array, dim: usize) -> Result<()> {
         let rows = from.len() / dim;
-        match (from.gpu.is_some(), to.gpu.is_some(), from.dtype.copies_as(to.dtype)) {
+        match (
+            from.gpu.is_some(),
+            to.gpu.is_some(),
+            from.dtype.copies_as(to.dtype),
+        ) {
             (false, true, true) => self.upload(from.bytes, to.bytes).map(drop),
             (true, false, true) => self.download(from.bytes, to.bytes),
             (a, b, true) if a == b => from.queue(self).copy(from.bytes, to.bytes),
-            (a, b, false) if a == b => from.queue(self).copy_rows(from.dense(dim), to.dense(dim), rows, dim),
+            (a, b, false) if a == b => {
+                from.queue(self)
+                    .copy_rows(from.dense(dim), to.dense(dim), rows, dim)
+            }
             // The cast happens on the host, so the GPU needs no room for it.
             (from_gpu, ..) => {
-                let (mut buffer, dtype) =
-                    (HostBuffer::default(), if from_gpu { from.dtype } else { to.dtype });
+                let (mut buffer, dtype) = (
+                    HostBuffer::default(),
+                    if from_gpu { from.dtype } else { to.dtype },
+                );
                 windows(rows, WINDOW_BYTES / (dim * dtype.size())).try_for_each(|window| {
                     let (from, to, middle) = (
                         from.rows(window.clone(), dim),
@@ -43,7 +56,8 @@ impl Queue {
                         buffer.room(window.len() * dim, dtype)?,
                     );
                     if from_gpu {
-                        self.download(from.bytes, middle.bytes).and_then(|()| self.transfer(middle, to, dim))
+                        self.download(from.bytes, middle.bytes)
+                            .and_then(|()| self.transfer(middle, to, dim))
                     } else {
                         self.transfer(from, middle, dim)
                             .and_then(|()| self.upload(middle.bytes, to.bytes))

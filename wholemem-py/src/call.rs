@@ -35,13 +35,22 @@ pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) ->
     let outer = CALLED_FROM_PYTHON.replace(true);
     let outcome = exit::detach(py, work);
     CALLED_FROM_PYTHON.set(outer);
-    RAISED.take().map_or_else(|| outcome.map_err(exception), Err)
+    RAISED
+        .take()
+        .map_or_else(|| outcome.map_err(exception), Err)
 }
 
 pub fn exception(error: Error) -> PyErr {
-    let arguments = (format!("{:?}", error.kind()), error.to_string(), error.rank());
+    let arguments = (
+        format!("{:?}", error.kind()),
+        error.to_string(),
+        error.rank(),
+    );
     Python::attach(|py| {
-        match py.import("wholemem._errors").and_then(|module| module.call_method1("build", arguments)) {
+        match py
+            .import("wholemem._errors")
+            .and_then(|module| module.call_method1("build", arguments))
+        {
             Ok(value) => PyErr::from_value(value),
             Err(failure) => failure,
         }

@@ -47,7 +47,8 @@ impl Files {
 
     /// The shape and dtype that they hold, for a table of `dtype`.
     fn describe(&self, py: Python, dtype: Code) -> PyResult<(Vec<u64>, String)> {
-        detached(py, || self.0.describe_for(Some(dtype.0))).map(|(shape, dtype)| (shape, dtype.to_string()))
+        detached(py, || self.0.describe_for(Some(dtype.0)))
+            .map(|(shape, dtype)| (shape, dtype.to_string()))
     }
 
     fn take_warnings(&self) -> Vec<String> {
@@ -83,13 +84,29 @@ pub struct Plan {
 }
 
 impl Plan {
-    fn build<'a>(&self, py: Python, source: impl FnOnce() -> TableBuilder<'a> + Send) -> PyResult<Table> {
+    fn build<'a>(
+        &self,
+        py: Python,
+        source: impl FnOnce() -> TableBuilder<'a> + Send,
+    ) -> PyResult<Table> {
         let build = || {
-            let builder = source().layout(self.layout).partition(self.partition.clone());
+            let builder = source()
+                .layout(self.layout)
+                .partition(self.partition.clone());
             let builder = self.dtype.into_iter().fold(builder, TableBuilder::dtype);
-            let builder = self.location.into_iter().fold(builder, TableBuilder::location);
-            let builder = self.cache.iter().cloned().fold(builder, TableBuilder::cache);
-            self.wire.into_iter().fold(builder, TableBuilder::wire).build(&self.group)
+            let builder = self
+                .location
+                .into_iter()
+                .fold(builder, TableBuilder::location);
+            let builder = self
+                .cache
+                .iter()
+                .cloned()
+                .fold(builder, TableBuilder::cache);
+            self.wire
+                .into_iter()
+                .fold(builder, TableBuilder::wire)
+                .build(&self.group)
         };
         detached(py, build).map(Table)
     }
@@ -100,7 +117,9 @@ impl Plan {
     #[new]
     fn new(py: Python, group: &Group, settings: Settings) -> PyResult<Self> {
         let cache = settings.cache.map(|(ratio, bytes, hotness, private)| {
-            let cache = bytes.map_or(Cache::ratio(ratio), Cache::bytes).private(private);
+            let cache = bytes
+                .map_or(Cache::ratio(ratio), Cache::bytes)
+                .private(private);
             PyResult::Ok(
                 hotness
                     .map(|hotness| hotness.to_vec(py))

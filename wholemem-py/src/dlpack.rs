@@ -44,21 +44,32 @@ pub struct View {
 
 impl View {
     pub fn new(table: &wholemem_core::Table, view: wholemem_core::View) -> Self {
-        let shape =
-            std::iter::once(view.rows() as i64).chain(table.shape()[1..].iter().map(|&n| n as i64)).collect();
-        Self { dtype: table.dtype(), shape, gpu: view.gpu(), unflagged: false, view }
+        let shape = std::iter::once(view.rows() as i64)
+            .chain(table.shape()[1..].iter().map(|&n| n as i64))
+            .collect();
+        Self {
+            dtype: table.dtype(),
+            shape,
+            gpu: view.gpu(),
+            unflagged: false,
+            view,
+        }
     }
 
     fn export<M: ManagedTensorBase>(
         &self,
         flag: impl FnOnce(&mut dlpark::allocation::dynamic::Initialized<M>) -> PyResult<()>,
     ) -> PyResult<Managed<M>> {
-        let code =
-            TYPES.iter().find(|known| known.0 == self.dtype).map_or(DLDataTypeCode::UINT, |known| known.1);
+        let code = TYPES
+            .iter()
+            .find(|known| known.0 == self.dtype)
+            .map_or(DLDataTypeCode::UINT, |known| known.1);
         let mut tensor = Dynamic::compact(&self.shape[..])
             .initialize_as::<M>(Box::new(self.view.clone()))
             .map_err(buffer_error)?;
-        tensor.set_data(self.view.address() as _).set_device(self.device());
+        tensor
+            .set_data(self.view.address() as _)
+            .set_device(self.device());
         tensor.set_dtype(DLDataType::scalar(code, 8 * self.dtype.size() as u8));
         flag(&mut tensor)?;
         // SAFETY: the tensor describes the view's rows, and owns a clone of the view, which keeps them mapped.
@@ -68,11 +79,16 @@ impl View {
 
 impl DlpackExporter for View {
     fn device(&self) -> DLDevice {
-        self.gpu.map_or(DLDevice::CPU, |gpu| DLDevice::cuda(gpu as i32))
+        self.gpu
+            .map_or(DLDevice::CPU, |gpu| DLDevice::cuda(gpu as i32))
     }
 
     fn flags(&self) -> DlpackFlags {
-        if self.unflagged || self.writable() { DlpackFlags::empty() } else { DlpackFlags::READ_ONLY }
+        if self.unflagged || self.writable() {
+            DlpackFlags::empty()
+        } else {
+            DlpackFlags::READ_ONLY
+        }
     }
 
     /// Waiting on the host serves whichever stream the consumer names.
@@ -85,7 +101,12 @@ impl DlpackExporter for View {
     }
 
     fn export_versioned(&self, _: Python) -> PyResult<Managed<DLManagedTensorVersioned>> {
-        self.export(|tensor| tensor.set_flags(self.flags()).map(drop).map_err(buffer_error))
+        self.export(|tensor| {
+            tensor
+                .set_flags(self.flags())
+                .map(drop)
+                .map_err(buffer_error)
+        })
     }
 }
 
@@ -103,11 +124,18 @@ impl View {
 
     /// For torch, which has no read-only tensors. Pinned host rows may pass as those of the GPU `gpu`.
     fn for_torch(&self, gpu: Option<usize>) -> Self {
-        Self { gpu: self.gpu.or(gpu), unflagged: true, ..self.clone() }
+        Self {
+            gpu: self.gpu.or(gpu),
+            unflagged: true,
+            ..self.clone()
+        }
     }
 
     fn __dlpack_device__(&self) -> (u32, i32) {
-        let DLDevice { device_type, device_id } = self.device();
+        let DLDevice {
+            device_type,
+            device_id,
+        } = self.device();
         (device_type.0, device_id)
     }
 
@@ -120,7 +148,11 @@ impl View {
         dl_device: Option<(u32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Py<PyAny>> {
-        export_dlpack(self, py, ExportRequest::parse(stream, max_version, dl_device, copy)?)
+        export_dlpack(
+            self,
+            py,
+            ExportRequest::parse(stream, max_version, dl_device, copy)?,
+        )
     }
 }
 
@@ -156,12 +188,21 @@ impl Foreign {
     fn new(array: &Bound<PyAny>) -> PyResult<Self> {
         let owner = from_dlpack(array.as_borrowed(), None, None)?;
         let tensor = owner.validate().map_err(buffer_error)?;
-        let (DLDevice { device_type, device_id }, kind) = (tensor.device(), tensor.dtype());
+        let (
+            DLDevice {
+                device_type,
+                device_id,
+            },
+            kind,
+        ) = (tensor.device(), tensor.dtype());
         let gpu = match device_type {
             DLDeviceType::CPU | DLDeviceType::CUDAHOST => None,
             DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Some(device_id as usize),
             other => {
-                return Err(exception(error!(Unsupported, "the array lies on a device of type {other:?}")));
+                return Err(exception(error!(
+                    Unsupported,
+                    "the array lies on a device of type {other:?}"
+                )));
             }
         };
         let known = TYPES.iter().find(|(dtype, code)| {

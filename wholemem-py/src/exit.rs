@@ -21,7 +21,9 @@ static CALLS: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether this is a daemon thread of an interpreter that is ending.
 pub fn left_behind() -> bool {
-    EXITING.get().is_some_and(|&thread| thread != std::thread::current().id())
+    EXITING
+        .get()
+        .is_some_and(|&thread| thread != std::thread::current().id())
 }
 
 /// Runs `work` without the GIL. A thread that is left behind never returns.
@@ -53,7 +55,8 @@ pub fn prepare_exit(py: Python) {
     _ = crate::call::detached(py, || {
         Deadline::after(PATIENCE_WITH_CALLS).until(|| Ok(CALLS.load(Acquire) == 1))?;
         Helper::await_all(&Deadline::after(Duration::MAX))?;
-        Deadline::after(PATIENCE_WITH_WAITS).until(|| Ok(Process::any_fork() || crate::waiters::all_idle()))
+        Deadline::after(PATIENCE_WITH_WAITS)
+            .until(|| Ok(Process::any_fork() || crate::waiters::all_idle()))
     });
 }
 

@@ -35,7 +35,10 @@ fn progress_bar() -> impl Fn(&str, u64, u64) + Send + Sync {
     move |what, done, total| {
         let mut current = current.lock();
         if done >= total || total < BAR_FROM {
-            return current.take().iter().for_each(ProgressBar::finish_and_clear);
+            return current
+                .take()
+                .iter()
+                .for_each(ProgressBar::finish_and_clear);
         }
         let style = || {
             ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")
@@ -51,9 +54,15 @@ fn progress_bar() -> impl Fn(&str, u64, u64) + Send + Sync {
 /// Shares the cores among the ranks of a node, unless the user has chosen.
 fn size_thread_pool(group: &wholemem_core::Group) {
     if std::env::var_os("RAYON_NUM_THREADS").is_none() {
-        let neighbours = group.nodes().iter().find(|node| node.contains(&group.rank())).map_or(1, Vec::len);
+        let neighbours = group
+            .nodes()
+            .iter()
+            .find(|node| node.contains(&group.rank()))
+            .map_or(1, Vec::len);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        _ = rayon::ThreadPoolBuilder::new().num_threads((cores / neighbours).max(1)).build_global();
+        _ = rayon::ThreadPoolBuilder::new()
+            .num_threads((cores / neighbours).max(1))
+            .build_global();
     }
 }
 
@@ -72,8 +81,16 @@ impl Group {
             .device(device)
             .timeout(settings.timeout)
             .buffer_bytes(settings.buffer_bytes);
-        builder = builder.staging(if settings.pinned { Staging::Pinned } else { Staging::Pageable });
-        if settings.progress && transport.as_ref().is_none_or(|transport| transport.rank() == 0) {
+        builder = builder.staging(if settings.pinned {
+            Staging::Pinned
+        } else {
+            Staging::Pageable
+        });
+        if settings.progress
+            && transport
+                .as_ref()
+                .is_none_or(|transport| transport.rank() == 0)
+        {
             builder = builder.progress(progress_bar());
         }
         let form = || match transport {
@@ -85,11 +102,18 @@ impl Group {
 
     /// The rank, the size, the GPU and the ranks of each node.
     fn describe(&self) -> (usize, usize, Option<usize>, Vec<Vec<usize>>) {
-        (self.0.rank(), self.0.size(), self.0.gpu(), self.0.nodes().into())
+        (
+            self.0.rank(),
+            self.0.size(),
+            self.0.gpu(),
+            self.0.nodes().into(),
+        )
     }
 
     fn barrier(&self, py: Python, stream: usize) -> PyResult<()> {
-        detached(py, || self.0.barrier_with(&crate::array::options(stream, false)))
+        detached(py, || {
+            self.0.barrier_with(&crate::array::options(stream, false))
+        })
     }
 
     fn drain(&self, py: Python, stream: usize) -> PyResult<()> {
@@ -106,7 +130,10 @@ impl Group {
     }
 
     fn all_gather<'py>(&self, py: Python<'py>, bytes: &[u8]) -> PyResult<Vec<Bound<'py, PyBytes>>> {
-        Ok(detached(py, || self.0.all_gather(bytes))?.iter().map(|bytes| PyBytes::new(py, bytes)).collect())
+        Ok(detached(py, || self.0.all_gather(bytes))?
+            .iter()
+            .map(|bytes| PyBytes::new(py, bytes))
+            .collect())
     }
 
     fn split(&self, py: Python, colour: u64, key: i64) -> PyResult<Self> {
@@ -150,15 +177,28 @@ pub struct Join(Mutex<Option<wholemem_core::Join>>);
 #[pymethods]
 impl Join {
     fn pause(&self, py: Python, point: u32) -> PyResult<()> {
-        detached(py, || self.0.lock().iter().try_for_each(|join| join.pause(point)))
+        detached(py, || {
+            self.0.lock().iter().try_for_each(|join| join.pause(point))
+        })
     }
 
     fn serve(&self, py: Python) -> PyResult<Option<u32>> {
-        detached(py, || self.0.lock().as_ref().map_or(Ok(None), wholemem_core::Join::serve))
+        detached(py, || {
+            self.0
+                .lock()
+                .as_ref()
+                .map_or(Ok(None), wholemem_core::Join::serve)
+        })
     }
 
     fn end(&self, py: Python, serve: bool) -> PyResult<()> {
-        detached(py, || self.0.lock().take().filter(|_| serve).map_or(Ok(()), wholemem_core::Join::finish))
+        detached(py, || {
+            self.0
+                .lock()
+                .take()
+                .filter(|_| serve)
+                .map_or(Ok(()), wholemem_core::Join::finish)
+        })
     }
 }
 

@@ -48,8 +48,18 @@ impl Table {
         self.0.local_ids().flatten().next()
     }
 
-    fn gather(&self, py: Python, ids: Raw, mut out: Raw, stream: usize, padding: bool) -> PyResult<()> {
-        detached(py, || self.0.gather_with(&ids, &mut out, &options(stream, padding)))
+    fn gather(
+        &self,
+        py: Python,
+        ids: Raw,
+        mut out: Raw,
+        stream: usize,
+        padding: bool,
+    ) -> PyResult<()> {
+        detached(py, || {
+            self.0
+                .gather_with(&ids, &mut out, &options(stream, padding))
+        })
     }
 
     fn gather_ranges(
@@ -61,7 +71,10 @@ impl Table {
         stream: usize,
     ) -> PyResult<()> {
         let (starts, ends) = (starts.to_vec(py)?, ends.to_vec(py)?);
-        detached(py, || self.0.gather_ranges_with(&starts, &ends, &mut out, &options(stream, false)))
+        detached(py, || {
+            self.0
+                .gather_ranges_with(&starts, &ends, &mut out, &options(stream, false))
+        })
     }
 
     /// The flags are add, padding, unique and one-sided.
@@ -94,17 +107,23 @@ impl Table {
         multiprocessors: Option<usize>,
     ) -> PyResult<Prefetch> {
         let (ids, out) = raw;
-        let options = multiprocessors
-            .into_iter()
-            .fold(options(stream, padding), wholemem_core::Options::multiprocessors);
+        let options = multiprocessors.into_iter().fold(
+            options(stream, padding),
+            wholemem_core::Options::multiprocessors,
+        );
         let flight = detached(arrays.py(), || self.0.prefetch_with(ids, out, &options))?;
-        Ok(Prefetch { flight: Mutex::new(Some(flight)), _arrays: arrays.unbind() })
+        Ok(Prefetch {
+            flight: Mutex::new(Some(flight)),
+            _arrays: arrays.unbind(),
+        })
     }
 
     /// The shard of `rank`, or the whole table.
     fn view(&self, py: Python, rank: Option<usize>) -> PyResult<View> {
         let view = || {
-            self.0.synchronize().and_then(|()| rank.map_or_else(|| self.0.whole(), |rank| self.0.shard(rank)))
+            self.0
+                .synchronize()
+                .and_then(|()| rank.map_or_else(|| self.0.whole(), |rank| self.0.shard(rank)))
         };
         detached(py, view).map(|view| View::new(&self.0, view))
     }
@@ -123,7 +142,8 @@ impl Table {
     }
 
     fn edit(&self, py: Python, stream: usize) -> PyResult<Edit> {
-        detached(py, || self.0.edit_with(&options(stream, false))).map(|edit| Edit(Mutex::new(Some(edit))))
+        detached(py, || self.0.edit_with(&options(stream, false)))
+            .map(|edit| Edit(Mutex::new(Some(edit))))
     }
 
     fn fill_normal(&self, py: Python, seed: u64, mean: f32, deviation: f32) -> PyResult<()> {
@@ -165,7 +185,13 @@ impl Table {
     }
 
     fn export(&self, py: Python, path: PathBuf, parts: bool) -> PyResult<()> {
-        detached(py, || if parts { self.0.export_parts(path) } else { self.0.export_npy(path) })
+        detached(py, || {
+            if parts {
+                self.0.export_parts(path)
+            } else {
+                self.0.export_npy(path)
+            }
+        })
     }
 }
 
@@ -177,9 +203,15 @@ pub fn gather_many(
     stream: usize,
     padding: bool,
 ) -> PyResult<()> {
-    let mut targets: Vec<_> = targets.iter().map(|(table, out)| (&table.get().0, *out)).collect();
+    let mut targets: Vec<_> = targets
+        .iter()
+        .map(|(table, out)| (&table.get().0, *out))
+        .collect();
     detached(py, || {
-        let targets = targets.iter_mut().map(|(table, out)| (*table, out.into())).collect();
+        let targets = targets
+            .iter_mut()
+            .map(|(table, out)| (*table, out.into()))
+            .collect();
         wholemem_core::Table::gather_many(&ids, targets, &options(stream, padding))
     })
 }
@@ -194,10 +226,9 @@ pub struct Prefetch {
 impl Prefetch {
     fn wait(&self, py: Python, stream: usize) -> PyResult<()> {
         detached(py, || {
-            self.flight
-                .lock()
-                .take()
-                .map_or(Ok(()), |flight| flight.wait_with(&options(stream, false)).map(drop))
+            self.flight.lock().take().map_or(Ok(()), |flight| {
+                flight.wait_with(&options(stream, false)).map(drop)
+            })
         })
     }
 }
@@ -219,13 +250,20 @@ impl Edit {
     /// `first` is a row of this rank's shard if `local`, and otherwise an id.
     fn write(&self, py: Python, first: u64, values: Raw, local: bool) -> PyResult<()> {
         let write = |edit: &wholemem_core::Edit| {
-            if local { edit.write_local(first as usize, &values) } else { edit.write_rows(first, &values) }
+            if local {
+                edit.write_local(first as usize, &values)
+            } else {
+                edit.write_rows(first, &values)
+            }
         };
         detached(py, || self.0.lock().iter().try_for_each(write))
     }
 
     fn require_exact(&self) {
-        self.0.lock().iter_mut().for_each(wholemem_core::Edit::require_exact);
+        self.0
+            .lock()
+            .iter_mut()
+            .for_each(wholemem_core::Edit::require_exact);
     }
 
     /// Ends it on this rank alone, unless it has been finished.
@@ -234,6 +272,11 @@ impl Edit {
     }
 
     fn finish(&self, py: Python) -> PyResult<()> {
-        detached(py, || self.0.lock().take().map_or(Ok(()), wholemem_core::Edit::finish))
+        detached(py, || {
+            self.0
+                .lock()
+                .take()
+                .map_or(Ok(()), wholemem_core::Edit::finish)
+        })
     }
 }

@@ -49,12 +49,25 @@ impl Optimizer {
     }
 
     /// Negative ids are skipped.
-    fn step(&self, py: Python, ids: Raw, gradients: Raw, stream: usize, given: Step) -> PyResult<()> {
-        detached(py, || self.0.step_with(&ids, &gradients, &given.into(), &options(stream, true)))
+    fn step(
+        &self,
+        py: Python,
+        ids: Raw,
+        gradients: Raw,
+        stream: usize,
+        given: Step,
+    ) -> PyResult<()> {
+        detached(py, || {
+            self.0
+                .step_with(&ids, &gradients, &given.into(), &options(stream, true))
+        })
     }
 
     fn states(&self) -> Vec<(&'static str, Table)> {
-        self.0.states().map(|(name, table)| (name, Table(table.clone()))).collect()
+        self.0
+            .states()
+            .map(|(name, table)| (name, Table(table.clone())))
+            .collect()
     }
 }
 
@@ -68,7 +81,9 @@ impl Checkpoint {
         Self(
             optimizers
                 .iter()
-                .fold(Default::default(), |all, (name, optimizer)| all.optimizer(name, &optimizer.get().0)),
+                .fold(Default::default(), |all, (name, optimizer)| {
+                    all.optimizer(name, &optimizer.get().0)
+                }),
         )
     }
 

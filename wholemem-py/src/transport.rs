@@ -42,7 +42,10 @@ fn attached<T>(work: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
             return error!(Interrupted, "interrupted");
         }
         let (value, error) = (raised.value(py), error!(PeerLost, "{}", raised.value(py)));
-        value.getattr("rank").and_then(|rank| rank.extract()).map_or(error.clone(), |rank| error.blame(rank))
+        value
+            .getattr("rank")
+            .and_then(|rank| rank.extract())
+            .map_or(error.clone(), |rank| error.blame(rank))
     };
     let outcome = Python::try_attach(|py| work(py).map_err(|raised| failed(py, raised)));
     outcome.unwrap_or_else(|| Err(error!(Interrupted, "Python is shutting down")))
@@ -61,7 +64,12 @@ impl Transport for PythonTransport {
         self.size
     }
 
-    unsafe fn exchange(&self, sends: &[Message], receives: &[Message], deadline: &Deadline) -> Result<()> {
+    unsafe fn exchange(
+        &self,
+        sends: &[Message],
+        receives: &[Message],
+        deadline: &Deadline,
+    ) -> Result<()> {
         const WRITABLE: std::ffi::c_int = 0x200;
         let start = |py: Python| {
             let lend = |message: &Message| {
@@ -69,13 +77,17 @@ impl Transport for PythonTransport {
                 let view = unsafe {
                     Bound::from_owned_ptr_or_err(
                         py,
-                        ffi::PyMemoryView_FromMemory(message.address as _, message.len as _, WRITABLE),
+                        ffi::PyMemoryView_FromMemory(
+                            message.address as _,
+                            message.len as _,
+                            WRITABLE,
+                        ),
                     )
                 };
                 Ok((message.peer, message.tag, view?))
             };
-            let [sends, receives] =
-                [sends, receives].map(|messages| messages.iter().map(lend).collect::<PyResult<Vec<_>>>());
+            let [sends, receives] = [sends, receives]
+                .map(|messages| messages.iter().map(lend).collect::<PyResult<Vec<_>>>());
             self.object.call_method1(py, "start", (sends?, receives?))
         };
         let mut awaited: Option<usize> = None;
@@ -87,7 +99,9 @@ impl Transport for PythonTransport {
         });
         outcome.map_err(|error| {
             _ = attached(|py| self.object.call_method0(py, "abort"));
-            awaited.filter(|_| error.rank().is_none()).map_or(error.clone(), |peer| error.blame(peer))
+            awaited
+                .filter(|_| error.rank().is_none())
+                .map_or(error.clone(), |peer| error.blame(peer))
         })
     }
 

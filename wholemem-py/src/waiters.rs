@@ -48,12 +48,19 @@ impl Waiters {
     fn spawn(&self) -> std::io::Result<Sender<Job>> {
         let (sender, jobs) = channel::<Job>();
         let idle = Arc::downgrade(&self.idle);
-        std::thread::Builder::new().name("wholemem-wait".into()).spawn(move || {
-            for Job { work, thread, _counted } in jobs {
-                Python::try_attach(move |py| drop(work.into_bound(py).call0()));
-                idle.upgrade().inspect(|idle| idle.lock().push(thread));
-            }
-        })?;
+        std::thread::Builder::new()
+            .name("wholemem-wait".into())
+            .spawn(move || {
+                for Job {
+                    work,
+                    thread,
+                    _counted,
+                } in jobs
+                {
+                    Python::try_attach(move |py| drop(work.into_bound(py).call0()));
+                    idle.upgrade().inspect(|idle| idle.lock().push(thread));
+                }
+            })?;
         Ok(sender)
     }
 }
@@ -69,7 +76,13 @@ impl Waiters {
     fn run(&self, work: Py<PyAny>) -> PyResult<()> {
         let idle = self.idle.lock().pop();
         let thread = idle.map_or_else(|| self.spawn(), Ok)?;
-        let job = Job { work, thread: thread.clone(), _counted: Counted::new() };
-        thread.send(job).map_err(|_| pyo3::exceptions::PyRuntimeError::new_err("a waiting thread has ended"))
+        let job = Job {
+            work,
+            thread: thread.clone(),
+            _counted: Counted::new(),
+        };
+        thread
+            .send(job)
+            .map_err(|_| pyo3::exceptions::PyRuntimeError::new_err("a waiting thread has ended"))
     }
 }

@@ -19,7 +19,10 @@ impl RelaxedCapture {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: swaps one value.
         unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
-        Ok(Self { previous: mode, _this_thread: PhantomData })
+        Ok(Self {
+            previous: mode,
+            _this_thread: PhantomData,
+        })
     }
 }
 
@@ -74,7 +77,13 @@ impl Stream {
         let hand_over = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
         // SAFETY: the object owns the box, and the graph takes over its only reference.
         unsafe {
-            cu!(cuUserObjectCreate(&mut object, kept.cast(), Some(release), 1, any_thread))?;
+            cu!(cuUserObjectCreate(
+                &mut object,
+                kept.cast(),
+                Some(release),
+                1,
+                any_thread
+            ))?;
             cu!(cuGraphRetainUserObject(graph, object, 1, hand_over))
         }
     }

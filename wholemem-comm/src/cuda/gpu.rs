@@ -12,7 +12,11 @@ const MIN_DRIVER: i32 = 12_020;
 /// The driver's CUDA version, as 1000 × major + 10 × minor.
 pub fn driver_version() -> Result<i32> {
     // SAFETY: only tries to load the library. cudarc would panic without this check.
-    ensure!(unsafe { sys::is_culib_present() }, Device, "the NVIDIA driver (libcuda) was not found");
+    ensure!(
+        unsafe { sys::is_culib_present() },
+        Device,
+        "the NVIDIA driver (libcuda) was not found"
+    );
     let mut version = 0;
     // SAFETY: writes one integer.
     unsafe { cu!(cuDriverGetVersion(&mut version)) }?;
@@ -76,7 +80,10 @@ fn identify(ordinal: usize) -> Result<(sys::CUdevice, u128)> {
         cu!(cuDeviceGet(&mut device, ordinal as i32))
             .and_then(|()| cu!(cuDeviceGetUuid_v2(&mut uuid, device)))
     }?;
-    Ok((device, u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8))))
+    Ok((
+        device,
+        u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8)),
+    ))
 }
 
 impl Gpu {
@@ -92,14 +99,24 @@ impl Gpu {
         let mut context = null_mut();
         // SAFETY: writes the handle of a context that we never release.
         unsafe { cu!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
-        let gpu = Box::leak(Box::new(Self { ordinal, uuid, device, context, process: Process::current() }));
+        let gpu = Box::leak(Box::new(Self {
+            ordinal,
+            uuid,
+            device,
+            context,
+            process: Process::current(),
+        }));
         open.push(gpu);
         Ok(gpu)
     }
 
     /// Makes this GPU's context current for as long as the guard lives.
     pub fn enter(&self) -> Result<Entered> {
-        ensure!(!self.process.forked(), Unsupported, "a forked process cannot use CUDA: {FORK_ADVICE}");
+        ensure!(
+            !self.process.forked(),
+            Unsupported,
+            "a forked process cannot use CUDA: {FORK_ADVICE}"
+        );
         let mut current = null_mut();
         // SAFETY: writes one handle.
         unsafe { cu!(cuCtxGetCurrent(&mut current)) }?;
@@ -108,7 +125,10 @@ impl Gpu {
             // SAFETY: the context is retained for good.
             unsafe { cu!(cuCtxPushCurrent_v2(self.context)) }?;
         }
-        Ok(Entered { pushed, _this_thread: std::marker::PhantomData })
+        Ok(Entered {
+            pushed,
+            _this_thread: std::marker::PhantomData,
+        })
     }
 
     /// One of the GPU's properties.
@@ -124,7 +144,10 @@ impl Gpu {
         let (mut name, (device, _)) = ([0u8; 128], identify(ordinal)?);
         // SAFETY: writes at most the length that it is given.
         unsafe { cu!(cuDeviceGetName(name.as_mut_ptr().cast(), 127, device)) }?;
-        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into())
+        Ok(CStr::from_bytes_until_nul(&name)
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into())
     }
 
     /// Free and total memory, in bytes.
@@ -139,9 +162,24 @@ impl Gpu {
     pub fn numa_node(&self) -> Option<usize> {
         let mut bus = [0u8; 32];
         // SAFETY: writes at most the length that it is given.
-        unsafe { cu!(cuDeviceGetPCIBusId(bus.as_mut_ptr().cast(), 31, self.device)) }.ok()?;
-        let bus = CStr::from_bytes_until_nul(&bus).ok()?.to_str().ok()?.to_lowercase();
-        std::fs::read_to_string(format!("/sys/bus/pci/devices/{bus}/numa_node")).ok()?.trim().parse().ok()
+        unsafe {
+            cu!(cuDeviceGetPCIBusId(
+                bus.as_mut_ptr().cast(),
+                31,
+                self.device
+            ))
+        }
+        .ok()?;
+        let bus = CStr::from_bytes_until_nul(&bus)
+            .ok()?
+            .to_str()
+            .ok()?
+            .to_lowercase();
+        std::fs::read_to_string(format!("/sys/bus/pci/devices/{bus}/numa_node"))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
     }
 
     /// The UUIDs of the visible GPUs whose memory this one can access.

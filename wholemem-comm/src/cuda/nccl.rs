@@ -63,7 +63,8 @@ impl Api {
         if let Some(api) = API.get() {
             return Ok(api);
         }
-        let api = Self::load().context(ErrorKind::Device, "NCCL (libnccl.so.2) could not be loaded")?;
+        let api =
+            Self::load().context(ErrorKind::Device, "NCCL (libnccl.so.2) could not be loaded")?;
         Ok(API.get_or_init(|| api))
     }
 
@@ -75,7 +76,14 @@ impl Api {
         // SAFETY: NCCL returns a static string for any code.
         let text = unsafe { CStr::from_ptr((self.ncclGetErrorString)(code)) }.to_string_lossy();
         let remote = code == ncclResult_t::ncclRemoteError as c_int;
-        Err(Error::new(if remote { ErrorKind::PeerLost } else { ErrorKind::Device }, format!("NCCL: {text}")))
+        Err(Error::new(
+            if remote {
+                ErrorKind::PeerLost
+            } else {
+                ErrorKind::Device
+            },
+            format!("NCCL: {text}"),
+        ))
     }
 }
 
@@ -89,13 +97,19 @@ pub fn version() -> Result<i32> {
 
 /// NCCL refuses two ranks on one GPU unless they claim to be on different hosts.
 fn pose_as_separate_hosts(one_machine: bool) {
-    let host =
-        format!("wholemem-{}-{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id());
+    let host = format!(
+        "wholemem-{}-{}",
+        rustix::system::uname().nodename().to_string_lossy(),
+        std::process::id()
+    );
     let mut settings = vec![("NCCL_HOSTID", host.as_str())];
     if one_machine {
         settings.extend([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
     }
-    for (name, value) in settings.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()) {
+    for (name, value) in settings
+        .into_iter()
+        .filter(|(name, _)| std::env::var_os(name).is_none())
+    {
         // SAFETY: Rust's own readers take the same lock. A C thread reading the environment just now
         // could race, but NCCL has no other way to be told; launchers avoid this by setting the three.
         unsafe { std::env::set_var(name, value) };
@@ -120,7 +134,11 @@ impl Nccl {
         let mut id = ncclUniqueId { internal: [0; 128] };
         let api = call.settle(Api::get().and_then(|api| {
             let version = version()?;
-            ensure!(version >= MIN_VERSION, Device, "NCCL {version} is too old; 2.18 is needed");
+            ensure!(
+                version >= MIN_VERSION,
+                Device,
+                "NCCL {version} is too old; 2.18 is needed"
+            );
             if comm.rank() == 0 {
                 // SAFETY: writes the id.
                 api.check(unsafe { (api.ncclGetUniqueId)(&mut id) })?;
@@ -128,7 +146,10 @@ impl Nccl {
             Ok(api)
         }))?;
         let ids = call.all_gather(&id.internal.to_vec())?;
-        id.internal.iter_mut().zip(&ids[0]).for_each(|(ours, first)| *ours = *first);
+        id.internal
+            .iter_mut()
+            .zip(&ids[0])
+            .for_each(|(ours, first)| *ours = *first);
 
         let mut config = Config {
             size: size_of::<Config>(),
@@ -137,7 +158,11 @@ impl Nccl {
             blocking: 0,
             undefined: c_int::MIN,
         };
-        let mut nccl = Self { api, gpu, communicator: std::ptr::null_mut() };
+        let mut nccl = Self {
+            api,
+            gpu,
+            communicator: std::ptr::null_mut(),
+        };
         let (size, rank) = (comm.size() as c_int, comm.rank() as c_int);
         // SAFETY: the handle is written, and the configuration copied, before the call returns.
         api.check(unsafe {
@@ -156,7 +181,8 @@ impl Nccl {
     pub fn ready(&self) -> Result<bool> {
         let mut state = 0;
         // SAFETY: the communicator is live, and the call writes one integer.
-        self.api.check(unsafe { (self.api.ncclCommGetAsyncError)(self.communicator, &mut state) })?;
+        self.api
+            .check(unsafe { (self.api.ncclCommGetAsyncError)(self.communicator, &mut state) })?;
         self.api.check(state)
     }
 
@@ -181,14 +207,30 @@ impl Nccl {
         unsafe {
             api.check((api.ncclGroupStart)())?;
             for (at, len, peer) in parts(sends) {
-                codes.push((api.ncclSend)(at as _, len, bytes, peer, communicator, stream));
+                codes.push((api.ncclSend)(
+                    at as _,
+                    len,
+                    bytes,
+                    peer,
+                    communicator,
+                    stream,
+                ));
             }
             for (at, len, peer) in parts(receives) {
-                codes.push((api.ncclRecv)(at as _, len, bytes, peer, communicator, stream));
+                codes.push((api.ncclRecv)(
+                    at as _,
+                    len,
+                    bytes,
+                    peer,
+                    communicator,
+                    stream,
+                ));
             }
             codes.push((api.ncclGroupEnd)());
         }
-        codes.into_iter().try_for_each(|code| api.check(code).map(drop))?;
+        codes
+            .into_iter()
+            .try_for_each(|code| api.check(code).map(drop))?;
         deadline.until(|| self.ready())
     }
 
@@ -196,7 +238,9 @@ impl Nccl {
     pub fn flush_and_close(self) {
         if let Ok(_context) = self.gpu.enter() {
             // SAFETY: the communicator is live.
-            let started = self.api.check(unsafe { (self.api.ncclCommFinalize)(self.communicator) });
+            let started = self
+                .api
+                .check(unsafe { (self.api.ncclCommFinalize)(self.communicator) });
             _ = started.and_then(|_| Deadline::after(FLUSH_FOR).until(|| self.ready()));
         }
         self.abort();
@@ -213,7 +257,8 @@ impl Nccl {
             }
         });
         let outcome = worker.map_err(|cause| error!(Io, "{cause}"));
-        if let Err(error) = outcome.and_then(|w| Deadline::after(5 * FLUSH_FOR).until(|| Ok(w.is_finished())))
+        if let Err(error) =
+            outcome.and_then(|w| Deadline::after(5 * FLUSH_FOR).until(|| Ok(w.is_finished())))
         {
             tracing::warn!(%error, "NCCL did not shut down");
         }
@@ -222,5 +267,8 @@ impl Nccl {
 
 /// The address, length and peer of each message that is not empty.
 fn parts(messages: &[Message]) -> impl Iterator<Item = (u64, usize, c_int)> {
-    messages.iter().filter(|m| m.len > 0).map(|m| (m.address, m.len, m.peer as c_int))
+    messages
+        .iter()
+        .filter(|m| m.len > 0)
+        .map(|m| (m.address, m.len, m.peer as c_int))
 }

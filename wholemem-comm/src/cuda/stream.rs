@@ -18,7 +18,11 @@ impl PartialEq for Stream {
 }
 
 fn finished(name: &str, code: sys::CUresult) -> Result<bool> {
-    if code == sys::CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(name, code).map(|()| true) }
+    if code == sys::CUresult::CUDA_ERROR_NOT_READY {
+        Ok(false)
+    } else {
+        check(name, code).map(|()| true)
+    }
 }
 
 impl Stream {
@@ -31,7 +35,10 @@ impl Stream {
     /// `handle` is a stream of the GPU's primary context, and outlives the value.
     pub unsafe fn from_raw(gpu: &'static Gpu, handle: usize) -> Self {
         // 1 is CU_STREAM_LEGACY, the other name of the default stream.
-        Self { gpu, handle: if handle == 1 { 0 } else { handle } }
+        Self {
+            gpu,
+            handle: if handle == 1 { 0 } else { handle },
+        }
     }
 
     /// The GPU that it runs on.
@@ -85,10 +92,25 @@ impl Stream {
     ///
     /// # Safety
     /// Both ranges stay valid until the copy has run.
-    pub(crate) unsafe fn copy_from_peer(self, to: u64, peer: &Gpu, from: u64, len: usize) -> Result<()> {
+    pub(crate) unsafe fn copy_from_peer(
+        self,
+        to: u64,
+        peer: &Gpu,
+        from: u64,
+        len: usize,
+    ) -> Result<()> {
         let _context = self.gpu.enter()?;
         // SAFETY: passed on from the caller.
-        unsafe { cu!(cuMemcpyPeerAsync(to, self.gpu.context, from, peer.context, len, self.raw())) }
+        unsafe {
+            cu!(cuMemcpyPeerAsync(
+                to,
+                self.gpu.context,
+                from,
+                peer.context,
+                len,
+                self.raw()
+            ))
+        }
     }
 }
 
@@ -105,7 +127,10 @@ impl OwnedStream {
             cu!(cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
             cu!(cuStreamCreateWithPriority(&mut stream, flags, greatest))?;
         }
-        Ok(Self(Stream { gpu, handle: stream as usize }))
+        Ok(Self(Stream {
+            gpu,
+            handle: stream as usize,
+        }))
     }
 
     /// The stream, to be used while `self` lives.
@@ -134,8 +159,16 @@ impl Event {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         let (_context, mut event) = (gpu.enter()?, null_mut());
         // SAFETY: writes one handle.
-        unsafe { cu!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }?;
-        Ok(Self { gpu, handle: event as usize })
+        unsafe {
+            cu!(cuEventCreate(
+                &mut event,
+                sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
+            ))
+        }?;
+        Ok(Self {
+            gpu,
+            handle: event as usize,
+        })
     }
 
     fn raw(&self) -> sys::CUevent {
@@ -152,7 +185,9 @@ impl Event {
 
     /// Waits on the host for the work before it.
     pub fn wait(&self, deadline: &Deadline) -> Result<()> {
-        deadline.until(|| self.is_done()).map_err(|e| e.prefixed("waiting for the GPU"))
+        deadline
+            .until(|| self.is_done())
+            .map_err(|e| e.prefixed("waiting for the GPU"))
     }
 }
 

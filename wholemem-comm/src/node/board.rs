@@ -49,19 +49,36 @@ impl Board {
             ftruncate(&file, (ranks.len() * slot_bytes(note_bytes)) as u64)?;
             Ok(file)
         };
-        let mine =
-            (position == 0).then(create).transpose().context(ErrorKind::Io, "creating shared memory")?;
-        let file = handles.share(mine.as_ref().map(AsFd::as_fd), deadline)?.swap_remove(0);
-        let file = file.ok_or_else(|| error!(PeerLost, "rank {} sent no shared memory", ranks[0]))?;
+        let mine = (position == 0)
+            .then(create)
+            .transpose()
+            .context(ErrorKind::Io, "creating shared memory")?;
+        let file = handles
+            .share(mine.as_ref().map(AsFd::as_fd), deadline)?
+            .swap_remove(0);
+        let file =
+            file.ok_or_else(|| error!(PeerLost, "rank {} sent no shared memory", ranks[0]))?;
         let memory = MmapRaw::map_raw(&file).context(ErrorKind::Io, "mapping shared memory")?;
         // Kernels without pidfd leave a dead peer to the deadline.
-        let lifeline = if in_process { None } else { pidfd_open(getpid(), PidfdFlags::empty()).ok() };
+        let lifeline = if in_process {
+            None
+        } else {
+            pidfd_open(getpid(), PidfdFlags::empty()).ok()
+        };
         let lifelines = handles.share(lifeline.as_ref().map(AsFd::as_fd), deadline)?;
-        Ok(Self { memory, note_bytes, ranks, position, lifelines })
+        Ok(Self {
+            memory,
+            note_bytes,
+            ranks,
+            position,
+            lifelines,
+        })
     }
 
     fn at(&self, position: usize, offset: usize) -> *mut u8 {
-        self.memory.as_mut_ptr().wrapping_add(position * slot_bytes(self.note_bytes) + offset)
+        self.memory
+            .as_mut_ptr()
+            .wrapping_add(position * slot_bytes(self.note_bytes) + offset)
     }
 
     fn head(&self, position: usize) -> &Head {
@@ -70,31 +87,48 @@ impl Board {
     }
 
     fn note(&self, position: usize, parity: usize) -> *mut u8 {
-        self.at(position, size_of::<Head>() + FAILURE_BYTES + parity * self.note_bytes)
+        self.at(
+            position,
+            size_of::<Head>() + FAILURE_BYTES + parity * self.note_bytes,
+        )
     }
 
     /// Posts a note and returns every rank's, by position. This is also a barrier.
     pub fn all_gather(&self, note: &[u8], deadline: &Deadline) -> Result<Vec<Vec<u8>>> {
-        ensure!(note.len() <= self.note_bytes, InvalidInput, "a note of {} bytes is too long", note.len());
+        ensure!(
+            note.len() <= self.note_bytes,
+            InvalidInput,
+            "a note of {} bytes is too long",
+            note.len()
+        );
         let mine = self.head(self.position);
         let number = mine.notes_posted.load(Relaxed) + 1;
         let parity = number as usize % 2;
         // SAFETY: the note fits, and peers finished reading this half before they posted the last note.
-        unsafe { self.note(self.position, parity).copy_from_nonoverlapping(note.as_ptr(), note.len()) };
+        unsafe {
+            self.note(self.position, parity)
+                .copy_from_nonoverlapping(note.as_ptr(), note.len())
+        };
         mine.note_lens[parity].store(note.len() as u64, Relaxed);
         mine.notes_posted.store(number, Release);
 
         let positions = || 0..self.ranks.len();
         let absent = || positions().filter(|&p| self.head(p).notes_posted.load(Acquire) < number);
-        deadline.until(|| Ok(absent().next().is_none())).map_err(|error| {
-            let ranks: Vec<usize> = absent().map(|p| self.ranks[p]).collect();
-            match ranks[..] {
-                _ if error.kind() != ErrorKind::Timeout || error.from_board => error,
-                [] => error,
-                [rank] => error.blame(rank).prefixed(format_args!("waiting for rank {rank}")),
-                [rank, ..] => error.blame(rank).prefixed(format_args!("waiting for ranks {ranks:?}")),
-            }
-        })?;
+        deadline
+            .until(|| Ok(absent().next().is_none()))
+            .map_err(|error| {
+                let ranks: Vec<usize> = absent().map(|p| self.ranks[p]).collect();
+                match ranks[..] {
+                    _ if error.kind() != ErrorKind::Timeout || error.from_board => error,
+                    [] => error,
+                    [rank] => error
+                        .blame(rank)
+                        .prefixed(format_args!("waiting for rank {rank}")),
+                    [rank, ..] => error
+                        .blame(rank)
+                        .prefixed(format_args!("waiting for ranks {ranks:?}")),
+                }
+            })?;
         let read = |p: usize| {
             let len = (self.head(p).note_lens[parity].load(Relaxed) as usize).min(self.note_bytes);
             // SAFETY: its writer has posted it, and cannot overwrite it before we post our next note.
@@ -108,7 +142,10 @@ impl Board {
     }
 
     pub fn leave(&self) {
-        _ = self.head(self.position).state.compare_exchange(0, LEFT, Release, Relaxed);
+        _ = self
+            .head(self.position)
+            .state
+            .compare_exchange(0, LEFT, Release, Relaxed);
     }
 
     /// Tells the node of this rank's failure. The caller sees to it that this happens once.
@@ -116,7 +153,10 @@ impl Board {
         let bytes = encode(&error.brief()).unwrap_or_default();
         let len = bytes.len().min(FAILURE_BYTES);
         // SAFETY: it fits, and peers read it only after the store below.
-        unsafe { self.at(self.position, size_of::<Head>()).copy_from_nonoverlapping(bytes.as_ptr(), len) };
+        unsafe {
+            self.at(self.position, size_of::<Head>())
+                .copy_from_nonoverlapping(bytes.as_ptr(), len)
+        };
         self.head(self.position).state.store(FAILED, Release);
     }
 
@@ -125,7 +165,10 @@ impl Board {
         let mut found = None;
         for (position, &rank) in self.ranks.iter().enumerate() {
             let dead = self.lifelines[position].as_ref().is_some_and(|lifeline| {
-                poll(&mut [PollFd::new(lifeline, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+                poll(
+                    &mut [PollFd::new(lifeline, PollFlags::IN)],
+                    Some(&Timespec::default()),
+                ) == Ok(1)
             });
             let head = self.head(position);
             let state = head.state.load(Acquire);
@@ -140,7 +183,11 @@ impl Board {
                 found = found.or(Some(decode::<Error>(bytes)?.seen_from_afar(rank)));
             } else if dead || state == LEFT {
                 // A rank that is gone is the cause of the others' failures, so it comes first.
-                let how = if state == LEFT { "has left the group" } else { "has died" };
+                let how = if state == LEFT {
+                    "has left the group"
+                } else {
+                    "has died"
+                };
                 found = Some(error!(PeerLost, "rank {rank} {how}").blame(rank));
                 break;
             }

@@ -5,8 +5,12 @@
 
 use crate::{Context, Deadline, ErrorKind, Result, ensure, error};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
+use rustix::net::{
+    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage,
+};
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
@@ -26,7 +30,9 @@ pub(crate) struct Invitation {
 
 impl Invitation {
     fn address(&self) -> Result<SocketAddrUnix> {
-        os(SocketAddrUnix::new_abstract_name(format!("wholemem-{:032x}", self.name).as_bytes()))
+        os(SocketAddrUnix::new_abstract_name(
+            format!("wholemem-{:032x}", self.name).as_bytes(),
+        ))
     }
 }
 
@@ -44,28 +50,44 @@ fn os<T>(outcome: rustix::io::Result<T>) -> Result<T> {
 fn attempt<T>(outcome: rustix::io::Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(Errno::AGAIN | Errno::INTR) => Ok(None),
-        Err(Errno::PIPE | Errno::CONNRESET) => Err(error!(PeerLost, "a rank of this node has gone")),
+        Err(Errno::PIPE | Errno::CONNRESET) => {
+            Err(error!(PeerLost, "a rank of this node has gone"))
+        }
         other => os(other).map(Some),
     }
 }
 
 fn socket() -> Result<OwnedFd> {
-    os(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
+    os(net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        FLAGS,
+        None,
+    ))
 }
 
 fn random() -> Result<u128> {
     let mut bytes = [0; 16];
-    os(rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))?;
+    os(rustix::rand::getrandom(
+        &mut bytes,
+        rustix::rand::GetRandomFlags::empty(),
+    ))?;
     Ok(u128::from_le_bytes(bytes))
 }
 
 impl Doorway {
     pub fn open() -> Result<Self> {
-        let invitation = Invitation { name: random()?, secret: random()? };
+        let invitation = Invitation {
+            name: random()?,
+            secret: random()?,
+        };
         let listener = socket()?;
         os(net::bind(&listener, &invitation.address()?))?;
         os(net::listen(&listener, 1024))?;
-        Ok(Self { listener, invitation })
+        Ok(Self {
+            listener,
+            invitation,
+        })
     }
 
     /// Lets in the other ranks of a node of `size`, and turns everyone else away.
@@ -80,7 +102,8 @@ impl Doorway {
                     Err(Errno::AGAIN) => silent.push_back(socket),
                     Ok((20, _)) if hello[..16] == self.invitation.secret.to_le_bytes() => {
                         let position =
-                            u32::from_le_bytes([hello[16], hello[17], hello[18], hello[19]]) as usize;
+                            u32::from_le_bytes([hello[16], hello[17], hello[18], hello[19]])
+                                as usize;
                         if let Some(seat) = members.get_mut(position.wrapping_sub(1)) {
                             *seat = Some(socket);
                         }
@@ -93,7 +116,11 @@ impl Doorway {
             }
             Ok(members.iter().all(Option::is_some))
         })?;
-        Ok(Handles { sockets: members.into_iter().flatten().collect(), position: 0, size })
+        Ok(Handles {
+            sockets: members.into_iter().flatten().collect(),
+            position: 0,
+            size,
+        })
     }
 }
 
@@ -113,23 +140,41 @@ impl Handles {
     ) -> Result<Self> {
         let (socket, address) = (socket()?, invitation.address()?);
         deadline.wait(|| attempt(net::connect(&socket, &address)))?;
-        let hello = [&invitation.secret.to_le_bytes()[..], &(position as u32).to_le_bytes()].concat();
+        let hello = [
+            &invitation.secret.to_le_bytes()[..],
+            &(position as u32).to_le_bytes(),
+        ]
+        .concat();
         deadline.wait(|| attempt(net::send(&socket, &hello, SendFlags::NOSIGNAL)))?;
-        Ok(Self { sockets: vec![socket], position, size })
+        Ok(Self {
+            sockets: vec![socket],
+            position,
+            size,
+        })
     }
 
     /// Gives every rank of the node the descriptor of every rank that has one, by position.
-    pub fn share(&self, mine: Option<BorrowedFd>, deadline: &Deadline) -> Result<Vec<Option<OwnedFd>>> {
+    pub fn share(
+        &self,
+        mine: Option<BorrowedFd>,
+        deadline: &Deadline,
+    ) -> Result<Vec<Option<OwnedFd>>> {
         if self.position != 0 {
             send(&self.sockets[0], mine, deadline)?;
-            return (0..self.size).map(|_| receive(&self.sockets[0], deadline)).collect();
+            return (0..self.size)
+                .map(|_| receive(&self.sockets[0], deadline))
+                .collect();
         }
-        let mut all = vec![mine.map(|fd| os(rustix::io::fcntl_dupfd_cloexec(fd, 0))).transpose()?];
+        let mut all = vec![
+            mine.map(|fd| os(rustix::io::fcntl_dupfd_cloexec(fd, 0)))
+                .transpose()?,
+        ];
         for socket in &self.sockets {
             all.push(receive(socket, deadline)?);
         }
         for socket in &self.sockets {
-            all.iter().try_for_each(|fd| send(socket, fd.as_ref().map(AsFd::as_fd), deadline))?;
+            all.iter()
+                .try_for_each(|fd| send(socket, fd.as_ref().map(AsFd::as_fd), deadline))?;
         }
         Ok(all)
     }
@@ -142,8 +187,14 @@ fn send(socket: &OwnedFd, descriptor: Option<BorrowedFd>, deadline: &Deadline) -
         control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
     }
     let flag = [descriptor.is_some() as u8];
-    deadline
-        .wait(|| attempt(net::sendmsg(socket, &[IoSlice::new(&flag)], &mut control, SendFlags::NOSIGNAL)))?;
+    deadline.wait(|| {
+        attempt(net::sendmsg(
+            socket,
+            &[IoSlice::new(&flag)],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        ))
+    })?;
     Ok(())
 }
 
@@ -159,12 +210,20 @@ fn receive(socket: &OwnedFd, deadline: &Deadline) -> Result<Option<OwnedFd>> {
             RecvFlags::CMSG_CLOEXEC,
         ))
     })?;
-    ensure!(received.bytes == 1, PeerLost, "a rank of this node has gone");
+    ensure!(
+        received.bytes == 1,
+        PeerLost,
+        "a rank of this node has gone"
+    );
     let descriptor = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
-    ensure!(descriptor.is_some() == (flag[0] == 1), Io, "too many open files to receive a memory handle");
+    ensure!(
+        descriptor.is_some() == (flag[0] == 1),
+        Io,
+        "too many open files to receive a memory handle"
+    );
     Ok(descriptor)
 }
 
@@ -180,7 +239,16 @@ mod tests {
         let invitation = doorway.invitation;
         let silent = socket().unwrap();
         net::connect(&silent, &invitation.address().unwrap()).unwrap();
-        let outsider = Handles::connect(Invitation { secret: 7, ..invitation }, 1, 2, &deadline).unwrap();
+        let outsider = Handles::connect(
+            Invitation {
+                secret: 7,
+                ..invitation
+            },
+            1,
+            2,
+            &deadline,
+        )
+        .unwrap();
         let member = Handles::connect(invitation, 1, 2, &deadline).unwrap();
         let first = doorway.admit(2, &deadline).unwrap();
         let memory = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
@@ -188,8 +256,17 @@ mod tests {
             scope.spawn(|| first.share(Some(memory.as_fd()), &deadline).unwrap());
             assert!(member.share(None, &deadline).unwrap()[0].is_some());
         });
-        assert_eq!(outsider.share(None, &deadline).unwrap_err().kind(), ErrorKind::PeerLost);
-        assert_eq!(receive(&silent, &deadline).unwrap_err().kind(), ErrorKind::PeerLost);
-        assert!(Handles::connect(invitation, 1, 2, &deadline).is_err(), "the listener must be closed");
+        assert_eq!(
+            outsider.share(None, &deadline).unwrap_err().kind(),
+            ErrorKind::PeerLost
+        );
+        assert_eq!(
+            receive(&silent, &deadline).unwrap_err().kind(),
+            ErrorKind::PeerLost
+        );
+        assert!(
+            Handles::connect(invitation, 1, 2, &deadline).is_err(),
+            "the listener must be closed"
+        );
     }
 }

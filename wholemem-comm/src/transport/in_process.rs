@@ -31,12 +31,19 @@ impl InProcess {
     /// The ends of `size` connected ranks.
     pub fn mesh(size: usize) -> Vec<Self> {
         let mailboxes: Arc<[Mailbox]> = (0..size).map(|_| Mailbox::default()).collect();
-        (0..size).map(|rank| Self { rank, mailboxes: mailboxes.clone() }).collect()
+        (0..size)
+            .map(|rank| Self {
+                rank,
+                mailboxes: mailboxes.clone(),
+            })
+            .collect()
     }
 
     fn take_offer(&self, wanted: &Message) -> Option<Arc<Offer>> {
         let mut offers = self.mailboxes[self.rank].offers.lock();
-        let at = offers.iter().position(|offer| (offer.from, offer.tag) == (wanted.peer, wanted.tag))?;
+        let at = offers
+            .iter()
+            .position(|offer| (offer.from, offer.tag) == (wanted.peer, wanted.tag))?;
         Some(offers.remove(at))
     }
 
@@ -49,8 +56,12 @@ impl InProcess {
         copy: impl Fn(&Message, &Message, Option<&'static Gpu>) -> Result<()>,
     ) -> Result<()> {
         let offer = |&send: &Message| {
-            let offer =
-                Arc::new(Offer { from: self.rank, tag: send.tag, gpu, message: Mutex::new(Some(send)) });
+            let offer = Arc::new(Offer {
+                from: self.rank,
+                tag: send.tag,
+                gpu,
+                message: Mutex::new(Some(send)),
+            });
             self.mailboxes[send.peer].offers.lock().push(offer.clone());
             (send.peer, offer)
         };
@@ -59,7 +70,10 @@ impl InProcess {
         let mut waiting_for = 0;
         let outcome = deadline.until(|| {
             // Read first: a peer that is seen gone has finished all that it will ever do.
-            let mut peers = receives.iter().map(|m| m.peer).chain(offers.iter().map(|o| o.0));
+            let mut peers = receives
+                .iter()
+                .map(|m| m.peer)
+                .chain(offers.iter().map(|o| o.0));
             let gone = peers.find(|&peer| self.mailboxes[peer].gone.load(Acquire));
             let mut unmatched: Vec<Message> = Vec::new();
             for wanted in receives.drain(..) {
@@ -70,23 +84,45 @@ impl InProcess {
                 };
                 waiting_for = wanted.peer;
                 let mut held = offer.message.lock();
-                let sent = held.take().ok_or_else(|| error!(PeerLost, "it gave up on this call"))?;
-                ensure!(sent.len == wanted.len, Mismatch, "it sent {} bytes, not {}", sent.len, wanted.len);
+                let sent = held
+                    .take()
+                    .ok_or_else(|| error!(PeerLost, "it gave up on this call"))?;
+                ensure!(
+                    sent.len == wanted.len,
+                    Mismatch,
+                    "it sent {} bytes, not {}",
+                    sent.len,
+                    wanted.len
+                );
                 copy(&sent, &wanted, offer.gpu)?;
             }
             receives = unmatched;
             offers.retain(|(_, offer)| offer.message.try_lock().is_none_or(|held| held.is_some()));
-            let pending = || receives.iter().map(|m| m.peer).chain(offers.iter().map(|o| o.0));
+            let pending = || {
+                receives
+                    .iter()
+                    .map(|m| m.peer)
+                    .chain(offers.iter().map(|o| o.0))
+            };
             if let Some(peer) = gone.filter(|&peer| pending().any(|p| p == peer)) {
                 waiting_for = peer;
                 return Err(error!(PeerLost, "it has left the group"));
             }
-            Ok(pending().next().inspect(|&peer| waiting_for = peer).is_none())
+            Ok(pending()
+                .next()
+                .inspect(|&peer| waiting_for = peer)
+                .is_none())
         });
         for (_, offer) in offers {
             *offer.message.lock() = None;
         }
-        outcome.map_err(|e| if e.rank().is_some() { e } else { e.blame(waiting_for) })
+        outcome.map_err(|e| {
+            if e.rank().is_some() {
+                e
+            } else {
+                e.blame(waiting_for)
+            }
+        })
     }
 }
 
@@ -113,11 +149,20 @@ impl Transport for InProcess {
         true
     }
 
-    unsafe fn exchange(&self, sends: &[Message], receives: &[Message], deadline: &Deadline) -> Result<()> {
+    unsafe fn exchange(
+        &self,
+        sends: &[Message],
+        receives: &[Message],
+        deadline: &Deadline,
+    ) -> Result<()> {
         self.run(sends, receives, None, deadline, |from, to, _| {
             // SAFETY: the sender cannot return while we hold its offer, and the lengths are equal.
             unsafe {
-                std::ptr::copy_nonoverlapping(from.address as *const u8, to.address as *mut u8, to.len)
+                std::ptr::copy_nonoverlapping(
+                    from.address as *const u8,
+                    to.address as *mut u8,
+                    to.len,
+                )
             };
             Ok(())
         })
@@ -131,10 +176,23 @@ impl Transport for InProcess {
         deadline: &Deadline,
     ) -> Result<()> {
         stream.drain(deadline)?;
-        self.run(sends, receives, Some(stream.gpu()), deadline, |from, to, gpu| {
-            // SAFETY: as above, and the copy has ended before the offer is let go.
-            unsafe { stream.copy_from_peer(to.address, gpu.unwrap_or(stream.gpu()), from.address, to.len) }?;
-            stream.drain(&Deadline::after(deadline.limit()))
-        })
+        self.run(
+            sends,
+            receives,
+            Some(stream.gpu()),
+            deadline,
+            |from, to, gpu| {
+                // SAFETY: as above, and the copy has ended before the offer is let go.
+                unsafe {
+                    stream.copy_from_peer(
+                        to.address,
+                        gpu.unwrap_or(stream.gpu()),
+                        from.address,
+                        to.len,
+                    )
+                }?;
+                stream.drain(&Deadline::after(deadline.limit()))
+            },
+        )
     }
 }

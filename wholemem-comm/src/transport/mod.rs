@@ -30,7 +30,12 @@ pub struct Message {
 impl Message {
     /// A message whose tag the group fills in.
     pub fn new(peer: usize, address: u64, len: usize) -> Self {
-        Self { peer, tag: 0, address, len }
+        Self {
+            peer,
+            tag: 0,
+            address,
+            len,
+        }
     }
 }
 
@@ -51,7 +56,12 @@ pub trait Transport: Send + Sync {
     /// # Safety
     /// The messages' memory is valid and not otherwise used until this returns. After an error it
     /// stays valid for good if [`Transport::keeps_buffers_on_failure`] says so.
-    unsafe fn exchange(&self, sends: &[Message], receives: &[Message], deadline: &Deadline) -> Result<()>;
+    unsafe fn exchange(
+        &self,
+        sends: &[Message],
+        receives: &[Message],
+        deadline: &Deadline,
+    ) -> Result<()>;
 
     /// Whether a failed exchange may go on touching its memory.
     fn keeps_buffers_on_failure(&self) -> bool {
@@ -67,7 +77,17 @@ pub trait Transport: Send + Sync {
     ///
     /// # Safety
     /// As for [`Transport::exchange`].
-    unsafe fn exchange_device(&self, _: &[Message], _: &[Message], _: Stream, _: &Deadline) -> Result<()> {
-        Err(error!(Unsupported, "the {} transport moves no device memory", self.name()))
+    unsafe fn exchange_device(
+        &self,
+        _: &[Message],
+        _: &[Message],
+        _: Stream,
+        _: &Deadline,
+    ) -> Result<()> {
+        Err(error!(
+            Unsupported,
+            "the {} transport moves no device memory",
+            self.name()
+        ))
     }
 }

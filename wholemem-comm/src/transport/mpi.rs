@@ -51,7 +51,10 @@ impl Mpi {
         call!(MPI_Comm_rank(ffi::RSMPI_COMM_WORLD, &mut rank))?;
         call!(MPI_Comm_size(ffi::RSMPI_COMM_WORLD, &mut size))?;
         for variable in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"] {
-            let launched = std::env::var(variable).ok().and_then(|n| n.parse().ok()).unwrap_or(size);
+            let launched = std::env::var(variable)
+                .ok()
+                .and_then(|n| n.parse().ok())
+                .unwrap_or(size);
             ensure!(
                 launched == size,
                 Unsupported,
@@ -63,33 +66,78 @@ impl Mpi {
         // SAFETY: reads a constant of the library.
         let duplicate = Box::leak(Box::new(unsafe { ffi::RSMPI_COMM_NULL }));
         let mut request = null_request();
-        call!(MPI_Comm_idup(ffi::RSMPI_COMM_WORLD, duplicate, &mut request))?;
-        deadline.until(|| finished(&mut request)).inspect_err(|_| ABANDONED.store(true, Relaxed))?;
-        call!(MPI_Comm_set_errhandler(*duplicate, ffi::RSMPI_ERRORS_RETURN))?;
-        Ok(Self { communicator: *duplicate, rank: rank as usize, size: size as usize })
+        call!(MPI_Comm_idup(
+            ffi::RSMPI_COMM_WORLD,
+            duplicate,
+            &mut request
+        ))?;
+        deadline
+            .until(|| finished(&mut request))
+            .inspect_err(|_| ABANDONED.store(true, Relaxed))?;
+        call!(MPI_Comm_set_errhandler(
+            *duplicate,
+            ffi::RSMPI_ERRORS_RETURN
+        ))?;
+        Ok(Self {
+            communicator: *duplicate,
+            rank: rank as usize,
+            size: size as usize,
+        })
     }
 
-    fn start_and_wait(&self, sends: &[Message], receives: &[Message], deadline: &Deadline) -> Result<()> {
+    fn start_and_wait(
+        &self,
+        sends: &[Message],
+        receives: &[Message],
+        deadline: &Deadline,
+    ) -> Result<()> {
         let mut requests = Vec::with_capacity(sends.len() + receives.len());
-        for (message, sending) in receives.iter().map(|m| (m, false)).chain(sends.iter().map(|m| (m, true))) {
-            let len =
-                c_int::try_from(message.len).map_err(|_| error!(InvalidInput, "a message exceeds 2 GiB"))?;
-            let (peer, tag, bytes) =
-                (message.peer as c_int, message.tag as c_int, message.address as *mut c_void);
+        for (message, sending) in receives
+            .iter()
+            .map(|m| (m, false))
+            .chain(sends.iter().map(|m| (m, true)))
+        {
+            let len = c_int::try_from(message.len)
+                .map_err(|_| error!(InvalidInput, "a message exceeds 2 GiB"))?;
+            let (peer, tag, bytes) = (
+                message.peer as c_int,
+                message.tag as c_int,
+                message.address as *mut c_void,
+            );
             let mut request = null_request();
             if sending {
-                call!(MPI_Isend(bytes, len, ffi::RSMPI_UINT8_T, peer, tag, self.communicator, &mut request))
+                call!(MPI_Isend(
+                    bytes,
+                    len,
+                    ffi::RSMPI_UINT8_T,
+                    peer,
+                    tag,
+                    self.communicator,
+                    &mut request
+                ))
             } else {
-                call!(MPI_Irecv(bytes, len, ffi::RSMPI_UINT8_T, peer, tag, self.communicator, &mut request))
+                call!(MPI_Irecv(
+                    bytes,
+                    len,
+                    ffi::RSMPI_UINT8_T,
+                    peer,
+                    tag,
+                    self.communicator,
+                    &mut request
+                ))
             }
             .map_err(|e| e.blame(message.peer))?;
             requests.push((message.peer, request));
         }
         // Testing one request drives all of them.
         requests.iter_mut().try_for_each(|(peer, request)| {
-            deadline
-                .until(|| finished(request))
-                .map_err(|e| if e.rank().is_some() { e } else { e.blame(*peer) })
+            deadline.until(|| finished(request)).map_err(|e| {
+                if e.rank().is_some() {
+                    e
+                } else {
+                    e.blame(*peer)
+                }
+            })
         })
     }
 }
@@ -113,34 +161,53 @@ fn finished(request: &mut ffi::MPI_Request) -> Result<bool> {
 
 fn initialize(deadline: &Deadline) -> Result<()> {
     // SAFETY: reads constants of the library.
-    let (serialized, multiple) = unsafe { (ffi::RSMPI_THREAD_SERIALIZED, ffi::RSMPI_THREAD_MULTIPLE) };
+    let (serialized, multiple) =
+        unsafe { (ffi::RSMPI_THREAD_SERIALIZED, ffi::RSMPI_THREAD_MULTIPLE) };
     let (mut initialized, mut finalized, mut level) = (0, 0, 0);
     call!(MPI_Finalized(&mut finalized))?;
     ensure!(finalized == 0, Unsupported, "MPI has been finalized");
     call!(MPI_Initialized(&mut initialized))?;
     if initialized == 0 {
         // A prefetch polls on a thread of its own, beside any MPI calls of the program.
-        call!(MPI_Init_thread(null_mut(), null_mut(), multiple, &mut level))?;
+        call!(MPI_Init_thread(
+            null_mut(),
+            null_mut(),
+            multiple,
+            &mut level
+        ))?;
         OWNER.get_or_init(|| (Process::current(), deadline.clone()));
         // SAFETY: the hook is a plain function that ignores its argument.
         unsafe { on_exit(finalize, null_mut()) };
     }
     call!(MPI_Query_thread(&mut level))?;
-    ensure!(level >= serialized, Unsupported, "initialize MPI with MPI_THREAD_SERIALIZED or above");
+    ensure!(
+        level >= serialized,
+        Unsupported,
+        "initialize MPI with MPI_THREAD_SERIALIZED or above"
+    );
     Ok(())
 }
 
 /// `MPI_Finalize` has no deadline, so it runs only once every rank is known to be about to call it.
 /// A rank that exits without it makes the launcher end the job.
 extern "C" fn finalize(status: c_int, _: *mut c_void) {
-    let Some((process, deadline)) = OWNER.get() else { return };
+    let Some((process, deadline)) = OWNER.get() else {
+        return;
+    };
     // A prefetch that nobody waited for still calls MPI.
-    if status != 0 || process.forked() || Helper::await_all(deadline).is_err() || ABANDONED.load(Relaxed) {
+    if status != 0
+        || process.forked()
+        || Helper::await_all(deadline).is_err()
+        || ABANDONED.load(Relaxed)
+    {
         return;
     }
     let mut request = null_request();
     let arrived = call!(MPI_Ibarrier(ffi::RSMPI_COMM_WORLD, &mut request));
-    if arrived.and_then(|()| deadline.until(|| finished(&mut request))).is_ok() {
+    if arrived
+        .and_then(|()| deadline.until(|| finished(&mut request)))
+        .is_ok()
+    {
         _ = call!(MPI_Finalize());
     }
 }
@@ -158,8 +225,14 @@ impl Transport for Mpi {
         self.size
     }
 
-    unsafe fn exchange(&self, sends: &[Message], receives: &[Message], deadline: &Deadline) -> Result<()> {
-        self.start_and_wait(sends, receives, deadline).inspect_err(|_| ABANDONED.store(true, Relaxed))
+    unsafe fn exchange(
+        &self,
+        sends: &[Message],
+        receives: &[Message],
+        deadline: &Deadline,
+    ) -> Result<()> {
+        self.start_and_wait(sends, receives, deadline)
+            .inspect_err(|_| ABANDONED.store(true, Relaxed))
     }
 
     /// A transfer that has begun cannot be cancelled.

@@ -55,12 +55,24 @@ impl Queue {
 
     /// The same queue in another stream.
     pub fn in_stream(&self, stream: Option<Stream>) -> Self {
-        Self { gpu: self.gpu.map(|gpu| GpuQueue { stream: stream.unwrap_or(gpu.stream), ..gpu }), ..*self }
+        Self {
+            gpu: self.gpu.map(|gpu| GpuQueue {
+                stream: stream.unwrap_or(gpu.stream),
+                ..gpu
+            }),
+            ..*self
+        }
     }
 
     /// The same queue, in which a row copy occupies at most `blocks`.
     pub fn narrowed(&self, blocks: usize) -> Self {
-        Self { gpu: self.gpu.map(|gpu| GpuQueue { max_blocks: gpu.max_blocks.min(blocks), ..gpu }), ..*self }
+        Self {
+            gpu: self.gpu.map(|gpu| GpuQueue {
+                max_blocks: gpu.max_blocks.min(blocks),
+                ..gpu
+            }),
+            ..*self
+        }
     }
 
     pub fn gpu(&self) -> Option<&GpuQueue> {
@@ -73,7 +85,8 @@ impl Queue {
 
     /// The memory that it works in.
     pub fn space(&self) -> Space {
-        self.stream().map_or(Space::Host, |stream| Space::Device(stream.gpu()))
+        self.stream()
+            .map_or(Space::Host, |stream| Space::Device(stream.gpu()))
     }
 
     pub fn deadline(&self) -> Deadline {
@@ -101,9 +114,9 @@ impl Queue {
     pub fn copy<T: Pod>(&self, from: Span<T>, to: Span<T>) -> Result<()> {
         match &self.gpu {
             Some(gpu) => return gpu.copy(from.bytes(), to.bytes()),
-            None => {
-                in_pieces(from.len(), 1 << 18, |piece| to.slice(piece.clone()).copy_from(from.slice(piece)))
-            }
+            None => in_pieces(from.len(), 1 << 18, |piece| {
+                to.slice(piece.clone()).copy_from(from.slice(piece))
+            }),
         }
         Ok(())
     }
@@ -137,7 +150,9 @@ impl Queue {
 
     /// The point that the queue has been filled to. The CPU is always past it.
     pub fn mark(&self) -> Result<Mark> {
-        let Some(stream) = self.stream() else { return Ok(Mark(None)) };
+        let Some(stream) = self.stream() else {
+            return Ok(Mark(None));
+        };
         let event = Event::new(stream.gpu())?;
         stream.record(&event)?;
         Ok(Mark(Some(event)))
@@ -146,7 +161,8 @@ impl Queue {
     /// Makes later work wait for `mark`.
     pub fn follow(&self, mark: &Mark) -> Result<()> {
         let Some(event) = &mark.0 else { return Ok(()) };
-        self.stream().map_or_else(|| event.wait(&self.deadline()), |stream| stream.wait(event))
+        self.stream()
+            .map_or_else(|| event.wait(&self.deadline()), |stream| stream.wait(event))
     }
 
     /// Waits on the host for the work so far.
@@ -168,6 +184,8 @@ impl Mark {
     }
 
     pub fn is_past(&self) -> bool {
-        self.0.as_ref().is_none_or(|event| event.is_done().unwrap_or(false))
+        self.0
+            .as_ref()
+            .is_none_or(|event| event.is_done().unwrap_or(false))
     }
 }

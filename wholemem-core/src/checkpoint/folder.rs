@@ -25,7 +25,8 @@ pub(super) fn shard_name(save: u64, table: usize, rank: usize) -> String {
 /// Whether a save would name a file so. Such a name cannot lead out of the folder.
 pub(super) fn is_ours(name: &str) -> bool {
     let number = name.strip_prefix(PREFIX).and_then(|rest| rest.get(..16));
-    number.is_some_and(|number| number.bytes().all(|digit| digit.is_ascii_hexdigit())) && !name.contains('/')
+    number.is_some_and(|number| number.bytes().all(|digit| digit.is_ascii_hexdigit()))
+        && !name.contains('/')
 }
 
 /// The first shard of the save that `name`, which is ours, belongs to.
@@ -46,21 +47,38 @@ pub(super) struct Folder {
 impl Folder {
     /// Starts a save of `tables` by `ranks`.
     pub fn begin(path: &Path, tables: usize, ranks: usize) -> Result<Self> {
-        let new: Vec<&Path> = path.ancestors().take_while(|folder| !folder.exists()).collect();
+        let new: Vec<&Path> = path
+            .ancestors()
+            .take_while(|folder| !folder.exists())
+            .collect();
         at(path, fs::create_dir_all(path))?;
         new.iter()
             .filter_map(|folder| File::open(folder.join("..")).ok())
             .try_for_each(|parent| at(path, parent.sync_all()))?;
-        let busy = || error!(Busy, "{}: another job is saving to this folder", path.display());
+        let busy = || {
+            error!(
+                Busy,
+                "{}: another job is saving to this folder",
+                path.display()
+            )
+        };
         let directory = Lock::exclusive(at(path, File::open(path))?).ok_or_else(busy)?;
         let lock_file = LockFile::take(path.join(LOCK))?.ok_or_else(busy)?;
-        let folder = Self { path: path.into(), lock_file, directory, save: super::unique_number() };
+        let folder = Self {
+            path: path.into(),
+            lock_file,
+            directory,
+            save: super::unique_number(),
+        };
         folder.clear_up();
 
-        let shards =
-            (0..tables).flat_map(|table| (0..ranks).map(move |rank| shard_name(folder.save, table, rank)));
+        let shards = (0..tables)
+            .flat_map(|table| (0..ranks).map(move |rank| shard_name(folder.save, table, rank)));
         let old = Manifest::read(path).unwrap_or_default();
-        let names: Vec<String> = shards.chain([folder.name(".json")]).chain(old.files().cloned()).collect();
+        let names: Vec<String> = shards
+            .chain([folder.name(".json")])
+            .chain(old.files().cloned())
+            .collect();
         folder.write(&folder.name(JOURNAL), names.join("\n").as_bytes())?;
         Ok(folder)
     }
@@ -74,7 +92,8 @@ impl Folder {
         let path = self.path.join(name);
         at(
             &path,
-            File::create_new(&path).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all())),
+            File::create_new(&path)
+                .and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all())),
         )?;
         at(&self.path, self.directory.file.sync_all())
     }
@@ -93,9 +112,15 @@ impl Folder {
         let current = self.path.join(manifest::NAME);
         // It may be another program's or a later release's, so it is kept.
         if current.exists() && Manifest::read(&self.path).is_err() {
-            self.write(&self.name(".unreadable.json"), &at(&current, fs::read(&current))?)?;
+            self.write(
+                &self.name(".unreadable.json"),
+                &at(&current, fs::read(&current))?,
+            )?;
         }
-        at(&current, fs::rename(self.path.join(self.name(".json")), &current))?;
+        at(
+            &current,
+            fs::rename(self.path.join(self.name(".json")), &current),
+        )?;
         at(&self.path, self.directory.file.sync_all())
     }
 
@@ -103,7 +128,13 @@ impl Folder {
     fn clear_up(&self) {
         let current = match Manifest::read(&self.path) {
             Ok(manifest) => manifest,
-            Err(_) if self.path.join(manifest::NAME).try_exists().is_ok_and(|exists| !exists) => {
+            Err(_)
+                if self
+                    .path
+                    .join(manifest::NAME)
+                    .try_exists()
+                    .is_ok_and(|exists| !exists) =>
+            {
                 Manifest::default()
             }
             Err(_) => return,
@@ -116,14 +147,26 @@ impl Folder {
             .filter_map(|entry| entry.file_name().into_string().ok());
         // Without locks, another journal may be that of a save that still runs.
         let may_clear = |name: &String| self.lock_file.lock.enforced || *name == self.name(JOURNAL);
-        for journal in names.filter(|name| is_ours(name) && name.ends_with(JOURNAL)).filter(may_clear) {
-            let Ok(listed) = fs::read_to_string(self.path.join(&journal)) else { continue };
+        for journal in names
+            .filter(|name| is_ours(name) && name.ends_with(JOURNAL))
+            .filter(may_clear)
+        {
+            let Ok(listed) = fs::read_to_string(self.path.join(&journal)) else {
+                continue;
+            };
             let mut saves = BTreeMap::<String, Vec<&str>>::new();
-            let unused = listed.lines().filter(|name| is_ours(name) && !used.contains(name));
+            let unused = listed
+                .lines()
+                .filter(|name| is_ours(name) && !used.contains(name));
             for name in unused.filter(|name| self.path.join(name).try_exists().unwrap_or(true)) {
-                saves.entry(first_shard_beside(name)).or_default().push(name);
+                saves
+                    .entry(first_shard_beside(name))
+                    .or_default()
+                    .push(name);
             }
-            let remaining = saves.iter().filter(|(first_shard, names)| !self.delete_save(first_shard, names));
+            let remaining = saves
+                .iter()
+                .filter(|(first_shard, names)| !self.delete_save(first_shard, names));
             if remaining.count() == 0 {
                 _ = fs::remove_file(self.path.join(journal));
             }
@@ -132,7 +175,10 @@ impl Folder {
 
     /// Deletes the files of one save, unless it is being loaded. Says whether they are gone.
     fn delete_save(&self, first_shard: &str, names: &[&str]) -> bool {
-        let lock = OpenOptions::new().write(true).open(self.path.join(first_shard)).map(Lock::exclusive);
+        let lock = OpenOptions::new()
+            .write(true)
+            .open(self.path.join(first_shard))
+            .map(Lock::exclusive);
         if matches!(lock, Ok(None)) {
             return false;
         }

@@ -45,10 +45,15 @@ impl Saved {
     pub fn choose(snapshot: &Snapshot, name: Option<&str>) -> Result<Self> {
         let manifest = &snapshot.manifest;
         let is_state = |name: &str| {
-            name.rsplit_once('/').is_some_and(|(owner, _)| manifest.optimizers.contains_key(owner))
+            name.rsplit_once('/')
+                .is_some_and(|(owner, _)| manifest.optimizers.contains_key(owner))
         };
-        let names: Vec<&str> =
-            manifest.tables.keys().map(String::as_str).filter(|name| !is_state(name)).collect();
+        let names: Vec<&str> = manifest
+            .tables
+            .keys()
+            .map(String::as_str)
+            .filter(|name| !is_state(name))
+            .collect();
         match (name, &names[..]) {
             (Some(name), _) | (None, &[name]) => Self::open(snapshot, name),
             _ => Err(error!(
@@ -59,9 +64,20 @@ impl Saved {
         }
     }
 
-    fn open(Snapshot { folder, manifest, lock }: &Snapshot, name: &str) -> Result<Self> {
+    fn open(
+        Snapshot {
+            folder,
+            manifest,
+            lock,
+        }: &Snapshot,
+        name: &str,
+    ) -> Result<Self> {
         let entry = manifest.tables.get(name).cloned().ok_or_else(|| {
-            error!(InvalidInput, "{} has no table {name:?}", folder.join(manifest::NAME).display())
+            error!(
+                InvalidInput,
+                "{} has no table {name:?}",
+                folder.join(manifest::NAME).display()
+            )
         })?;
         let shards = entry.shards()?;
         let mut files = Vec::new();
@@ -81,7 +97,13 @@ impl Saved {
             };
             files.push((path, plain.offset));
         }
-        Ok(Self { entry, shards, files, name: name.into(), _lock: lock.clone() })
+        Ok(Self {
+            entry,
+            shards,
+            files,
+            name: name.into(),
+            _lock: lock.clone(),
+        })
     }
 
     /// What ranks compare, to learn whether they load the same table.
@@ -111,7 +133,8 @@ impl Saved {
                     rows,
                 });
             }
-            let ids = theirs.id(shard, rows.start as u64)..theirs.id(shard, rows.end as u64 - 1) + 1;
+            let ids =
+                theirs.id(shard, rows.start as u64)..theirs.id(shard, rows.end as u64 - 1) + 1;
             let locals = Some(ours.locals(me, ids.clone())).filter(|locals| !locals.is_empty())?;
             let first = (ours.id(me, locals.start as u64) - ids.start) as usize;
             Some(Block {
@@ -129,11 +152,12 @@ impl Saved {
         to.bytes.write(|bytes| {
             at(
                 path,
-                File::open(path)
-                    .and_then(|file| file.read_exact_at(bytes, start + (rows.start * row_bytes) as u64)),
+                File::open(path).and_then(|file| {
+                    file.read_exact_at(bytes, start + (rows.start * row_bytes) as u64)
+                }),
             )?;
-            let whole =
-                checksum(bytes) == self.entry.shards[*shard].checksums[rows.start / self.entry.block_rows];
+            let whole = checksum(bytes)
+                == self.entry.shards[*shard].checksums[rows.start / self.entry.block_rows];
             ensure!(
                 whole,
                 Io,
@@ -145,18 +169,33 @@ impl Saved {
     }
 
     fn check_fit(&self, block: &Block, rows: Array, table: &Table) -> Result<()> {
-        let Some(misfit) = Fit::Whole.first_misfit(rows, table.dtype()) else { return Ok(()) };
-        let id = self.shards.id(block.shard, (block.rows.start + misfit.index / table.dim()) as u64);
+        let Some(misfit) = Fit::Whole.first_misfit(rows, table.dtype()) else {
+            return Ok(());
+        };
+        let id = self.shards.id(
+            block.shard,
+            (block.rows.start + misfit.index / table.dim()) as u64,
+        );
         Err(misfit.error(format_args!("row {id} of {}", self.describe())))
     }
 
     /// Reads and checks this rank's rows, and writes them to `store` if there is one.
     fn pass(&self, call: &Call, table: &Table, store: Option<&Store>) -> Result<()> {
-        let (blocks, dim, dtype, queue) =
-            (self.blocks(table), table.dim(), self.dtype(), table.group.queue());
-        let (shard, mut buffer) = (store.map(Store::own_shard).transpose()?, HostBuffer::default());
+        let (blocks, dim, dtype, queue) = (
+            self.blocks(table),
+            table.dim(),
+            self.dtype(),
+            table.group.queue(),
+        );
+        let (shard, mut buffer) = (
+            store.map(Store::own_shard).transpose()?,
+            HostBuffer::default(),
+        );
         let in_place = |block: &Block| {
-            let (rows, first) = block.wanted.clone().filter(|(rows, _)| rows.len() == block.rows.len())?;
+            let (rows, first) = block
+                .wanted
+                .clone()
+                .filter(|(rows, _)| rows.len() == block.rows.len())?;
             Some(
                 shard
                     .filter(|shard| shard.gpu.is_none() && dtype.copies_as(shard.dtype))?
@@ -167,12 +206,20 @@ impl Saved {
         let alike = blocks.chunk_by(|a, b| in_place(a).is_some() == in_place(b).is_some());
         let steps = alike
             .flat_map(|blocks| {
-                blocks.chunks(if in_place(&blocks[0]).is_some() { 32 } else { WINDOW_BYTES / BLOCK_BYTES })
+                blocks.chunks(if in_place(&blocks[0]).is_some() {
+                    32
+                } else {
+                    WINDOW_BYTES / BLOCK_BYTES
+                })
             })
             .map(|blocks| {
                 let each_rows = self.entry.block_rows.min(table.rows() as usize);
                 let room = buffer.room(
-                    if in_place(&blocks[0]).is_some() { 0 } else { blocks.len() * each_rows * dim },
+                    if in_place(&blocks[0]).is_some() {
+                        0
+                    } else {
+                        blocks.len() * each_rows * dim
+                    },
                     dtype,
                 )?;
                 let place = |(i, block)| {
@@ -183,27 +230,43 @@ impl Saved {
                         }),
                     )
                 };
-                let read = each(blocks.iter().enumerate().map(place).collect(), |(block, to)| {
-                    self.read(block, to)?;
-                    self.check_fit(block, to, table)?;
-                    Ok((block, to))
-                })?;
+                let read = each(
+                    blocks.iter().enumerate().map(place).collect(),
+                    |(block, to)| {
+                        self.read(block, to)?;
+                        self.check_fit(block, to, table)?;
+                        Ok((block, to))
+                    },
+                )?;
                 for &(block, rows) in &read {
                     match (store.zip(shard), &block.wanted) {
-                        (Some((_, shard)), Some((wanted, first))) if in_place(block).is_none() => queue
-                            .transfer(
+                        (Some((_, shard)), Some((wanted, first))) if in_place(block).is_none() => {
+                            queue.transfer(
                                 rows.rows(wanted.clone(), dim),
                                 shard.rows(*first..first + wanted.len(), dim),
                                 dim,
-                            )?,
+                            )?
+                        }
                         (Some((store, _)), None) => self.deal(table, store, block, rows)?,
                         _ => {}
                     }
                 }
                 Ok(read.iter().map(|(_, rows)| rows.bytes.len() as u64).sum())
             });
-        let total = blocks.iter().map(|block| (block.rows.len() * dim * dtype.size()) as u64).sum();
-        table.group.in_step(call, if store.is_some() { "loading" } else { "checking" }, total, steps)
+        let total = blocks
+            .iter()
+            .map(|block| (block.rows.len() * dim * dtype.size()) as u64)
+            .sum();
+        table.group.in_step(
+            call,
+            if store.is_some() {
+                "loading"
+            } else {
+                "checking"
+            },
+            total,
+            steps,
+        )
     }
 
     /// Writes those of a block's `rows` that this rank owns, where one of the partitions is round-robin.
@@ -211,22 +274,34 @@ impl Saved {
         let (ours, dim, mover) = (&table.core.shards, table.dim(), table.group.queue());
         let queue = if store.on_host() { mover.host() } else { mover };
         windows(block.rows.len(), SCATTER_ROWS).try_for_each(|window| {
-            let key =
-                |row: usize| match ours.place(self.shards.id(block.shard, (block.rows.start + row) as u64)) {
-                    (owner, local) if owner == table.group.rank() => ours.starts[owner] + local,
-                    _ => NO_KEY,
-                };
-            let (keys, rows): (Vec<u64>, _) = (window.clone().map(key).collect(), rows.rows(window, dim));
-            let (_scratch, (list, room)) =
-                table.group.0.scratch.borrow(&queue, |c| (c.take(keys.len()), c.take(rows.bytes.len())))?;
+            let key = |row: usize| match ours
+                .place(self.shards.id(block.shard, (block.rows.start + row) as u64))
+            {
+                (owner, local) if owner == table.group.rank() => ours.starts[owner] + local,
+                _ => NO_KEY,
+            };
+            let (keys, rows): (Vec<u64>, _) =
+                (window.clone().map(key).collect(), rows.rows(window, dim));
+            let (_scratch, (list, room)) = table
+                .group
+                .0
+                .scratch
+                .borrow(&queue, |c| (c.take(keys.len()), c.take(rows.bytes.len())))?;
             let from = Array::in_queue(queue.upload(rows.bytes, room)?, rows.dtype, &queue);
-            queue.copy_rows(from.dense(dim), store.own_rows(queue.put(&keys, list)?), keys.len(), dim)
+            queue.copy_rows(
+                from.dense(dim),
+                store.own_rows(queue.put(&keys, list)?),
+                keys.len(),
+                dim,
+            )
         })
     }
 
     /// Collective.
     pub fn load_into(&self, turn: &mut Turn, table: &Table) -> Result<()> {
-        table.rewrite(turn, "load a checkpoint into", |call, store| self.pass(call, table, Some(store)))
+        table.rewrite(turn, "load a checkpoint into", |call, store| {
+            self.pass(call, table, Some(store))
+        })
     }
 }
 
@@ -242,13 +317,17 @@ impl Checkpoint {
     /// For the Python package: as [`Checkpoint::load`], from a checkpoint that has been opened.
     #[doc(hidden)]
     pub fn load_from(&self, snapshot: &Snapshot) -> Result<()> {
-        let Snapshot { folder, manifest, .. } = snapshot;
+        let Snapshot {
+            folder, manifest, ..
+        } = snapshot;
         let what = self.describe("load");
         let mut turn = self.group()?.turn(&Request::Other)?;
         let open = || {
             for (name, optimizer) in &self.optimizers {
-                let (saved, method) =
-                    (manifest.optimizers.get(name).map(|saved| saved.method), optimizer.method());
+                let (saved, method) = (
+                    manifest.optimizers.get(name).map(|saved| saved.method),
+                    optimizer.method(),
+                );
                 let described = saved.map_or("no optimizer".into(), |saved| saved.to_string());
                 ensure!(
                     saved.map(|saved| saved.state_names()) == Some(method.state_names()),
@@ -273,11 +352,16 @@ impl Checkpoint {
         };
         let saved = turn.check("load a checkpoint", open())?;
         let pairs = || saved.iter().zip(self.tables.iter().map(|named| &named.1));
-        turn.call(what, |call, _| pairs().try_for_each(|(saved, table)| saved.pass(call, table, None)))?;
+        turn.call(what, |call, _| {
+            pairs().try_for_each(|(saved, table)| saved.pass(call, table, None))
+        })?;
         pairs().try_for_each(|(saved, table)| saved.load_into(&mut turn, table))?;
-        self.optimizers
-            .iter()
-            .for_each(|(name, optimizer)| optimizer.0.steps.store(manifest.optimizers[name].steps, Relaxed));
+        self.optimizers.iter().for_each(|(name, optimizer)| {
+            optimizer
+                .0
+                .steps
+                .store(manifest.optimizers[name].steps, Relaxed)
+        });
         Ok(())
     }
 }

@@ -71,7 +71,12 @@ impl Entry {
     /// Checks the entry, and works out which shard holds which row.
     pub fn shards(&self) -> Result<Shards> {
         let (rows, dim) = check_shape(&self.shape, self.dtype.size())?;
-        ensure!((1..=MAX_RANKS).contains(&self.shards.len()), Io, "it lists {} shards", self.shards.len());
+        ensure!(
+            (1..=MAX_RANKS).contains(&self.shards.len()),
+            Io,
+            "it lists {} shards",
+            self.shards.len()
+        );
         ensure!(
             (1..=BLOCK_BYTES / (dim * self.dtype.size())).contains(&self.block_rows),
             Io,
@@ -80,7 +85,11 @@ impl Entry {
         );
         let shards = Shards::new(&self.partition, rows, self.shards.len())?;
         for (rank, Shard { file, checksums }) in self.shards.iter().enumerate() {
-            ensure!(super::folder::is_ours(file), Io, "{file:?} is not the name of a shard");
+            ensure!(
+                super::folder::is_ours(file),
+                Io,
+                "{file:?} is not the name of a shard"
+            );
             ensure!(
                 checksums.len() == shards.count(rank).div_ceil(self.block_rows),
                 Io,
@@ -93,12 +102,18 @@ impl Entry {
 
 impl Manifest {
     fn checksum(&self) -> Result<String> {
-        serde_json::to_vec(self).context(ErrorKind::InvalidInput, NAME).map(|text| checksum(&text))
+        serde_json::to_vec(self)
+            .context(ErrorKind::InvalidInput, NAME)
+            .map(|text| checksum(&text))
     }
 
     pub fn into_text(self) -> Result<Vec<u8>> {
-        let envelope =
-            Envelope { format: FORMAT.into(), version: VERSION, checksum: self.checksum()?, content: self };
+        let envelope = Envelope {
+            format: FORMAT.into(),
+            version: VERSION,
+            checksum: self.checksum()?,
+            content: self,
+        };
         let text = serde_json::to_vec(&envelope).context(ErrorKind::InvalidInput, NAME)?;
         ensure!(
             text.len() as u64 <= MAX_BYTES,
@@ -132,16 +147,26 @@ impl Manifest {
 
     fn parse(text: &[u8]) -> Result<Self> {
         let damaged = "the manifest is damaged";
-        let Head { format, version } = serde_json::from_slice(text).context(ErrorKind::Io, damaged)?;
-        ensure!(format == FORMAT && version > 0, Io, "this is no wholemem checkpoint");
+        let Head { format, version } =
+            serde_json::from_slice(text).context(ErrorKind::Io, damaged)?;
+        ensure!(
+            format == FORMAT && version > 0,
+            Io,
+            "this is no wholemem checkpoint"
+        );
         ensure!(
             version <= VERSION,
             Unsupported,
             "it has format version {version}, and this release reads up to {VERSION}: upgrade wholemem"
         );
-        let Envelope { checksum, content, .. } =
-            serde_json::from_slice(text).context(ErrorKind::Io, damaged)?;
-        ensure!(checksum == content.checksum()?, Io, "{damaged}: its checksum does not match");
+        let Envelope {
+            checksum, content, ..
+        } = serde_json::from_slice(text).context(ErrorKind::Io, damaged)?;
+        ensure!(
+            checksum == content.checksum()?,
+            Io,
+            "{damaged}: its checksum does not match"
+        );
         content
             .tables
             .values()
@@ -151,7 +176,10 @@ impl Manifest {
     }
 
     pub fn files(&self) -> impl Iterator<Item = &String> {
-        self.tables.values().flat_map(|entry| &entry.shards).map(|shard| &shard.file)
+        self.tables
+            .values()
+            .flat_map(|entry| &entry.shards)
+            .map(|shard| &shard.file)
     }
 }
 
@@ -164,8 +192,13 @@ mod tests {
     fn no_entry_panics_and_an_accepted_one_covers_its_rows() {
         let (mut random, mut accepted) = (fastrand::Rng::with_seed(3), 0);
         for _ in 0..20_000 {
-            let mut number =
-                || if random.u8(..4) > 0 { random.u64(..4) } else { u64::MAX >> random.u32(..64) };
+            let mut number = || {
+                if random.u8(..4) > 0 {
+                    random.u64(..4)
+                } else {
+                    u64::MAX >> random.u32(..64)
+                }
+            };
             let shard = |count: u64| Shard {
                 file: super::super::folder::shard_name(1, 0, 0),
                 checksums: vec![String::new(); count as usize % 3],
@@ -182,12 +215,20 @@ mod tests {
                 block_rows: number() as usize,
                 shards: (0..number() % 3).map(|_| shard(number())).collect(),
             };
-            let text =
-                Manifest { tables: [("t".into(), entry)].into(), ..Manifest::default() }.into_text().unwrap();
+            let text = Manifest {
+                tables: [("t".into(), entry)].into(),
+                ..Manifest::default()
+            }
+            .into_text()
+            .unwrap();
             if let Ok(manifest) = Manifest::parse(&text) {
                 let entry = &manifest.tables["t"];
                 assert!(
-                    entry.shards.iter().map(|s| s.checksums.len() * entry.block_rows).sum::<usize>() as u64
+                    entry
+                        .shards
+                        .iter()
+                        .map(|s| s.checksums.len() * entry.block_rows)
+                        .sum::<usize>() as u64
                         >= entry.shape[0]
                 );
                 accepted += 1;

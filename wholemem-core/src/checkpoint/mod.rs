@@ -43,19 +43,27 @@ impl Checkpoint {
     /// Adds an optimizer's table as `name`, and each of its states as `name/state`.
     pub fn optimizer(mut self, name: &str, optimizer: &Optimizer) -> Self {
         self.optimizers.push((name.into(), optimizer.clone()));
-        optimizer.states().fold(self.table(name, optimizer.table()), |all, (state, table)| {
-            all.table(&format!("{name}/{state}"), table)
-        })
+        optimizer.states().fold(
+            self.table(name, optimizer.table()),
+            |all, (state, table)| all.table(&format!("{name}/{state}"), table),
+        )
     }
 
     /// Adds a text of the caller's, such as the epoch. That of rank 0 is saved.
     pub fn note(self, note: impl Into<String>) -> Self {
-        Self { note: note.into(), ..self }
+        Self {
+            note: note.into(),
+            ..self
+        }
     }
 
     fn group(&self) -> Result<&Group> {
-        let group =
-            self.tables.first().ok_or_else(|| error!(InvalidInput, "a checkpoint needs a table"))?.1.group();
+        let group = self
+            .tables
+            .first()
+            .ok_or_else(|| error!(InvalidInput, "a checkpoint needs a table"))?
+            .1
+            .group();
         for (i, (name, table)) in self.tables.iter().enumerate() {
             ensure!(
                 Arc::ptr_eq(&table.group.0, &group.0),
@@ -65,14 +73,21 @@ impl Checkpoint {
             let twin = self.tables[..i]
                 .iter()
                 .any(|other| other.0 == *name || Arc::ptr_eq(&other.1.core, &table.core));
-            ensure!(!twin, InvalidInput, "the table {name:?} is in the checkpoint twice");
+            ensure!(
+                !twin,
+                InvalidInput,
+                "the table {name:?} is in the checkpoint twice"
+            );
         }
         Ok(group)
     }
 
     fn describe(&self, verb: &str) -> String {
-        let tables: Vec<String> =
-            self.tables.iter().map(|(name, table)| format!("{} as {name:?}", table.core.name)).collect();
+        let tables: Vec<String> = self
+            .tables
+            .iter()
+            .map(|(name, table)| format!("{} as {name:?}", table.core.name))
+            .collect();
         format!("{verb} {}", tables.join(", "))
     }
 }
@@ -80,6 +95,8 @@ impl Checkpoint {
 impl Table {
     /// Saves the table as a [`Checkpoint`], which [`TableBuilder::from_checkpoint`](crate::TableBuilder::from_checkpoint) loads. Collective.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        Checkpoint::default().table(Checkpoint::SINGLE, self).save(folder)
+        Checkpoint::default()
+            .table(Checkpoint::SINGLE, self)
+            .save(folder)
     }
 }

@@ -21,9 +21,15 @@ pub struct Snapshot {
 fn lock_current(folder: &Path) -> Result<Option<(Vec<u8>, Option<Lock>)>> {
     let text = Manifest::read_text(folder)?;
     let manifest = Manifest::parse_in(folder, &text)?;
-    let first_shard = manifest.files().next().map(|file| folder.join(first_shard_beside(file)));
+    let first_shard = manifest
+        .files()
+        .next()
+        .map(|file| folder.join(first_shard_beside(file)));
     // A shard that is missing is reported with the others, by whoever needs it.
-    let lock = match first_shard.and_then(|path| File::open(path).ok()).map(Lock::shared) {
+    let lock = match first_shard
+        .and_then(|path| File::open(path).ok())
+        .map(Lock::shared)
+    {
         Some(None) => return Ok(None),
         lock => lock.flatten(),
     };

@@ -87,7 +87,14 @@ impl Buffers {
             segments: c.take(fan(islands)),
         };
         let block = call.settle(Block::new(queue.space(), Carver::measure(private)))?;
-        let region = Region::create(call, queue, queue.space(), islands, |_| Carver::measure(mapped), false)?;
+        let region = Region::create(
+            call,
+            queue,
+            queue.space(),
+            islands,
+            |_| Carver::measure(mapped),
+            false,
+        )?;
         let mapped = (0..islands.members(comm.rank()).len())
             .map(|position| Carver::cut(region.part(position), mapped))
             .collect();

@@ -32,7 +32,8 @@ impl Fetch {
     /// among NCCL's communicators. A CPU's get a thread if the caller has `more_to_do`.
     pub fn launch(self, more_to_do: bool) -> Result<Flight> {
         if more_to_do && self.queue.gpu().is_none() {
-            return Background::spawn(self.call.deadline().clone(), move || self.run()).map(Flight::OnThread);
+            return Background::spawn(self.call.deadline().clone(), move || self.run())
+                .map(Flight::OnThread);
         }
         self.run()?;
         self.queue.mark().map(Flight::Queued)
@@ -41,17 +42,39 @@ impl Fetch {
     fn run(&self) -> Result<()> {
         let _span = tracing::debug_span!("fetch").entered();
         let (queue, own, me) = (&self.queue, &self.buffers.own, self.call.comm().rank());
-        let (Round { asked, outgoing, incoming, .. }, link) =
-            (&*self.round, Link { call: &self.call, queue });
+        let (
+            Round {
+                asked,
+                outgoing,
+                incoming,
+                ..
+            },
+            link,
+        ) = (
+            &*self.round,
+            Link {
+                call: &self.call,
+                queue,
+            },
+        );
         let incoming = incoming.without(me);
         let inbox = own.inbox.first(incoming.total());
-        link.swap((asked.keys.bytes(), outgoing), (inbox.bytes(), &incoming), size_of::<u64>())?;
+        link.swap(
+            (asked.keys.bytes(), outgoing),
+            (inbox.bytes(), &incoming),
+            size_of::<u64>(),
+        )?;
         for (target, &offset) in self.targets.iter().zip(&self.offsets) {
             let (Target { table, store, .. }, row_bytes) = (target, target.wire_bytes());
             let landing = self.buffers.of(me).rows.slice(offset..self.buffers.bytes);
             let rows = |bytes: Span<u8>| Rows::dense(bytes, row_bytes).of(target.wire);
             store.read(queue, inbox, rows(own.packed))?;
-            link.swap_rows((own.packed, &incoming), (landing, outgoing), row_bytes, &table.counters)?;
+            link.swap_rows(
+                (own.packed, &incoming),
+                (landing, outgoing),
+                row_bytes,
+                &table.counters,
+            )?;
             // Rows of its own shard come this way where that is slow memory, to be read once per island.
             let from_itself = outgoing.0[me].clone();
             store.read(

@@ -3,7 +3,9 @@
 use super::fetch::{Fetch, Flight};
 use super::route::{Capacity, Round, Route};
 use crate::backend::Queue;
-use crate::backend::ops::{CacheIndex, DedupSpace, Distinct, Ids, Locate, Rows, Segment, SortSpace, Typed};
+use crate::backend::ops::{
+    CacheIndex, DedupSpace, Distinct, Ids, Locate, Rows, Segment, SortSpace, Typed,
+};
 use crate::group::Lane;
 use crate::memory::{Lease, Span};
 use crate::table::{Batch, Core, Store};
@@ -85,19 +87,37 @@ impl Gather {
         let (_scratch, work) = borrowed.or_else(|error| call.settle(Err(error)))?;
         let room = group.0.settings.buffer_bytes - ALIGN * (targets.len() - 1);
         let capacity = room / targets.iter().map(Target::wire_bytes).sum::<usize>();
-        let limits = Capacity { whole: capacity, round: capacity / 2, posts_rows: false };
+        let limits = Capacity {
+            whole: capacity,
+            round: capacity / 2,
+            posts_rows: false,
+        };
         let route = Route::new(call, queue, lane, &first.table, &first.store, limits)?;
         let (link, targets) = (group.link(&queue), targets.into());
-        let mut gather =
-            Self { flight: None, route, link, targets, work, capacity, near_pending: true, _scratch };
+        let mut gather = Self {
+            flight: None,
+            route,
+            link,
+            targets,
+            work,
+            capacity,
+            near_pending: true,
+            _scratch,
+        };
 
         gather.locate(batch.ids)?;
         let keys = gather.dedup()?;
-        gather.route.post(&queue, keys, gather.work.bad, |position| batch.bad_id(position))?;
+        gather
+            .route
+            .post(&queue, keys, gather.work.bad, |position| {
+                batch.bad_id(position)
+            })?;
         loop {
             let round = Arc::new(gather.route.next()?);
             let landed = gather.land()?;
-            let flight = gather.fetch(&round).launch(more_to_do || landed.is_some() || !round.last)?;
+            let flight = gather
+                .fetch(&round)
+                .launch(more_to_do || landed.is_some() || !round.last)?;
             gather.flight = Some((round.clone(), flight));
             if let Some(landed) = landed {
                 gather.fill(&landed)?;
@@ -115,7 +135,9 @@ impl Gather {
             self.fill(&round)?;
         }
         lane.done = self.route.queue.mark()?;
-        self.targets.iter().try_for_each(|target| target.store.after_read(&self.route.queue))
+        self.targets
+            .iter()
+            .try_for_each(|target| target.store.after_read(&self.route.queue))
     }
 
     /// Checks the ids, and finds the address of each row that lies near and the key of each other.
@@ -123,7 +145,9 @@ impl Gather {
         let _span = tracing::debug_span!("locate").entered();
         let (queue, Work { bad, keys, .. }) = (&self.route.queue, &self.work);
         queue.fill(*bad, 0xff)?;
-        for (Target { store, cache, .. }, &addresses) in self.targets.iter().zip(&self.work.addresses) {
+        for (Target { store, cache, .. }, &addresses) in
+            self.targets.iter().zip(&self.work.addresses)
+        {
             store.uses.before_read(queue)?;
             let (table, hits) = (store.near(queue), store.hits());
             queue.run(&Locate {
@@ -144,11 +168,18 @@ impl Gather {
     fn dedup(&mut self) -> Result<Span<u64>> {
         let _span = tracing::debug_span!("dedup").entered();
         let (queue, work) = (&self.route.queue, &mut self.work);
-        work.distinct = work.dedup.run(queue, work.keys, self.route.table.rows(), work.distinct)?;
+        work.distinct = work
+            .dedup
+            .run(queue, work.keys, self.route.table.rows(), work.distinct)?;
         if !self.route.table.dedup {
             let order = work.sort.run(queue, work.distinct.inverse)?.order;
             let list = |keys: Span<u64>| Rows::dense(keys.bytes(), size_of::<u64>()).of(DType::I64);
-            queue.copy_rows(list(work.keys).via(order), list(work.distinct.keys), order.len(), 1)?;
+            queue.copy_rows(
+                list(work.keys).via(order),
+                list(work.distinct.keys),
+                order.len(),
+                1,
+            )?;
             queue.pick(order, None, work.distinct.inverse)?;
         }
         Ok(work.distinct.keys)
@@ -157,21 +188,36 @@ impl Gather {
     /// For each target, where in a relay's buffer the rows of `round` land.
     fn offsets(&self, round: &Round) -> Vec<usize> {
         let place = |end: &mut usize, target: &Target| {
-            let start =
-                std::mem::replace(end, (*end + self.capacity * target.wire_bytes()).next_multiple_of(ALIGN));
+            let start = std::mem::replace(
+                end,
+                (*end + self.capacity * target.wire_bytes()).next_multiple_of(ALIGN),
+            );
             Some(start + round.parity * (self.capacity / 2) * target.wire_bytes())
         };
         self.targets.iter().scan(0, place).collect()
     }
 
     fn fetch(&self, round: &Arc<Round>) -> Fetch {
-        let (call, buffers, targets) =
-            (self.route.call.clone(), self.route.buffers.clone(), self.targets.clone());
-        Fetch { call, queue: self.link, buffers, targets, round: round.clone(), offsets: self.offsets(round) }
+        let (call, buffers, targets) = (
+            self.route.call.clone(),
+            self.route.buffers.clone(),
+            self.targets.clone(),
+        );
+        Fetch {
+            call,
+            queue: self.link,
+            buffers,
+            targets,
+            round: round.clone(),
+            offsets: self.offsets(round),
+        }
     }
 
     fn land(&mut self) -> Result<Option<Arc<Round>>> {
-        self.flight.take().map(|(round, flight)| flight.land(&self.route.call).map(|()| round)).transpose()
+        self.flight
+            .take()
+            .map(|(round, flight)| flight.land(&self.route.call).map(|()| round))
+            .transpose()
     }
 
     /// Where the rows of this rank's keys have landed, `offset` bytes into their relays' buffers.
@@ -186,13 +232,26 @@ impl Gather {
         let landing = |relay: usize| route.buffers.of(relay).rows.address() + offset as u64;
         if !route.relayed() {
             let base = |(owner, part): (usize, &std::ops::Range<usize>)| {
-                segment(owner, Span::default(), landing(me) + (part.start * row_bytes) as u64)
+                segment(
+                    owner,
+                    Span::default(),
+                    landing(me) + (part.start * row_bytes) as u64,
+                )
             };
-            return round.outgoing.0.iter().enumerate().map(base).filter(|s| s.first < s.end).collect();
+            return round
+                .outgoing
+                .0
+                .iter()
+                .enumerate()
+                .map(base)
+                .filter(|s| s.first < s.end)
+                .collect();
         }
         let through = |&relay: &usize| {
             let slots = route.buffers.of(relay).slots[round.parity];
-            let ours = route.pulls(relay, &round.posted).filter(move |pull| pull.member == me);
+            let ours = route
+                .pulls(relay, &round.posted)
+                .filter(move |pull| pull.member == me);
             ours.map(move |pull| segment(pull.owner, slots.slice(pull.to), landing(relay)))
         };
         let mut segments: Vec<_> = route.members().iter().flat_map(through).collect();
@@ -213,7 +272,9 @@ impl Gather {
     fn copy_near(&mut self) -> Result<()> {
         if std::mem::take(&mut self.near_pending) {
             let mut targets = self.targets.iter().zip(&self.work.addresses);
-            targets.try_for_each(|(target, &addresses)| self.copy(target, addresses, target.table.dtype))?;
+            targets.try_for_each(|(target, &addresses)| {
+                self.copy(target, addresses, target.table.dtype)
+            })?;
         }
         Ok(())
     }
@@ -225,23 +286,54 @@ impl Gather {
             tracing::debug_span!("fence").in_scope(|| self.route.call.fence())?;
         }
         let _span = tracing::debug_span!("fill").entered();
-        if self.targets.iter().any(|Target { table, wire, .. }| *wire != table.dtype || !table.dedup) {
+        if self
+            .targets
+            .iter()
+            .any(|Target { table, wire, .. }| *wire != table.dtype || !table.dedup)
+        {
             self.copy_near()?;
         }
-        let (queue, work, with_near) =
-            (&self.route.queue, &self.work, std::mem::take(&mut self.near_pending));
-        for ((target, &addresses), offset) in
-            self.targets.iter().zip(&work.addresses).zip(self.offsets(round))
+        let (queue, work, with_near) = (
+            &self.route.queue,
+            &self.work,
+            std::mem::take(&mut self.near_pending),
+        );
+        for ((target, &addresses), offset) in self
+            .targets
+            .iter()
+            .zip(&work.addresses)
+            .zip(self.offsets(round))
         {
-            let (Target { table, store, cache, .. }, row_bytes) = (target, target.wire_bytes());
+            let (
+                Target {
+                    table,
+                    store,
+                    cache,
+                    ..
+                },
+                row_bytes,
+            ) = (target, target.wire_bytes());
             let segments = queue.put(&self.segments(round, offset, row_bytes), work.segments)?;
-            queue.resolve(work.distinct.inverse, segments, row_bytes, with_near, addresses)?;
+            queue.resolve(
+                work.distinct.inverse,
+                segments,
+                row_bytes,
+                with_near,
+                addresses,
+            )?;
             self.copy(target, addresses, target.wire)?;
             if target.private_cache {
                 let [landed, room] = work.admitted;
                 queue.resolve(Span::default(), segments, row_bytes, false, landed)?;
                 let rows = Rows::by_address(landed, 0, row_bytes).of(target.wire);
-                cache.admit(queue, store.map(queue), work.distinct.keys, rows, table.dtype, room)?;
+                cache.admit(
+                    queue,
+                    store.map(queue),
+                    work.distinct.keys,
+                    rows,
+                    table.dtype,
+                    room,
+                )?;
             }
         }
         Ok(())

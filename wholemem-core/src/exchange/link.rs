@@ -28,7 +28,11 @@ impl Parts {
 
     /// The same parts back to back, with none for `rank`.
     pub fn without(&self, rank: usize) -> Self {
-        Self::of_counts(self.counts().enumerate().map(|(other, count)| if other == rank { 0 } else { count }))
+        Self::of_counts(
+            self.counts()
+                .enumerate()
+                .map(|(other, count)| if other == rank { 0 } else { count }),
+        )
     }
 }
 
@@ -41,7 +45,12 @@ pub(super) struct Link<'a> {
 impl Link<'_> {
     /// Sends each other rank its part of `from`, and receives its part of `to`, in items of `item_bytes`.
     /// Both lie in the group's buffers.
-    pub fn swap(&self, from: (Span<u8>, &Parts), to: (Span<u8>, &Parts), item_bytes: usize) -> Result<()> {
+    pub fn swap(
+        &self,
+        from: (Span<u8>, &Parts),
+        to: (Span<u8>, &Parts),
+        item_bytes: usize,
+    ) -> Result<()> {
         let messages = |(bytes, parts): (Span<u8>, &Parts)| -> Vec<Message> {
             let others = parts
                 .0

@@ -18,7 +18,15 @@ pub(crate) struct Combine {
 
 impl Combine {
     pub fn new(update: Update, table: DType, dim: usize) -> Self {
-        Self { update, carried: if update.formula == Formula::Store { table } else { table.sum_type() }, dim }
+        Self {
+            update,
+            carried: if update.formula == Formula::Store {
+                table
+            } else {
+                table.sum_type()
+            },
+            dim,
+        }
     }
 
     pub fn sums(&self) -> bool {
@@ -47,10 +55,17 @@ impl MergeSpace {
     /// For a caller's batch, in which one key may repeat without end.
     pub fn carve(carver: &mut Carver, len: usize, combine: &Combine) -> Self {
         if !combine.sums() {
-            return Self { winners: [carver.take(len), Span::default()], ..Self::default() };
+            return Self {
+                winners: [carver.take(len), Span::default()],
+                ..Self::default()
+            };
         }
         let partials = Grouped::carve_partials(carver, len, combine.row_bytes());
-        Self { sort: SortSpace::carve(carver, len), partials, ..Self::default() }
+        Self {
+            sort: SortSpace::carve(carver, len),
+            partials,
+            ..Self::default()
+        }
     }
 
     /// For any merge of lists that are each distinct.
@@ -83,13 +98,27 @@ impl MergeSpace {
                 self.partials,
             )?)
         } else {
-            How::Last(rows, queue.pick(inverse, priorities.map(|p| (p, self.winners[1])), self.winners[0])?)
+            How::Last(
+                rows,
+                queue.pick(
+                    inverse,
+                    priorities.map(|p| (p, self.winners[1])),
+                    self.winners[0],
+                )?,
+            )
         };
-        Ok(Merged { how, combine, queue: *queue })
+        Ok(Merged {
+            how,
+            combine,
+            queue: *queue,
+        })
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "one lives on the stack for the length of a write")]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "one lives on the stack for the length of a write"
+)]
 enum How {
     Last(Typed, Span<u32>),
     Sum(Grouped),
@@ -128,6 +157,10 @@ impl Merged {
 
     /// For each key, the position of the row that won. Absent where rows are summed.
     pub fn winners(&self) -> Span<u32> {
-        if let How::Last(_, winners) = self.how { winners } else { Span::default() }
+        if let How::Last(_, winners) = self.how {
+            winners
+        } else {
+            Span::default()
+        }
     }
 }

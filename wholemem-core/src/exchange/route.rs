@@ -13,10 +13,17 @@ use std::sync::Arc;
 use wholemem_comm::{Call, Error, Grouping, Vote, ensure, error};
 
 /// Checks that every round can take at least one row of `row_bytes` for each owner.
-pub(crate) fn min_capacity(islands: &Grouping, buffer_bytes: usize, row_bytes: usize) -> Result<()> {
+pub(crate) fn min_capacity(
+    islands: &Grouping,
+    buffer_bytes: usize,
+    row_bytes: usize,
+) -> Result<()> {
     let rows = 2 * fan(islands);
-    let needed =
-        (rows * row_bytes + 1024).max(if rows > key_capacity(buffer_bytes) { 128 * rows } else { 0 });
+    let needed = (rows * row_bytes + 1024).max(if rows > key_capacity(buffer_bytes) {
+        128 * rows
+    } else {
+        0
+    });
     ensure!(
         needed <= buffer_bytes,
         InvalidInput,
@@ -79,7 +86,10 @@ impl Route {
         store: &Store,
         capacity: Capacity,
     ) -> Result<Self> {
-        let buffers = lane.buffers.clone().ok_or_else(|| error!(Poisoned, "the group has no buffers"))?;
+        let buffers = lane
+            .buffers
+            .clone()
+            .ok_or_else(|| error!(Poisoned, "the group has no buffers"))?;
         // Peers learn that this rank has finished with their buffers from its next wait.
         queue.follow(&lane.done)?;
         let capacity = Capacity {
@@ -87,7 +97,11 @@ impl Route {
             round: capacity.round.min(buffers.keys),
             ..capacity
         };
-        let (starts, report, keys) = (store.map(&queue).starts, lane.report.words, (Span::default(), queue));
+        let (starts, report, keys) = (
+            store.map(&queue).starts,
+            lane.report.words,
+            (Span::default(), queue),
+        );
         let (call, table) = (call.clone(), table.clone());
         Ok(Self {
             call,
@@ -133,11 +147,23 @@ impl Route {
         starts: Span<u64>,
         bad: Span<u32>,
     ) -> Result<(Parts, u32)> {
-        queue.run(&Bucket { keys, starts, bad, report: self.report })?;
+        queue.run(&Bucket {
+            keys,
+            starts,
+            bad,
+            report: self.report,
+        })?;
         self.queue.mark()?.reached(&self.call)?;
         let bound = |rank| self.report.get(rank) as usize;
         let ranks = self.call.comm().size();
-        Ok((Parts((0..ranks).map(|rank| bound(rank)..bound(rank + 1)).collect()), bound(ranks + 1) as u32))
+        Ok((
+            Parts(
+                (0..ranks)
+                    .map(|rank| bound(rank)..bound(rank + 1))
+                    .collect(),
+            ),
+            bound(ranks + 1) as u32,
+        ))
     }
 
     /// Posts the sorted `keys`, which `source` has made, or as many as fit. If `bad` holds a position,
@@ -150,10 +176,20 @@ impl Route {
         blame: impl FnOnce(usize) -> Error,
     ) -> Result<()> {
         let _span = tracing::debug_span!("post").entered();
-        let (first, on_host) = (keys.first(keys.len().min(self.buffers.keys)), source.gpu().is_none());
-        let starts = if on_host { Span::of(&self.table.shards.starts) } else { self.starts };
+        let (first, on_host) = (
+            keys.first(keys.len().min(self.buffers.keys)),
+            source.gpu().is_none(),
+        );
+        let starts = if on_host {
+            Span::of(&self.table.shards.starts)
+        } else {
+            self.starts
+        };
         if on_host {
-            self.queue.upload(first.first(first.partition_point(|key| key != NO_KEY)), self.outbox())?;
+            self.queue.upload(
+                first.first(first.partition_point(|key| key != NO_KEY)),
+                self.outbox(),
+            )?;
         } else {
             self.queue.copy(first, self.outbox())?;
         }
@@ -161,7 +197,11 @@ impl Route {
             (self.keys, self.rest) = ((keys, *source), parts);
             bad
         })?;
-        if bad == NO_INDEX { Ok(()) } else { self.call.settle(Err(blame(bad as usize))) }
+        if bad == NO_INDEX {
+            Ok(())
+        } else {
+            self.call.settle(Err(blame(bad as usize)))
+        }
     }
 
     /// Agrees on the next round.
@@ -181,11 +221,16 @@ impl Route {
 
     /// Takes each owner's keys below a threshold that all ranks share, so that equal keys meet in one round.
     fn cut(&mut self) -> Result<(Parts, bool)> {
-        let (keys, quota) =
-            (self.listed.as_deref().unwrap_or_default(), self.capacity.round / fan(&self.table.islands));
-        let first_left_out =
-            |rest: &std::ops::Range<usize>| keys[rest.clone()].get(quota).copied().unwrap_or(NO_KEY);
-        let thresholds = self.call.minimum(self.rest.0.iter().map(first_left_out).collect())?;
+        let (keys, quota) = (
+            self.listed.as_deref().unwrap_or_default(),
+            self.capacity.round / fan(&self.table.islands),
+        );
+        let first_left_out = |rest: &std::ops::Range<usize>| {
+            keys[rest.clone()].get(quota).copied().unwrap_or(NO_KEY)
+        };
+        let thresholds = self
+            .call
+            .minimum(self.rest.0.iter().map(first_left_out).collect())?;
         let take = |(rest, &threshold): (&mut std::ops::Range<usize>, &u64)| {
             // Only the plain gather keeps repeats, of which one key may have more than a round takes.
             let below = if self.table.dedup || self.capacity.posts_rows {
@@ -197,19 +242,31 @@ impl Route {
             rest.start - below..rest.start
         };
         let mine = Parts(self.rest.0.iter_mut().zip(&thresholds).map(take).collect());
-        Ok((mine, thresholds.iter().all(|&threshold| threshold == NO_KEY)))
+        Ok((
+            mine,
+            thresholds.iter().all(|&threshold| threshold == NO_KEY),
+        ))
     }
 
     fn post_again(&self, mine: &Parts) -> Result<()> {
         let _span = tracing::debug_span!("post").entered();
         let keys = self.listed.as_deref().unwrap_or_default();
-        let taken: Vec<u64> = mine.0.iter().flat_map(|part| &keys[part.clone()]).copied().collect();
+        let taken: Vec<u64> = mine
+            .0
+            .iter()
+            .flat_map(|part| &keys[part.clone()])
+            .copied()
+            .collect();
         self.queue.put(&taken, self.outbox())?;
         self.queue.mark()?.reached(&self.call)
     }
 
     /// The lists that `relay` pulls, in order: for each owner that it serves, each member's.
-    pub fn pulls<'a>(&'a self, relay: usize, posted: &'a [Parts]) -> impl Iterator<Item = Pull> + 'a {
+    pub fn pulls<'a>(
+        &'a self,
+        relay: usize,
+        posted: &'a [Parts],
+    ) -> impl Iterator<Item = Pull> + 'a {
         let owners = (0..self.call.comm().size())
             .filter(move |&owner| self.table.islands.relay(relay, owner) == relay);
         let lists = owners.flat_map(move |owner| {
@@ -218,10 +275,17 @@ impl Route {
                 .zip(posted)
                 .map(move |(&member, parts)| (owner, member, parts.0[owner].clone()))
         });
-        lists.filter(|list| !list.2.is_empty()).scan(0, |end, (owner, member, from)| {
-            let to = std::mem::replace(end, *end + from.len())..*end;
-            Some(Pull { owner, member, from, to })
-        })
+        lists
+            .filter(|list| !list.2.is_empty())
+            .scan(0, |end, (owner, member, from)| {
+                let to = std::mem::replace(end, *end + from.len())..*end;
+                Some(Pull {
+                    owner,
+                    member,
+                    from,
+                    to,
+                })
+            })
     }
 
     /// Dedups the island's keys for the owners that this rank serves, and agrees with all ranks on the
@@ -229,8 +293,16 @@ impl Route {
     fn relay(&self, mine: Parts, capacity: usize, last: bool) -> Result<Option<Round>> {
         let (own, me, parity) = (&self.buffers.own, self.me(), self.rounds % 2);
         let (mut posted, mut outgoing) = (Vec::new(), Parts::of_counts(mine.counts()));
-        let mut asked = Distinct { keys: own.asked[parity], inverse: self.buffers.of(me).slots[parity] };
-        let mut fits = mine.total() <= if self.capacity.posts_rows { capacity } else { self.buffers.keys };
+        let mut asked = Distinct {
+            keys: own.asked[parity],
+            inverse: self.buffers.of(me).slots[parity],
+        };
+        let mut fits = mine.total()
+            <= if self.capacity.posts_rows {
+                capacity
+            } else {
+                self.buffers.keys
+            };
         if self.relayed() {
             let counts = self.call.meet(Ok(mine.counts().collect::<Vec<_>>()))?;
             let _span = tracing::debug_span!("relay").entered();
@@ -242,7 +314,11 @@ impl Route {
                 .collect();
             let pulls: Vec<_> = self.pulls(me, &posted).collect();
             let pulled = pulls.last().map_or(0, |pull| pull.to.end);
-            fits &= posted.iter().map(Parts::total).chain([pulled]).all(|count| count <= self.buffers.keys);
+            fits &= posted
+                .iter()
+                .map(Parts::total)
+                .chain([pulled])
+                .all(|count| count <= self.buffers.keys);
             if fits {
                 let piece = |pull: Pull| {
                     Piece::new(
@@ -250,20 +326,44 @@ impl Route {
                         own.pulled.slice(pull.to),
                     )
                 };
-                self.queue.copy_batch(pulls.into_iter().map(piece).collect(), own.pieces)?;
-                asked = own.dedup.run(&self.queue, own.pulled.first(pulled), self.table.rows(), asked)?;
-                outgoing = self.bucket(&self.queue, asked.keys, self.starts, Span::default())?.0;
+                self.queue
+                    .copy_batch(pulls.into_iter().map(piece).collect(), own.pieces)?;
+                asked = own.dedup.run(
+                    &self.queue,
+                    own.pulled.first(pulled),
+                    self.table.rows(),
+                    asked,
+                )?;
+                outgoing = self
+                    .bucket(&self.queue, asked.keys, self.starts, Span::default())?
+                    .0;
             }
         }
-        let load = if fits { outgoing.total() as u64 } else { u64::MAX };
+        let load = if fits {
+            outgoing.total() as u64
+        } else {
+            u64::MAX
+        };
         let counts = outgoing.counts().map(|count| count as u64).collect();
-        let verdict = self.call.agree(Ok(Vote { counts, load, notice: None }))?;
+        let verdict = self.call.agree(Ok(Vote {
+            counts,
+            load,
+            notice: None,
+        }))?;
         if verdict.load.max(verdict.inflow) > capacity as u64 {
             return Ok(None);
         }
         asked.keys = asked.keys.first(outgoing.total());
         let incoming = Parts::of_counts(verdict.counts.into_iter().map(|count| count as usize));
-        Ok(Some(Round { mine, posted, asked, outgoing, incoming, parity, last }))
+        Ok(Some(Round {
+            mine,
+            posted,
+            asked,
+            outgoing,
+            incoming,
+            parity,
+            last,
+        }))
     }
 }
 

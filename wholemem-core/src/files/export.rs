@@ -49,9 +49,18 @@ impl Table {
                     .parse()
                     .context(ErrorKind::InvalidInput, code)?,
             );
-            let options = npyz::WriteOptions::new_header_only().dtype(dtype).shape(self.shape());
-            options.writer(&mut header).write_header_only().context(ErrorKind::Io, "an .npy header")?;
-            Ok(vec![Output { path: path.as_ref().into(), header, ids: 0..self.rows() }])
+            let options = npyz::WriteOptions::new_header_only()
+                .dtype(dtype)
+                .shape(self.shape());
+            options
+                .writer(&mut header)
+                .write_header_only()
+                .context(ErrorKind::Io, "an .npy header")?;
+            Ok(vec![Output {
+                path: path.as_ref().into(),
+                header,
+                ids: 0..self.rows(),
+            }])
         };
         self.export("an .npy file", header())
     }
@@ -70,7 +79,10 @@ impl Table {
             header: Vec::new(),
             ids: ends[0]..ends[1],
         };
-        self.export("parts", shards.map(|shards| shards.starts.windows(2).enumerate().map(part).collect()))
+        self.export(
+            "parts",
+            shards.map(|shards| shards.starts.windows(2).enumerate().map(part).collect()),
+        )
     }
 
     /// Lends `rows` of this rank's shard in host memory: where they lie, or else in `buffer`.
@@ -95,9 +107,16 @@ impl Table {
         let store = self.hold_in(&mut turn, &what, Access::Read)?;
         turn.call(what, |call, _| {
             call.settle(store.uses.before_write(&self.group.queue().host()))?;
-            let files =
-                Replacement::begin(call, outputs.iter().map(|output| output.path.as_path()).collect())?;
-            let writer = Writer { table: self, store: &store, outputs: &outputs, files: &files };
+            let files = Replacement::begin(
+                call,
+                outputs.iter().map(|output| output.path.as_path()).collect(),
+            )?;
+            let writer = Writer {
+                table: self,
+                store: &store,
+                outputs: &outputs,
+                files: &files,
+            };
             call.settle(writer.write_header())?;
             writer.write_rows(call)?;
             files.commit()
@@ -147,10 +166,19 @@ impl Writer<'_> {
 
     fn write_header(&self) -> Result<()> {
         let rank = self.table.group.rank();
-        let Some(output) = self.outputs.get(rank) else { return Ok(()) };
+        let Some(output) = self.outputs.get(rank) else {
+            return Ok(());
+        };
         let file = self.open(rank)?;
-        at(&output.path, file.set_len(self.position(rank, output.ids.end)))?;
-        at(&output.path, file.write_all_at(&output.header, 0).and_then(|()| file.sync_all()))
+        at(
+            &output.path,
+            file.set_len(self.position(rank, output.ids.end)),
+        )?;
+        at(
+            &output.path,
+            file.write_all_at(&output.header, 0)
+                .and_then(|()| file.sync_all()),
+        )
     }
 
     /// All ranks write the blocks that are theirs alone, and then the nodes take turns with the rest.
@@ -168,7 +196,14 @@ impl Writer<'_> {
         self.write(call, std::slice::from_ref(&own))?;
         let rest = [0..own.start, own.end..u64::MAX];
         for node in group.nodes() {
-            self.write(call, if node.contains(&group.rank()) { &rest } else { &[] })?;
+            self.write(
+                call,
+                if node.contains(&group.rank()) {
+                    &rest
+                } else {
+                    &[]
+                },
+            )?;
         }
         Ok(())
     }
@@ -176,26 +211,43 @@ impl Writer<'_> {
     /// Writes what falls `within` these bytes of the files, and makes it durable. Collective.
     fn write(&self, call: &Call, within: &[Range<u64>]) -> Result<()> {
         let row_bytes = self.table.core.row_bytes();
-        let rows = if within.is_empty() { 0 } else { self.table.local_rows() };
+        let rows = if within.is_empty() {
+            0
+        } else {
+            self.table.local_rows()
+        };
         let mut windows = windows(rows, (WINDOW_BYTES / row_bytes).min(1 << 20));
         let mut buffer = HostBuffer::default();
         // Ids rise through the shard, so a file is done with when the next one comes.
         let mut open = None::<(usize, File)>;
         let sync = |open: Option<(usize, File)>| {
-            open.map_or(Ok(()), |(index, file)| at(&self.outputs[index].path, file.sync_all()))
+            open.map_or(Ok(()), |(index, file)| {
+                at(&self.outputs[index].path, file.sync_all())
+            })
         };
         let mut step = || {
-            let Some(window) = windows.next() else { return sync(open.take()).map(|()| None) };
+            let Some(window) = windows.next() else {
+                return sync(open.take()).map(|()| None);
+            };
             let pieces = self.pieces(window.clone(), within);
             if !pieces.is_empty() {
-                let bytes = self.table.local_on_host(self.store, window.clone(), &mut buffer)?.bytes;
-                for Piece { output, in_file, in_window } in pieces {
+                let bytes = self
+                    .table
+                    .local_on_host(self.store, window.clone(), &mut buffer)?
+                    .bytes;
+                for Piece {
+                    output,
+                    in_file,
+                    in_window,
+                } in pieces
+                {
                     sync(open.take_if(|(index, _)| *index != output))?;
                     let (_, file) = match &mut open {
                         Some(open) => open,
                         None => open.insert((output, self.open(output)?)),
                     };
-                    let piece = bytes.slice(in_window..in_window + (in_file.end - in_file.start) as usize);
+                    let piece =
+                        bytes.slice(in_window..in_window + (in_file.end - in_file.start) as usize);
                     at(
                         &self.outputs[output].path,
                         piece.read(|piece| file.write_all_at(piece, in_file.start)),
@@ -205,7 +257,9 @@ impl Writer<'_> {
             Ok(Some((window.len() * row_bytes) as u64))
         };
         let steps = std::iter::from_fn(|| step().transpose());
-        self.table.group.in_step(call, "exporting", (rows * row_bytes) as u64, steps)
+        self.table
+            .group
+            .in_step(call, "exporting", (rows * row_bytes) as u64, steps)
     }
 
     /// The pieces of the shard's `rows` that fall `within` these bytes of the files.
@@ -214,14 +268,20 @@ impl Writer<'_> {
         let mut passed = 0;
         for mut ids in self.table.core.shards.runs(self.table.group.rank(), rows) {
             while !ids.is_empty() {
-                let output = self.outputs.partition_point(|output| output.ids.end <= ids.start);
+                let output = self
+                    .outputs
+                    .partition_point(|output| output.ids.end <= ids.start);
                 let end = ids.end.min(self.outputs[output].ids.end);
                 let run = self.position(output, ids.start)..self.position(output, end);
                 for bytes in within {
                     let in_file = run.start.max(bytes.start)..run.end.min(bytes.end);
                     if !in_file.is_empty() {
                         let in_window = passed + (in_file.start - run.start) as usize;
-                        pieces.push(Piece { output, in_file, in_window });
+                        pieces.push(Piece {
+                            output,
+                            in_file,
+                            in_window,
+                        });
                     }
                 }
                 passed += (run.end - run.start) as usize;

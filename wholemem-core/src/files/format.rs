@@ -27,7 +27,10 @@ const OTHERS: [(&[&str], &str); 12] = [
     (&["mat"], "MATLAB's"),
     (&["mtx"], "Matrix Market"),
     (&["tfrecord", "tfrecords"], "TFRecord"),
-    (&["fvecs", "ivecs", "bvecs"], "vectors that each start with their length"),
+    (
+        &["fvecs", "ivecs", "bvecs"],
+        "vectors that each start with their length",
+    ),
 ];
 const ARCHIVES: [&str; 9] = ["gz", "bz2", "xz", "zst", "lz4", "zip", "tar", "tgz", "7z"];
 const IF_CSV: &str = "pass format=\"csv\" if commas, semicolons or tabs part its numbers";
@@ -45,17 +48,37 @@ const MAGIC: [(&[u8], &str, Option<&str>); 5] = [
 impl Format {
     /// The format of `path`, or the one that the extension `given` stands for.
     pub fn of(path: &Path, given: Option<&str>) -> Result<Self> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        let name = path
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .to_lowercase();
         let read_as = given.map_or(name.clone(), |given| format!(".{}", given.to_lowercase()));
         let gzipped = name.ends_with(".gz") || read_as.ends_with(".gz");
-        let last = |name: &str| name.rsplit_once('.').map_or(String::new(), |(_, last)| last.into());
+        let last = |name: &str| {
+            name.rsplit_once('.')
+                .map_or(String::new(), |(_, last)| last.into())
+        };
         match last(read_as.trim_end_matches(".gz")).as_str() {
-            "csv" => return Ok(Self::Text { tabs: false, gzipped }),
-            "tsv" => return Ok(Self::Text { tabs: true, gzipped }),
+            "csv" => {
+                return Ok(Self::Text {
+                    tabs: false,
+                    gzipped,
+                });
+            }
+            "tsv" => {
+                return Ok(Self::Text {
+                    tabs: true,
+                    gzipped,
+                });
+            }
             _ => {}
         }
         let extension = last(&read_as);
-        if let Some((_, other)) = OTHERS.iter().find(|(known, _)| known.contains(&extension.as_str())) {
+        if let Some((_, other)) = OTHERS
+            .iter()
+            .find(|(known, _)| known.contains(&extension.as_str()))
+        {
             return Err(error!(
                 Unsupported,
                 "its extension .{extension} stands for {other}, which is not read: \
@@ -71,11 +94,14 @@ impl Format {
                 Unsupported,
                 "its extension .{packed} stands for a packed file: unpack it; only CSV and TSV are read gzipped"
             )),
-            "txt" => Err(error!(Unsupported, "its extension .txt stands for text: {IF_CSV}; {IF_RAW}")),
+            "txt" => Err(error!(
+                Unsupported,
+                "its extension .txt stands for text: {IF_CSV}; {IF_RAW}"
+            )),
             // Part files, ours and WholeGraph's, are raw rows by their name.
-            _ => {
-                Ok(Self::Raw { named: given.is_some() || (name.contains("_part_") && extension.is_empty()) })
-            }
+            _ => Ok(Self::Raw {
+                named: given.is_some() || (name.contains("_part_") && extension.is_empty()),
+            }),
         }
     }
 }
@@ -83,7 +109,9 @@ impl Format {
 /// Says what a file that begins with `start` is, if that is known, and how to read it if we can.
 pub(super) fn recognize(start: &[u8]) -> Option<String> {
     let (_, name, format) = MAGIC.iter().find(|(magic, ..)| start.starts_with(magic))?;
-    let advice = format.map(|format| format!(": pass format={format:?}")).unwrap_or_default();
+    let advice = format
+        .map(|format| format!(": pass format={format:?}"))
+        .unwrap_or_default();
     Some(format!("it starts like {name}{advice}"))
 }
 
@@ -99,7 +127,10 @@ pub(super) fn check_raw(start: &[u8], named: bool) -> Result<()> {
         None if is_numeric_text(start) => format!("it holds numbers as text: {IF_CSV}; {IF_RAW}"),
         None => return Ok(()),
     };
-    Err(error!(InvalidInput, "it is not read as raw rows, since {objection}"))
+    Err(error!(
+        InvalidInput,
+        "it is not read as raw rows, since {objection}"
+    ))
 }
 
 /// Whether `start` is text, a third of it digits beside its blanks. The exponents of binary floats are no text.
@@ -107,8 +138,14 @@ fn is_numeric_text(start: &[u8]) -> bool {
     let text = start.utf8_chunks().next().map_or("", |chunk| chunk.valid());
     // The last character may be cut.
     let whole = text.len() + 3 >= start.len();
-    let printable = text.chars().all(|c| !c.is_control() || c.is_ascii_whitespace());
+    let printable = text
+        .chars()
+        .all(|c| !c.is_control() || c.is_ascii_whitespace());
     let digits = text.chars().filter(char::is_ascii_digit).count();
     let marks = text.chars().filter(|c| !c.is_whitespace()).count();
-    whole && printable && text.contains([',', ';', ' ', '\t', '\n']) && digits > 0 && 3 * digits >= marks
+    whole
+        && printable
+        && text.contains([',', ';', ' ', '\t', '\n'])
+        && digits > 0
+        && 3 * digits >= marks
 }

@@ -18,11 +18,19 @@ struct Shard<'a> {
 
 impl RowSource for Shard<'_> {
     fn prepare(&mut self, first: usize) -> Result<bool> {
-        self.reader.approach(self.table.core.shards.id(self.table.group.rank(), first as u64))
+        self.reader.approach(
+            self.table
+                .core
+                .shards
+                .id(self.table.group.rank(), first as u64),
+        )
     }
 
     fn read(&mut self, rows: Range<usize>, out: Array) -> Result<()> {
-        self.reader.read(self.table.core.shards.runs(self.table.group.rank(), rows), out)
+        self.reader.read(
+            self.table.core.shards.runs(self.table.group.rank(), rows),
+            out,
+        )
     }
 }
 
@@ -30,11 +38,15 @@ impl RowSource for Shard<'_> {
 fn verification(part: &Part) -> impl Iterator<Item = Result<u64>> {
     let mut inflater = None;
     let mut step = move || {
-        let Some(member) = part.member() else { return Ok(false) };
+        let Some(member) = part.member() else {
+            return Ok(false);
+        };
         let file = part.source.file()?;
         part.checked(&file, || match &mut inflater {
             Some(inflater) => Inflater::verify_some(inflater),
-            None => inflater.insert(Inflater::new(&file, member, false)?).verify_some(),
+            None => inflater
+                .insert(Inflater::new(&file, member, false)?)
+                .verify_some(),
         })
     };
     std::iter::from_fn(move || step().map(|more| more.then_some(0)).transpose())
@@ -48,7 +60,10 @@ impl Parts {
     }
 
     fn shard<'a>(&'a self, table: &'a Table) -> Shard<'a> {
-        Shard { table, reader: self.reader(table.dtype()) }
+        Shard {
+            table,
+            reader: self.reader(table.dtype()),
+        }
     }
 
     /// Has the ranks share out the checksums that cover more than one rank's rows. Collective.
@@ -57,10 +72,12 @@ impl Parts {
         if self.parts.iter().all(|part| part.member().is_none()) {
             return Ok(());
         }
-        group.turn(&Request::Other)?.call("check the files' checksums", |call, _| {
-            let own = self.parts.iter().skip(group.rank()).step_by(group.size());
-            group.in_step(call, "checking", 0, own.flat_map(verification))
-        })
+        group
+            .turn(&Request::Other)?
+            .call("check the files' checksums", |call, _| {
+                let own = self.parts.iter().skip(group.rank()).step_by(group.size());
+                group.in_step(call, "checking", 0, own.flat_map(verification))
+            })
     }
 
     /// Fills a new table. Collective.
@@ -75,7 +92,10 @@ impl Parts {
 
     /// Whether some content of the files would make a load fail.
     fn may_hold_bad_rows(&self, table: &Table) -> bool {
-        let read_as_it_is = |part: &Part| part.plain().is_some_and(|plain| plain.unsigned_bytes != Some(8));
+        let read_as_it_is = |part: &Part| {
+            part.plain()
+                .is_some_and(|plain| plain.unsigned_bytes != Some(8))
+        };
         Fit::Whole.can_fail(self.dtype(), table.dtype()) || !self.parts.iter().all(read_as_it_is)
     }
 }
@@ -96,10 +116,13 @@ impl Table {
     fn check_files_opened(&self, files: &Files) -> Result<Parts> {
         let mut turn = self.group.turn(&Request::Other)?;
         let parts = turn.check("load files", self.open_own_shape(files))?;
-        turn.call(format!("fill {} from {}", self.core.name, parts.describe()), |call, _| {
-            call.settle(Ok(()))?;
-            parts.confirm(call)
-        })?;
+        turn.call(
+            format!("fill {} from {}", self.core.name, parts.describe()),
+            |call, _| {
+                call.settle(Ok(()))?;
+                parts.confirm(call)
+            },
+        )?;
         drop(turn);
         parts.verify(self)?;
         if parts.may_hold_bad_rows(self) {

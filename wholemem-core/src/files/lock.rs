@@ -30,7 +30,11 @@ impl Lock {
     fn take(file: File, operation: FlockOperation) -> Option<Self> {
         match flock(&file, operation) {
             Err(rustix::io::Errno::WOULDBLOCK) => None,
-            outcome => Some(Self { file, enforced: outcome.is_ok(), process: Process::current() }),
+            outcome => Some(Self {
+                file,
+                enforced: outcome.is_ok(),
+                process: Process::current(),
+            }),
         }
     }
 
@@ -58,9 +62,18 @@ pub(crate) struct LockFile {
 impl LockFile {
     /// Nothing if another job holds it.
     pub fn take(path: PathBuf) -> Result<Option<Self>> {
-        let file = at(&path, OpenOptions::new().create(true).truncate(false).write(true).open(&path))?;
+        let file = at(
+            &path,
+            OpenOptions::new()
+                .create(true)
+                .truncate(false)
+                .write(true)
+                .open(&path),
+        )?;
         // Its last holder may have deleted it between our opening and our locking.
-        Ok(Lock::exclusive(file).filter(|lock| lock.is_at(&path)).map(|lock| Self { path, lock }))
+        Ok(Lock::exclusive(file)
+            .filter(|lock| lock.is_at(&path))
+            .map(|lock| Self { path, lock }))
     }
 }
 

@@ -61,29 +61,44 @@ impl Files {
 
     /// The shape of one row: `[columns]`, or `[]` for a 1-D table. Raw files need it; others are checked against it.
     pub fn row_shape(self, shape: &[u64]) -> Self {
-        Self { row: Some(shape.into()), ..self }
+        Self {
+            row: Some(shape.into()),
+            ..self
+        }
     }
 
     /// The type of the elements of raw files and text, where it is not the table's. Other files are
     /// checked against it.
     pub fn raw_dtype(self, dtype: DType) -> Self {
-        Self { raw_dtype: Some(dtype), ..self }
+        Self {
+            raw_dtype: Some(dtype),
+            ..self
+        }
     }
 
     /// The Parquet or CSV columns to read, in order, or the one array of a safetensors or `.npz` file.
     /// `a.b` is the field `b` of the Parquet column `a`. Without a header, CSV columns are `0`, `1` and so on.
     pub fn select(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { names: Some(names.into_iter().map(Into::into).collect()), ..self }
+        Self {
+            names: Some(names.into_iter().map(Into::into).collect()),
+            ..self
+        }
     }
 
     /// Reads the files as if their names had this extension. `raw` stands for raw rows.
     pub fn format(self, extension: &str) -> Self {
-        Self { format: Some(extension.into()), ..self }
+        Self {
+            format: Some(extension.into()),
+            ..self
+        }
     }
 
     /// Whether the first line of CSV and TSV files names the columns. By default it does if it holds no number.
     pub fn header(self, header: bool) -> Self {
-        Self { header: Some(header), ..self }
+        Self {
+            header: Some(header),
+            ..self
+        }
     }
 
     /// The shape and dtype that the files hold. Text is read through for that.
@@ -112,7 +127,11 @@ impl Files {
     pub(crate) fn open(&self, cast: Option<DType>) -> Result<Parts> {
         let mut parts = Vec::new();
         for found in paths::expand(&self.paths, self.format.as_deref())? {
-            let format = if found.in_dataset { Some("parquet") } else { self.format.as_deref() };
+            let format = if found.in_dataset {
+                Some("parquet")
+            } else {
+                self.format.as_deref()
+            };
             parts.push(Part::open(&found.path, format, self, cast)?);
         }
         Parts::new(parts, self.row.as_deref())

@@ -30,26 +30,50 @@ pub(super) struct Member {
 impl Member {
     fn reader(&self, file: &Arc<File>) -> Box<dyn Read> {
         let packed = FileCursor::new(file, self.start).take(self.packed_len);
-        if self.deflated { Box::new(DeflateDecoder::new(packed)) } else { Box::new(packed) }
+        if self.deflated {
+            Box::new(DeflateDecoder::new(packed))
+        } else {
+            Box::new(packed)
+        }
     }
 }
 
 pub(super) fn open(file: &Arc<File>, names: Option<&[String]>) -> Result<Header> {
-    let mut archive =
-        ZipArchive::new(BufReader::new(FileCursor::new(file, 0))).context(ErrorKind::Io, INVALID)?;
+    let mut archive = ZipArchive::new(BufReader::new(FileCursor::new(file, 0)))
+        .context(ErrorKind::Io, INVALID)?;
     let mut all = Vec::new();
     for index in 0..archive.len() {
-        let entry = archive.by_index_raw(index).context(ErrorKind::Io, INVALID)?;
-        all.push(String::from_utf8_lossy(entry.name_raw()).trim_end_matches(".npy").to_owned());
+        let entry = archive
+            .by_index_raw(index)
+            .context(ErrorKind::Io, INVALID)?;
+        all.push(
+            String::from_utf8_lossy(entry.name_raw())
+                .trim_end_matches(".npy")
+                .to_owned(),
+        );
     }
-    let is_sparse = ["data", "format", "shape"].iter().all(|name| all.iter().any(|other| other == name));
+    let is_sparse = ["data", "format", "shape"]
+        .iter()
+        .all(|name| all.iter().any(|other| other == name));
     let [name] = names.unwrap_or(&all) else {
-        ensure!(!is_sparse, Unsupported, "it holds a sparse matrix of SciPy's: save its dense form");
-        return Err(error!(InvalidInput, "it holds the arrays {all:?}: select one with `columns`"));
+        ensure!(
+            !is_sparse,
+            Unsupported,
+            "it holds a sparse matrix of SciPy's: save its dense form"
+        );
+        return Err(error!(
+            InvalidInput,
+            "it holds the arrays {all:?}: select one with `columns`"
+        ));
     };
-    let index = all.iter().position(|other| other == name.trim_end_matches(".npy"));
-    let index = index.ok_or_else(|| error!(InvalidInput, "it has no array {name:?}, only {all:?}"))?;
-    let entry = archive.by_index_raw(index).context(ErrorKind::Io, INVALID)?;
+    let index = all
+        .iter()
+        .position(|other| other == name.trim_end_matches(".npy"));
+    let index =
+        index.ok_or_else(|| error!(InvalidInput, "it has no array {name:?}, only {all:?}"))?;
+    let entry = archive
+        .by_index_raw(index)
+        .context(ErrorKind::Io, INVALID)?;
     let deflated = entry.compression() == CompressionMethod::DEFLATE;
     ensure!(
         (deflated || entry.compression() == CompressionMethod::STORE) && !entry.encrypted(),
@@ -57,10 +81,19 @@ pub(super) fn open(file: &Arc<File>, names: Option<&[String]>) -> Result<Header>
         "{name:?} is encrypted, or packed by a method that numpy does not use"
     );
     let start = entry.data_start().ok_or_else(|| error!(Io, "{INVALID}"))?;
-    let member = Member { start, packed_len: entry.compressed_size(), crc: entry.crc32(), deflated };
+    let member = Member {
+        start,
+        packed_len: entry.compressed_size(),
+        crc: entry.crc32(),
+        deflated,
+    };
 
     let mut stored = Stored::npy(member.reader(file)).map_err(|error| error.prefixed(name))?;
-    stored.end(if deflated { entry.size() } else { member.packed_len })?;
+    stored.end(if deflated {
+        entry.size()
+    } else {
+        member.packed_len
+    })?;
     ensure!(
         !(deflated && stored.plain.by_column && entry.size() > MAX_WHOLE_BYTES),
         Unsupported,
@@ -86,22 +119,31 @@ impl Inflater {
         let mut reader = CrcReader::new(member.reader(file));
         let mut whole = any_order.then(Vec::new);
         if let Some(bytes) = &mut whole {
-            (&mut reader).take(MAX_WHOLE_BYTES).read_to_end(bytes).context(ErrorKind::Io, INVALID)?;
+            (&mut reader)
+                .take(MAX_WHOLE_BYTES)
+                .read_to_end(bytes)
+                .context(ErrorKind::Io, INVALID)?;
         }
-        Ok(Self { reader, position: 0, crc: member.crc, whole })
+        Ok(Self {
+            reader,
+            position: 0,
+            crc: member.crc,
+            whole,
+        })
     }
 
     /// Passes up to `len` bytes, and says how many there were.
     fn skip(&mut self, len: u64) -> Result<u64> {
-        let skipped =
-            io::copy(&mut (&mut self.reader).take(len), &mut io::sink()).context(ErrorKind::Io, INVALID)?;
+        let skipped = io::copy(&mut (&mut self.reader).take(len), &mut io::sink())
+            .context(ErrorKind::Io, INVALID)?;
         self.position += skipped;
         Ok(skipped)
     }
 
     /// Passes some of the bytes before `position`. False when none is left.
     pub fn approach(&mut self, position: u64) -> Result<bool> {
-        Ok(self.whole.is_none() && self.skip(position.saturating_sub(self.position).min(STEP_BYTES))? > 0)
+        Ok(self.whole.is_none()
+            && self.skip(position.saturating_sub(self.position).min(STEP_BYTES))? > 0)
     }
 
     pub fn read_at(&mut self, position: u64, to: &mut [u8]) -> Result<()> {

@@ -26,12 +26,19 @@ pub(super) struct Globs(BTreeMap<PathBuf, BTreeSet<Pattern>>);
 impl Globs {
     /// Notes that the name of `found` has matched `pattern`.
     pub fn add(&mut self, found: &Path, pattern: &Pattern) {
-        self.0.entry(found.with_file_name("")).or_default().insert(pattern.clone());
+        self.0
+            .entry(found.with_file_name(""))
+            .or_default()
+            .insert(pattern.clone());
     }
 
     fn would_match(&self, path: &Path) -> bool {
         let name = Path::new(path.file_name().unwrap_or_default());
-        self.0.get(&path.with_file_name("")).into_iter().flatten().any(|pattern| pattern.matches_path(name))
+        self.0
+            .get(&path.with_file_name(""))
+            .into_iter()
+            .flatten()
+            .any(|pattern| pattern.matches_path(name))
     }
 }
 
@@ -49,26 +56,45 @@ fn missing(name: &str) -> Error {
 impl<'a> NumberedSet<'a> {
     fn of(path: &'a Path) -> Option<Self> {
         let is_digit = |c: char| c.is_ascii_digit();
-        [("_part_", "_of_"), ("-", "-of-")].into_iter().find_map(|(lead, link)| {
-            let (head, tail) = path.to_str()?.rsplit_once(link)?;
-            let prefix = head.trim_end_matches(is_digit);
-            let ending = tail.trim_start_matches(is_digit);
-            let count = &tail[..tail.len() - ending.len()];
-            let numbers = vec![head[prefix.len()..].parse().ok()?];
-            let numbered = prefix.ends_with(lead) && count.parse::<u64>().is_ok() && !ending.contains('/');
-            numbered.then_some(Self { prefix, link, count, ending, numbers })
-        })
+        [("_part_", "_of_"), ("-", "-of-")]
+            .into_iter()
+            .find_map(|(lead, link)| {
+                let (head, tail) = path.to_str()?.rsplit_once(link)?;
+                let prefix = head.trim_end_matches(is_digit);
+                let ending = tail.trim_start_matches(is_digit);
+                let count = &tail[..tail.len() - ending.len()];
+                let numbers = vec![head[prefix.len()..].parse().ok()?];
+                let numbered =
+                    prefix.ends_with(lead) && count.parse::<u64>().is_ok() && !ending.contains('/');
+                numbered.then_some(Self {
+                    prefix,
+                    link,
+                    count,
+                    ending,
+                    numbers,
+                })
+            })
     }
 
     /// What the parts of one set have in common, wherever they lie.
     fn kind(&self) -> (&'a str, &'a str, &'a str) {
         // Some writers end each name with a hash of the file.
-        let ending = if self.ending.starts_with('-') { "-" } else { self.ending };
+        let ending = if self.ending.starts_with('-') {
+            "-"
+        } else {
+            self.ending
+        };
         (without_folder(self.prefix), self.count, ending)
     }
 
     fn name(&self, number: u64) -> String {
-        let Self { prefix, link, count, ending, .. } = self;
+        let Self {
+            prefix,
+            link,
+            count,
+            ending,
+            ..
+        } = self;
         let width = if *link == "-of-" { count.len() } else { 0 };
         format!("{prefix}{number:0width$}{link}{count}{ending}")
     }
@@ -83,7 +109,11 @@ impl<'a> NumberedSet<'a> {
         let mut names = absent.take(MAX_ABSENT).map(|number| self.name(number));
         // One that exists by now was away during the search, as in an export.
         match names.find(|name| globs.would_match(Path::new(name))) {
-            Some(name) => Err(error!(Io, "{}; to load only some parts, list them", missing(&name))),
+            Some(name) => Err(error!(
+                Io,
+                "{}; to load only some parts, list them",
+                missing(&name)
+            )),
             None => Ok(()),
         }
     }
@@ -97,8 +127,13 @@ impl<'a> NumberedSet<'a> {
             "the parts of {}* are sorted as text, which puts 10 before 2: list them by number, or give the glob",
             self.prefix
         );
-        let gaps = self.numbers.windows(2).filter(|pair| pair[1].saturating_sub(pair[0]) > 1);
-        let mut skipped = gaps.map(|pair| pair[0] + 1).filter(|number| !self.numbers.contains(number));
+        let gaps = self
+            .numbers
+            .windows(2)
+            .filter(|pair| pair[1].saturating_sub(pair[0]) > 1);
+        let mut skipped = gaps
+            .map(|pair| pair[0] + 1)
+            .filter(|number| !self.numbers.contains(number));
         match skipped.find(|&number| !Path::new(&self.name(number)).exists()) {
             Some(number) => Err(missing(&self.name(number))),
             None => Ok(()),
@@ -122,14 +157,19 @@ fn sets<'a>(paths: impl Iterator<Item = &'a Path>) -> Vec<NumberedSet<'a>> {
     for part in parts {
         let place = repeated.contains(&part.kind()).then_some(part.prefix);
         let number = part.numbers[0];
-        sets.entry((part.kind(), place)).and_modify(|set| set.numbers.push(number)).or_insert(part);
+        sets.entry((part.kind(), place))
+            .and_modify(|set| set.numbers.push(number))
+            .or_insert(part);
     }
     sets.into_values().collect()
 }
 
 /// Checks all the files of a load, some of which `globs` have found.
 pub(super) fn check<'a>(paths: impl Iterator<Item = &'a Path>, globs: &Globs) -> Result<()> {
-    sets(paths).iter().try_for_each(|set| set.check_as_listed().and_then(|()| set.check_complete(globs)))
+    sets(paths).iter().try_for_each(|set| {
+        set.check_as_listed()
+            .and_then(|()| set.check_complete(globs))
+    })
 }
 
 /// Refuses the matches of a glob that has caught an old set beside a new one.
@@ -137,7 +177,9 @@ pub(super) fn check_unmixed(paths: &[PathBuf]) -> Result<()> {
     let mut firsts = BTreeMap::new();
     for part in paths.iter().filter_map(|path| NumberedSet::of(path)) {
         let name = part.name(part.numbers[0]);
-        let (kind, first) = firsts.entry(part.prefix).or_insert((part.kind(), name.clone()));
+        let (kind, first) = firsts
+            .entry(part.prefix)
+            .or_insert((part.kind(), name.clone()));
         ensure!(
             *kind == part.kind(),
             InvalidInput,
@@ -150,13 +192,25 @@ pub(super) fn check_unmixed(paths: &[PathBuf]) -> Result<()> {
 /// Dask numbers the parts of a folder without a gap, from `part.0.parquet` on.
 pub(super) fn check_dask(sorted_parts: &[PathBuf]) -> Result<()> {
     let number = |part: &PathBuf| {
-        part.file_name()?.to_str()?.strip_prefix("part.")?.strip_suffix(".parquet")?.parse::<usize>().ok()
+        part.file_name()?
+            .to_str()?
+            .strip_prefix("part.")?
+            .strip_suffix(".parquet")?
+            .parse::<usize>()
+            .ok()
     };
     let numbers: Option<Vec<usize>> = sorted_parts.iter().map(number).collect();
-    match numbers.unwrap_or_default().iter().enumerate().position(|(place, &number)| place != number) {
-        Some(gap) => {
-            Err(missing(&sorted_parts[gap].with_file_name(format!("part.{gap}.parquet")).to_string_lossy()))
-        }
+    match numbers
+        .unwrap_or_default()
+        .iter()
+        .enumerate()
+        .position(|(place, &number)| place != number)
+    {
+        Some(gap) => Err(missing(
+            &sorted_parts[gap]
+                .with_file_name(format!("part.{gap}.parquet"))
+                .to_string_lossy(),
+        )),
         None => Ok(()),
     }
 }

@@ -67,7 +67,10 @@ struct Pending<'a> {
 impl Pending<'_> {
     fn run(self) -> Result<()> {
         let outcome = read_all(&self.files, &self.reads);
-        self.parts.iter().zip(&self.files).try_for_each(|(part, file)| part.source.check(file))?;
+        self.parts
+            .iter()
+            .zip(&self.files)
+            .try_for_each(|(part, file)| part.source.check(file))?;
         outcome.or_else(|(file, cause)| at(self.parts[file].path(), Err(cause)))?;
         for (read, &(first, room)) in self.reads.iter().zip(&self.rows) {
             let part = self.parts[read.file];
@@ -81,7 +84,10 @@ impl Pending<'_> {
 
 impl OpenFiles {
     pub fn new(parts: Arc<Parts>, core: &Core, group: &Group) -> Result<Self> {
-        parts.parts.iter().try_for_each(|part| in_place(part).map(drop))?;
+        parts
+            .parts
+            .iter()
+            .try_for_each(|part| in_place(part).map(drop))?;
         Ok(Self {
             parts,
             shards: core.shards.clone(),
@@ -95,12 +101,18 @@ impl OpenFiles {
     pub fn read_keys(&self, queue: &Queue, keys: Span<u64>, to: Typed) -> Result<()> {
         let _span = tracing::debug_span!("read_files").entered();
         let mut ids = queue.to_vec(keys)?;
-        ids.truncate(ids.iter().position(|&key| key == NO_KEY).unwrap_or(ids.len()));
-        ids.iter_mut().for_each(|key| *key = self.shards.id_of_key(*key));
+        ids.truncate(
+            ids.iter()
+                .position(|&key| key == NO_KEY)
+                .unwrap_or(ids.len()),
+        );
+        ids.iter_mut()
+            .for_each(|key| *key = self.shards.id_of_key(*key));
         let (dim, stored, host) = (self.dim, self.parts.dtype(), queue.host());
-        for window in
-            windows(ids.len(), (WINDOW_BYTES / (dim * stored.size().max(self.dtype.size()))).min(1 << 20))
-        {
+        for window in windows(
+            ids.len(),
+            (WINDOW_BYTES / (dim * stored.size().max(self.dtype.size()))).min(1 << 20),
+        ) {
             let mut distinct = ids[window.clone()].to_vec();
             distinct.sort_unstable();
             distinct.dedup();
@@ -108,15 +120,24 @@ impl OpenFiles {
                 .iter()
                 .map(|&id| distinct.partition_point(|&other| other < id) as u32)
                 .collect();
-            let (_read, bytes) =
-                self.scratch.borrow(&host, |c| c.take(distinct.len() * dim * stored.size()))?;
+            let (_read, bytes) = self
+                .scratch
+                .borrow(&host, |c| c.take(distinct.len() * dim * stored.size()))?;
             self.read_ids(&distinct, bytes)?;
-            self.parts.check_fit(Array::over(bytes, stored, None), distinct.iter().copied(), self.dtype)?;
+            self.parts.check_fit(
+                Array::over(bytes, stored, None),
+                distinct.iter().copied(),
+                self.dtype,
+            )?;
 
             let in_place = queue.gpu().is_none() && stored == self.dtype;
             let (_moved, (room, indices)) = self.scratch.borrow(queue, |c| {
                 (
-                    c.take(if in_place { 0 } else { distinct.len() * dim * self.dtype.size() }),
+                    c.take(if in_place {
+                        0
+                    } else {
+                        distinct.len() * dim * self.dtype.size()
+                    }),
                     c.take(order.len()),
                 )
             })?;
@@ -156,7 +177,8 @@ impl OpenFiles {
             pending.parts.push(part);
             pending.files.push(for_random_reads(part)?);
 
-            let in_part = &ids[filled..ids.partition_point(|&id| id < self.parts.starts[index + 1])];
+            let in_part =
+                &ids[filled..ids.partition_point(|&id| id < self.parts.starts[index + 1])];
             let neighbours = in_part.chunk_by(|&a, &b| b == a + 1);
             for run in neighbours.flat_map(|run| run.chunks(MAX_READ_BYTES.div_ceil(row_bytes))) {
                 let row = run[0] - self.parts.starts[index];
@@ -174,14 +196,26 @@ impl OpenFiles {
     }
 
     /// Copies `rows` of the shard of `rank`.
-    pub fn read_local(&self, queue: &Queue, rank: usize, rows: Range<usize>, out: Array) -> Result<()> {
+    pub fn read_local(
+        &self,
+        queue: &Queue,
+        rank: usize,
+        rows: Range<usize>,
+        out: Array,
+    ) -> Result<()> {
         let (mut stored, mut cast) = (HostBuffer::default(), HostBuffer::default());
         let mut reader = self.parts.reader(self.dtype);
         windows(rows.len(), WINDOW_BYTES / (8 * self.dim)).try_for_each(|window| {
             let len = window.len() * self.dim;
-            let (stored, cast) = (stored.room(len, self.parts.dtype())?, cast.room(len, self.dtype)?);
-            reader
-                .read(self.shards.runs(rank, rows.start + window.start..rows.start + window.end), stored)?;
+            let (stored, cast) = (
+                stored.room(len, self.parts.dtype())?,
+                cast.room(len, self.dtype)?,
+            );
+            reader.read(
+                self.shards
+                    .runs(rank, rows.start + window.start..rows.start + window.end),
+                stored,
+            )?;
             queue.transfer(stored, cast, self.dim)?;
             queue.transfer(cast, out.rows(window, self.dim), self.dim)
         })

@@ -41,7 +41,12 @@ pub(crate) struct Part {
 
 impl Part {
     /// `format` takes the place of the extension, and `cast` is the dtype that the table is to have.
-    pub fn open(path: &Path, format: Option<&str>, files: &Files, cast: Option<DType>) -> Result<Self> {
+    pub fn open(
+        path: &Path,
+        format: Option<&str>,
+        files: &Files,
+        cast: Option<DType>,
+    ) -> Result<Self> {
         let source = Source::open(path)?;
         let file = source.file()?;
         let header = contained(|| {
@@ -50,7 +55,10 @@ impl Part {
             Ok(header)
         });
         source.check(&file)?;
-        Ok(Self { header: header.map_err(|error| error.prefixed(path.display()))?, source })
+        Ok(Self {
+            header: header.map_err(|error| error.prefixed(path.display()))?,
+            source,
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -89,17 +97,25 @@ impl Part {
         let file = self.source.file()?;
         let start = || {
             Ok(match &self.header.body {
-                Body::Plain(plain) => match plain.member.as_ref().filter(|member| member.deflated) {
-                    Some(member) => State::Deflated(plain, Inflater::new(&file, member, plain.by_column)?),
-                    None => State::Plain(plain),
-                },
+                Body::Plain(plain) => {
+                    match plain.member.as_ref().filter(|member| member.deflated) {
+                        Some(member) => {
+                            State::Deflated(plain, Inflater::new(&file, member, plain.by_column)?)
+                        }
+                        None => State::Plain(plain),
+                    }
+                }
                 Body::Text(text) => State::Text(text.reader(&file)?),
                 #[cfg(feature = "parquet")]
                 Body::Parquet(columns) => State::Parquet(columns.reader(&file, self.source.len())?),
             })
         };
         let state = self.checked(&file, start)?;
-        Ok(PartReader { part: self, file, state })
+        Ok(PartReader {
+            part: self,
+            file,
+            state,
+        })
     }
 
     /// Runs `read` on `file`. A file that has changed is the cause of whatever else went wrong.
@@ -132,14 +148,23 @@ fn read_header(
         Format::Npy => Plain::npy(file, source.len()),
         Format::Npz => super::npz::open(file, names),
         Format::Safetensors => Plain::safetensors(file, source.len(), names),
-        Format::Raw { named } => {
-            Plain::raw(file, source.len(), named, files.row.as_deref(), files.raw_dtype.or(cast))
+        Format::Raw { named } => Plain::raw(
+            file,
+            source.len(),
+            named,
+            files.row.as_deref(),
+            files.raw_dtype.or(cast),
+        ),
+        Format::Text { tabs, gzipped } => {
+            Text::open(&source.path, file, tabs, gzipped, files, cast)
         }
-        Format::Text { tabs, gzipped } => Text::open(&source.path, file, tabs, gzipped, files, cast),
         #[cfg(feature = "parquet")]
         Format::Parquet => Columns::open(file, source.len(), names, cast),
         #[cfg(not(feature = "parquet"))]
-        Format::Parquet => Err(error!(Unsupported, "reading Parquet needs the crate's `parquet` feature")),
+        Format::Parquet => Err(error!(
+            Unsupported,
+            "reading Parquet needs the crate's `parquet` feature"
+        )),
     }
 }
 
@@ -149,8 +174,15 @@ fn check_header(Header { shape, dtype, .. }: &Header, files: &Files) -> Result<(
         return Ok(());
     }
     let (rows, dim) = check_shape(shape, dtype.size())?;
-    let given = files.row.as_ref().map_or(dim as u64, |row| row.iter().product());
-    ensure!(rows == 0 || given == dim as u64, InvalidInput, "its rows have {dim} columns, not {given}");
+    let given = files
+        .row
+        .as_ref()
+        .map_or(dim as u64, |row| row.iter().product());
+    ensure!(
+        rows == 0 || given == dim as u64,
+        InvalidInput,
+        "its rows have {dim} columns, not {given}"
+    );
     match files.raw_dtype {
         Some(given) if given != *dtype => Err(error!(
             InvalidInput,
@@ -179,7 +211,9 @@ impl PartReader<'_> {
     /// Where rows can only be read in turn, passes some of those before `row`. False when none is left.
     pub fn approach(&mut self, row: u64) -> Result<bool> {
         self.part.checked(&self.file, || match &mut self.state {
-            State::Deflated(plain, inflater) => inflater.approach(plain.position(row, self.part.dim())),
+            State::Deflated(plain, inflater) => {
+                inflater.approach(plain.position(row, self.part.dim()))
+            }
             State::Text(reader) => reader.approach(row),
             _ => Ok(false),
         })

@@ -22,18 +22,26 @@ impl Parts {
     pub(super) fn new(all: Vec<Part>, row: Option<&[u64]>) -> Result<Self> {
         ensure!(!all.is_empty(), InvalidInput, "no file is given");
         // An empty part says nothing reliable about its columns.
-        let (mut parts, mut empty): (Vec<_>, Vec<_>) = all.into_iter().partition(|part| part.rows() > 0);
+        let (mut parts, mut empty): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|part| part.rows() > 0);
         if parts.is_empty() {
             parts.push(empty.remove(0));
         }
         check_alike(&parts)?;
         let mut starts = vec![0u64];
-        parts.iter().for_each(|part| starts.push(starts[starts.len() - 1].saturating_add(part.rows())));
+        parts
+            .iter()
+            .for_each(|part| starts.push(starts[starts.len() - 1].saturating_add(part.rows())));
         let row = match row {
             Some(row) if row.is_empty() || parts[0].dim() == 0 => row.into(),
             _ => parts[0].shape()[1..].into(),
         };
-        Ok(Self { parts, empty, starts, row })
+        Ok(Self {
+            parts,
+            empty,
+            starts,
+            row,
+        })
     }
 
     pub fn shape(&self) -> Vec<u64> {
@@ -47,16 +55,25 @@ impl Parts {
     /// What ranks compare, to learn whether they read the same rows. Their paths may differ, since each
     /// machine can have copies.
     pub fn describe(&self) -> String {
-        let marks: Vec<u64> =
-            self.parts.iter().flat_map(|part| [part.rows(), part.header.fingerprint]).collect();
+        let marks: Vec<u64> = self
+            .parts
+            .iter()
+            .flat_map(|part| [part.rows(), part.header.fingerprint])
+            .collect();
         let fingerprint = XxHash3_64::oneshot(bytemuck::cast_slice(&marks)) as u32;
-        format!("files of {} whose content has the fingerprint {fingerprint:08x}", self.dtype())
+        format!(
+            "files of {} whose content has the fingerprint {fingerprint:08x}",
+            self.dtype()
+        )
     }
 
     /// Checks that no file has been replaced. Once every rank has opened them, that shows that all
     /// ranks have the same version of all files.
     pub fn check_names(&self) -> Result<()> {
-        self.parts.iter().chain(&self.empty).try_for_each(|part| part.source.check_name())
+        self.parts
+            .iter()
+            .chain(&self.empty)
+            .try_for_each(|part| part.source.check_name())
     }
 
     /// The index of the part that holds `id`.
@@ -71,7 +88,9 @@ impl Parts {
         mut ids: impl Iterator<Item = u64>,
         dtype: DType,
     ) -> Result<()> {
-        let Some(misfit) = Fit::Whole.first_misfit(values, dtype) else { return Ok(()) };
+        let Some(misfit) = Fit::Whole.first_misfit(values, dtype) else {
+            return Ok(());
+        };
         let id = ids.nth(misfit.index / self.parts[0].dim()).unwrap_or(0);
         let index = self.find(id);
         Err(misfit.error(format_args!(
@@ -83,19 +102,41 @@ impl Parts {
 
     /// A reader of rows that are to become `dtype`.
     pub(super) fn reader(&self, dtype: DType) -> PartsReader<'_> {
-        PartsReader { parts: self, dtype, current: None }
+        PartsReader {
+            parts: self,
+            dtype,
+            current: None,
+        }
     }
 }
 
 fn check_alike(parts: &[Part]) -> Result<()> {
     let first = &parts[0];
-    if let Some(odd) = parts.iter().find(|part| (part.dim(), part.dtype()) != (first.dim(), first.dtype())) {
-        let describe =
-            |part: &Part| format!("{} has {} columns of {}", part.path().display(), part.dim(), part.dtype());
-        return Err(error!(InvalidInput, "the parts disagree: {}, but {}", describe(odd), describe(first)));
+    if let Some(odd) = parts
+        .iter()
+        .find(|part| (part.dim(), part.dtype()) != (first.dim(), first.dtype()))
+    {
+        let describe = |part: &Part| {
+            format!(
+                "{} has {} columns of {}",
+                part.path().display(),
+                part.dim(),
+                part.dtype()
+            )
+        };
+        return Err(error!(
+            InvalidInput,
+            "the parts disagree: {}, but {}",
+            describe(odd),
+            describe(first)
+        ));
     }
-    let mut named = parts.iter().filter(|part| part.header.column_names.is_some());
-    let Some(first) = named.next() else { return Ok(()) };
+    let mut named = parts
+        .iter()
+        .filter(|part| part.header.column_names.is_some());
+    let Some(first) = named.next() else {
+        return Ok(());
+    };
     match named.find(|part| part.header.column_names != first.header.column_names) {
         Some(odd) => Err(error!(
             InvalidInput,
@@ -153,7 +194,10 @@ impl<'a> PartsReader<'a> {
             let rows = out.rows(filled..filled + count as usize, parts.parts[index].dim());
             filled += count as usize;
             self.part(index)?.read(&runs, rows)?;
-            let ids = runs.into_iter().flatten().map(|row| parts.starts[index] + row);
+            let ids = runs
+                .into_iter()
+                .flatten()
+                .map(|row| parts.starts[index] + row);
             parts.check_fit(rows, ids, self.dtype)?;
         }
         Ok(())

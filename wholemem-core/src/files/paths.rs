@@ -27,9 +27,15 @@ pub(super) fn expand(paths: &[PathBuf], format: Option<&str>) -> Result<Vec<Foun
             if path.is_dir() {
                 let parts = dataset(&path, format)?;
                 globs.add(&parts[0], &pattern_of("*")?);
-                found.extend(parts.into_iter().map(|path| Found { path, in_dataset: true }));
+                found.extend(parts.into_iter().map(|path| Found {
+                    path,
+                    in_dataset: true,
+                }));
             } else {
-                found.push(Found { path, in_dataset: false });
+                found.push(Found {
+                    path,
+                    in_dataset: false,
+                });
             }
         }
     }
@@ -38,7 +44,10 @@ pub(super) fn expand(paths: &[PathBuf], format: Option<&str>) -> Result<Vec<Foun
 }
 
 fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into()
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
 }
 
 fn pattern_of(names: &str) -> Result<Pattern> {
@@ -51,25 +60,43 @@ fn sort_naturally(paths: &mut [PathBuf]) {
 
 /// `path` itself, unless it is a glob. Its pattern of file names is then added to `globs`.
 fn matches(path: &Path, globs: &mut Globs) -> Result<Vec<PathBuf>> {
-    let Some(given) = path.to_str().filter(|text| text.contains(['*', '?', '[']) && !path.exists()) else {
+    let Some(given) = path
+        .to_str()
+        .filter(|text| text.contains(['*', '?', '[']) && !path.exists())
+    else {
         return Ok(vec![path.into()]);
     };
-    let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
-    let matches_any =
-        |pattern: &String| glob::glob_with(pattern, options).is_ok_and(|mut all| all.next().is_some());
+    let options = MatchOptions {
+        require_literal_leading_dot: true,
+        ..MatchOptions::new()
+    };
+    let matches_any = |pattern: &String| {
+        glob::glob_with(pattern, options).is_ok_and(|mut all| all.next().is_some())
+    };
     // Real names have brackets too, so each component is first tried as it is written.
     let mut pattern = String::new();
     for component in given.split_inclusive('/') {
         let plain_brackets: String = component
             .chars()
-            .map(|c| if c == '[' || c == ']' { format!("[{c}]") } else { c.into() })
+            .map(|c| {
+                if c == '[' || c == ']' {
+                    format!("[{c}]")
+                } else {
+                    c.into()
+                }
+            })
             .collect();
-        let literal =
-            [Pattern::escape(component), plain_brackets].map(|escaped| format!("{pattern}{escaped}"));
-        pattern = literal.into_iter().find(matches_any).unwrap_or(pattern + component);
+        let literal = [Pattern::escape(component), plain_brackets]
+            .map(|escaped| format!("{pattern}{escaped}"));
+        pattern = literal
+            .into_iter()
+            .find(matches_any)
+            .unwrap_or(pattern + component);
     }
     let all = glob::glob_with(&pattern, options).context(ErrorKind::InvalidInput, given)?;
-    let mut paths = all.collect::<Result<Vec<_>, _>>().context(ErrorKind::Io, given)?;
+    let mut paths = all
+        .collect::<Result<Vec<_>, _>>()
+        .context(ErrorKind::Io, given)?;
     paths.retain(|path| !is_partial(&name_of(path)) && !MARKERS.contains(&name_of(path).as_str()));
     ensure!(!paths.is_empty(), Io, "{given}: no file matches");
     sort_naturally(&mut paths);
@@ -89,12 +116,22 @@ fn dataset(folder: &Path, format: Option<&str>) -> Result<Vec<PathBuf>> {
         "{shown} is a checkpoint: load it as one, in Python with Table.load"
     );
     let unfinished = folder.join("_temporary").exists();
-    ensure!(!unfinished, Io, "{shown} holds _temporary, so the job that writes it has not finished");
-    let entries = at(folder, folder.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>))?;
+    ensure!(
+        !unfinished,
+        Io,
+        "{shown} holds _temporary, so the job that writes it has not finished"
+    );
+    let entries = at(
+        folder,
+        folder
+            .read_dir()
+            .and_then(Iterator::collect::<std::io::Result<Vec<_>>>),
+    )?;
     let mut parts: Vec<PathBuf> = entries.iter().map(|entry| entry.path()).collect();
     parts.retain(|path| !name_of(path).starts_with(['.', '_']));
     sort_naturally(&mut parts);
-    let is_parquet = |path: &Path| Format::of(path, format).is_ok_and(|format| format == Format::Parquet);
+    let is_parquet =
+        |path: &Path| Format::of(path, format).is_ok_and(|format| format == Format::Parquet);
     ensure!(
         is_parquet(folder) || (!parts.is_empty() && parts.iter().all(|part| is_parquet(part))),
         InvalidInput,

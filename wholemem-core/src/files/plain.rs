@@ -62,17 +62,29 @@ struct Task {
 }
 
 fn unsupported(dtype: impl std::fmt::Display) -> crate::Error {
-    error!(InvalidInput, "its dtype {dtype} is none of {}", DType::ALL.map(DType::name).join(", "))
+    error!(
+        InvalidInput,
+        "its dtype {dtype} is none of {}",
+        DType::ALL.map(DType::name).join(", ")
+    )
 }
 
 /// The start of a safetensors file that holds one tensor, called `rows`.
 pub(crate) fn safetensors_header(shape: &[u64], dtype: DType) -> Result<Vec<u8>> {
     let shape: Vec<usize> = shape.iter().map(|&len| len as usize).collect();
     let data_offsets = (0, shape.iter().product::<usize>() * dtype.size());
-    let tensors =
-        vec![("rows".into(), TensorInfo { dtype: SAFETENSORS_TYPES[dtype as usize], shape, data_offsets })];
-    let metadata = Metadata::new(None, tensors).context(ErrorKind::InvalidInput, "a safetensors header")?;
-    let mut text = serde_json::to_vec(&metadata).context(ErrorKind::InvalidInput, "a safetensors header")?;
+    let tensors = vec![(
+        "rows".into(),
+        TensorInfo {
+            dtype: SAFETENSORS_TYPES[dtype as usize],
+            shape,
+            data_offsets,
+        },
+    )];
+    let metadata =
+        Metadata::new(None, tensors).context(ErrorKind::InvalidInput, "a safetensors header")?;
+    let mut text =
+        serde_json::to_vec(&metadata).context(ErrorKind::InvalidInput, "a safetensors header")?;
     // Rows then start on a page.
     text.resize((text.len() + 8).next_multiple_of(4096) - 8, b' ');
     Ok([&(text.len() as u64).to_le_bytes()[..], &text].concat())
@@ -82,18 +94,37 @@ pub(crate) fn safetensors_header(shape: &[u64], dtype: DType) -> Result<Vec<u8>>
 fn sample(file: &Arc<File>, position: u64, len: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let mut reader = FileCursor::new(file, position).take(len.min(SAMPLE_BYTES));
-    reader.read_to_end(&mut bytes).context(ErrorKind::Io, "reading")?;
+    reader
+        .read_to_end(&mut bytes)
+        .context(ErrorKind::Io, "reading")?;
     Ok(bytes)
 }
 
 impl Stored {
     fn new(shape: Vec<u64>, dtype: DType, offset: u64) -> Self {
-        Self { plain: Plain { offset, element_bytes: dtype.size(), ..Plain::default() }, shape, dtype }
+        Self {
+            plain: Plain {
+                offset,
+                element_bytes: dtype.size(),
+                ..Plain::default()
+            },
+            shape,
+            dtype,
+        }
     }
 
     fn unsigned(shape: Vec<u64>, bytes: usize, offset: u64) -> Self {
-        let plain = Plain { offset, element_bytes: bytes, unsigned_bytes: Some(bytes), ..Plain::default() };
-        Self { plain, shape, dtype: if bytes == 2 { DType::I32 } else { DType::I64 } }
+        let plain = Plain {
+            offset,
+            element_bytes: bytes,
+            unsigned_bytes: Some(bytes),
+            ..Plain::default()
+        };
+        Self {
+            plain,
+            shape,
+            dtype: if bytes == 2 { DType::I32 } else { DType::I64 },
+        }
     }
 
     /// Reads an npy header.
@@ -116,8 +147,10 @@ impl Stored {
             "u4" => Self::unsigned(shape, 4, offset),
             "u8" => Self::unsigned(shape, 8, offset),
             name => {
-                let found =
-                    NPY_TYPES.iter().position(|known| *known == name).ok_or_else(|| unsupported(&code))?;
+                let found = NPY_TYPES
+                    .iter()
+                    .position(|known| *known == name)
+                    .ok_or_else(|| unsupported(&code))?;
                 Self::new(shape, DType::ALL[found], offset)
             }
         };
@@ -129,8 +162,12 @@ impl Stored {
 
     /// Where the elements end, which must be within the `len` bytes that hold them.
     pub fn end(&self, len: u64) -> Result<u64> {
-        let bytes =
-            self.shape.iter().fold(self.plain.element_bytes as u64, |bytes, &n| bytes.saturating_mul(n));
+        let bytes = self
+            .shape
+            .iter()
+            .fold(self.plain.element_bytes as u64, |bytes, &n| {
+                bytes.saturating_mul(n)
+            });
         let end = self.plain.offset.saturating_add(bytes);
         ensure!(
             end <= len,
@@ -142,8 +179,18 @@ impl Stored {
     }
 
     pub fn into_header(self, fingerprint: u64) -> Header {
-        let Self { plain, shape, dtype } = self;
-        Header { shape, dtype, body: Body::Plain(plain), column_names: None, fingerprint }
+        let Self {
+            plain,
+            shape,
+            dtype,
+        } = self;
+        Header {
+            shape,
+            dtype,
+            body: Body::Plain(plain),
+            column_names: None,
+            fingerprint,
+        }
     }
 
     /// The header of a file of `len` bytes.
@@ -177,18 +224,32 @@ impl Plain {
         stored.in_file(file, len)
     }
 
-    pub(super) fn safetensors(file: &Arc<File>, len: u64, names: Option<&[String]>) -> Result<Header> {
+    pub(super) fn safetensors(
+        file: &Arc<File>,
+        len: u64,
+        names: Option<&[String]>,
+    ) -> Result<Header> {
         let invalid = "not a valid safetensors header";
         let mut reader = FileCursor::new(file, 0);
         let mut header_len = [0; 8];
-        reader.read_exact(&mut header_len).context(ErrorKind::Io, invalid)?;
-        let header_len = u64::from_le_bytes(header_len);
-        ensure!(header_len <= MAX_SAFETENSORS_HEADER, Io, "{invalid}: it claims {header_len} bytes");
-        let metadata: Metadata = serde_json::from_reader(std::io::BufReader::new(reader.take(header_len)))
+        reader
+            .read_exact(&mut header_len)
             .context(ErrorKind::Io, invalid)?;
+        let header_len = u64::from_le_bytes(header_len);
+        ensure!(
+            header_len <= MAX_SAFETENSORS_HEADER,
+            Io,
+            "{invalid}: it claims {header_len} bytes"
+        );
+        let metadata: Metadata =
+            serde_json::from_reader(std::io::BufReader::new(reader.take(header_len)))
+                .context(ErrorKind::Io, invalid)?;
         let all = metadata.offset_keys();
         let [name] = names.unwrap_or(&all) else {
-            return Err(error!(InvalidInput, "it holds the tensors {all:?}: select one with `columns`"));
+            return Err(error!(
+                InvalidInput,
+                "it holds the tensors {all:?}: select one with `columns`"
+            ));
         };
         let tensor = metadata
             .info(name)
@@ -201,7 +262,11 @@ impl Plain {
             Dtype::U64 => Stored::unsigned(shape, 8, offset),
             dtype => {
                 let found = SAFETENSORS_TYPES.iter().position(|&known| known == dtype);
-                Stored::new(shape, DType::ALL[found.ok_or_else(|| unsupported(dtype))?], offset)
+                Stored::new(
+                    shape,
+                    DType::ALL[found.ok_or_else(|| unsupported(dtype))?],
+                    offset,
+                )
             }
         };
         stored.in_file(file, len)
@@ -250,17 +315,27 @@ impl Plain {
     pub(super) fn decode(&self, room: Span<u8>, part: &Part, first: u64) -> Result<()> {
         let size = part.dtype().size();
         if self.big_endian {
-            let reverse =
-                |bytes: &mut [u8]| bytes.chunks_exact_mut(self.element_bytes).for_each(<[u8]>::reverse);
+            let reverse = |bytes: &mut [u8]| {
+                bytes
+                    .chunks_exact_mut(self.element_bytes)
+                    .for_each(<[u8]>::reverse)
+            };
             self.stored_part(room, part.dtype()).write(reverse);
         }
         match self.unsigned_bytes {
             Some(8) => {
-                let too_large =
-                    room.cast::<u64>().read(|values| values.iter().position(|&x| x > i64::MAX as u64));
+                let too_large = room
+                    .cast::<u64>()
+                    .read(|values| values.iter().position(|&x| x > i64::MAX as u64));
                 if let Some(index) = too_large {
-                    let (row, value) = (first + (index / part.dim()) as u64, room.cast::<u64>().get(index));
-                    return Err(error!(InvalidInput, "row {row} holds {value}, which does not fit int64"));
+                    let (row, value) = (
+                        first + (index / part.dim()) as u64,
+                        room.cast::<u64>().get(index),
+                    );
+                    return Err(error!(
+                        InvalidInput,
+                        "row {row} holds {value}, which does not fit int64"
+                    ));
                 }
             }
             // From the end, so that no element is overwritten before it has moved.
@@ -275,10 +350,21 @@ impl Plain {
         Ok(())
     }
 
-    pub(super) fn read(&self, file: &File, part: &Part, runs: &[Range<u64>], out: Array) -> Result<()> {
-        let read =
-            |position, to: &mut [u8]| file.read_exact_at(to, position).context(ErrorKind::Io, "reading");
-        each(self.tasks(part, runs, out).collect(), |task| self.run(task, part, read)).map(drop)
+    pub(super) fn read(
+        &self,
+        file: &File,
+        part: &Part,
+        runs: &[Range<u64>],
+        out: Array,
+    ) -> Result<()> {
+        let read = |position, to: &mut [u8]| {
+            file.read_exact_at(to, position)
+                .context(ErrorKind::Io, "reading")
+        };
+        each(self.tasks(part, runs, out).collect(), |task| {
+            self.run(task, part, read)
+        })
+        .map(drop)
     }
 
     pub(super) fn read_deflated(
@@ -288,14 +374,19 @@ impl Plain {
         runs: &[Range<u64>],
         out: Array,
     ) -> Result<()> {
-        self.tasks(part, runs, out)
-            .try_for_each(|task| self.run(task, part, |position, to| inflater.read_at(position, to)))
+        self.tasks(part, runs, out).try_for_each(|task| {
+            self.run(task, part, |position, to| inflater.read_at(position, to))
+        })
     }
 
     fn tasks(&self, part: &Part, runs: &[Range<u64>], out: Array) -> impl Iterator<Item = Task> {
         let dim = part.dim();
         // Columns are read one by one, so their tasks take more rows.
-        let grain = if self.by_column { 4 * TASK_BYTES } else { TASK_BYTES } / (dim * part.dtype().size());
+        let grain = if self.by_column {
+            4 * TASK_BYTES
+        } else {
+            TASK_BYTES
+        } / (dim * part.dtype().size());
         let pieces = runs.iter().flat_map(move |run| {
             windows((run.end - run.start) as usize, grain)
                 .map(|rows| run.start + rows.start as u64..run.start + rows.end as u64)
@@ -304,11 +395,19 @@ impl Plain {
         pieces.map(move |rows| {
             let first = filled;
             filled += (rows.end - rows.start) as usize;
-            Task { rows, to: out.rows(first..filled, dim).bytes }
+            Task {
+                rows,
+                to: out.rows(first..filled, dim).bytes,
+            }
         })
     }
 
-    fn run(&self, task: Task, part: &Part, mut read: impl FnMut(u64, &mut [u8]) -> Result<()>) -> Result<()> {
+    fn run(
+        &self,
+        task: Task,
+        part: &Part,
+        mut read: impl FnMut(u64, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         let (dim, size) = (part.dim(), self.element_bytes);
         self.stored_part(task.to, part.dtype()).write(|to| {
             if !self.by_column {
@@ -316,9 +415,14 @@ impl Plain {
             }
             let mut values = vec![0; to.len() / dim];
             for column in 0..dim {
-                read(self.position(column as u64 * part.rows() + task.rows.start, 1), &mut values)?;
+                read(
+                    self.position(column as u64 * part.rows() + task.rows.start, 1),
+                    &mut values,
+                )?;
                 let places = to.chunks_exact_mut(size).skip(column).step_by(dim);
-                places.zip(values.chunks_exact(size)).for_each(|(place, value)| place.copy_from_slice(value));
+                places
+                    .zip(values.chunks_exact(size))
+                    .for_each(|(place, value)| place.copy_from_slice(value));
             }
             Ok(())
         })?;

@@ -42,12 +42,20 @@ pub(super) fn read_all(files: &[Arc<File>], reads: &[Read]) -> Outcome {
 
 fn on_threads(files: &[Arc<File>], reads: &[Read]) -> Outcome {
     let threads = vec![(); reads.len().div_ceil(READS_PER_THREAD).min(THREADS)];
-    spread(reads, threads, |(), reads| reads.iter().try_for_each(|read| read.run(files)))
+    spread(reads, threads, |(), reads| {
+        reads.iter().try_for_each(|read| read.run(files))
+    })
 }
 
 /// Gives each of `workers` a thread and a stretch of the reads.
-fn spread<W: Send>(reads: &[Read], workers: Vec<W>, work: impl Fn(W, &[Read]) -> Outcome + Sync) -> Outcome {
-    let mut shares = reads.chunks(reads.len().div_ceil(workers.len().max(1)).max(1)).zip(workers);
+fn spread<W: Send>(
+    reads: &[Read],
+    workers: Vec<W>,
+    work: impl Fn(W, &[Read]) -> Outcome + Sync,
+) -> Outcome {
+    let mut shares = reads
+        .chunks(reads.len().div_ceil(workers.len().max(1)).max(1))
+        .zip(workers);
     let (own, work) = (shares.next(), &work);
     std::thread::scope(|scope| {
         let start = |(reads, worker)| {
@@ -58,7 +66,9 @@ fn spread<W: Send>(reads: &[Read], workers: Vec<W>, work: impl Fn(W, &[Read]) ->
         let threads: Vec<_> = shares.map(start).collect::<Result<_, _>>()?;
         own.map_or(Ok(()), |(reads, worker)| work(worker, reads))?;
         threads.into_iter().try_for_each(|thread| {
-            thread.join().unwrap_or_else(|_| Err((0, io::Error::other("a reader panicked"))))
+            thread
+                .join()
+                .unwrap_or_else(|_| Err((0, io::Error::other("a reader panicked"))))
         })
     })
 }
@@ -73,8 +83,11 @@ fn on_ring(mut ring: IoUring, files: &[Arc<File>], reads: &[Read]) -> Outcome {
                 read.to.len() as u32,
             );
             // SAFETY: the file and the memory outlive this loop, which ends only when no read is in flight.
-            if unsafe { ring.submission().push(&entry.offset(read.offset).build().user_data(next as u64)) }
-                .is_err()
+            if unsafe {
+                ring.submission()
+                    .push(&entry.offset(read.offset).build().user_data(next as u64))
+            }
+            .is_err()
             {
                 break;
             }
@@ -103,20 +116,29 @@ mod tests {
 
     #[test]
     fn rings_and_threads_read_alike_and_report_a_short_file() {
-        let (mut file, bytes): (_, Vec<u8>) =
-            (tempfile::tempfile().unwrap(), (0..9000).map(|i| (i % 251) as u8).collect());
+        let (mut file, bytes): (_, Vec<u8>) = (
+            tempfile::tempfile().unwrap(),
+            (0..9000).map(|i| (i % 251) as u8).collect(),
+        );
         file.write_all(&bytes).unwrap();
         let files = [Arc::new(file)];
         for method in [read_all, on_threads] {
             let mut out = vec![0u8; bytes.len()];
             let room = Span::of_mut(&mut out);
             let mut reads: Vec<_> = (0..3000)
-                .map(|i| Read { file: 0, offset: 3 * i as u64, to: room.rows(i..i + 1, 3) })
+                .map(|i| Read {
+                    file: 0,
+                    offset: 3 * i as u64,
+                    to: room.rows(i..i + 1, 3),
+                })
                 .collect();
             method(&files, &reads).unwrap();
             assert_eq!(out, bytes);
             reads[7].offset = 8999;
-            assert_eq!(method(&files, &reads).unwrap_err().1.kind(), io::ErrorKind::UnexpectedEof);
+            assert_eq!(
+                method(&files, &reads).unwrap_err().1.kind(),
+                io::ErrorKind::UnexpectedEof
+            );
         }
     }
 }

@@ -28,7 +28,11 @@ struct Stamp {
 
 impl Stamp {
     fn of(metadata: &Metadata) -> Self {
-        Self { inode: metadata.ino(), len: metadata.len(), modified: metadata.modified().ok() }
+        Self {
+            inode: metadata.ino(),
+            len: metadata.len(),
+            modified: metadata.modified().ok(),
+        }
     }
 }
 
@@ -46,7 +50,12 @@ impl Source {
     pub fn open(path: &Path) -> Result<Self> {
         // Opening a pipe would wait for its writer.
         let regular = at(path, path.metadata())?.is_file();
-        ensure!(regular, InvalidInput, "{} is not a regular file", path.display());
+        ensure!(
+            regular,
+            InvalidInput,
+            "{} is not a regular file",
+            path.display()
+        );
         let file = at(path, File::open(path))?;
         let stamp = Stamp::of(&at(path, file.metadata())?);
         let absolute = at(path, std::path::absolute(path))?;
@@ -55,9 +64,15 @@ impl Source {
             std::thread::sleep(CLOCK_TICK.saturating_sub(age));
         }
         let budget = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
-        let may_keep =
-            KEPT.fetch_update(Relaxed, Relaxed, |kept| (kept < budget).then_some(kept + 1)).is_ok();
-        Ok(Self { path: path.into(), absolute, stamp, kept: may_keep.then(|| Arc::new(file)) })
+        let may_keep = KEPT
+            .fetch_update(Relaxed, Relaxed, |kept| (kept < budget).then_some(kept + 1))
+            .is_ok();
+        Ok(Self {
+            path: path.into(),
+            absolute,
+            stamp,
+            kept: may_keep.then(|| Arc::new(file)),
+        })
     }
 
     pub fn len(&self) -> u64 {
@@ -91,10 +106,16 @@ impl Source {
         let change = match now {
             _ if now == self.stamp => return Ok(()),
             Stamp { inode, .. } if inode != self.stamp.inode => "has been replaced",
-            Stamp { len, .. } if len < self.stamp.len => "is too short: it has been cut or written anew",
+            Stamp { len, .. } if len < self.stamp.len => {
+                "is too short: it has been cut or written anew"
+            }
             _ => "has been written to",
         };
-        Err(error!(Io, "{}: the file {change} since it was opened", self.path.display()))
+        Err(error!(
+            Io,
+            "{}: the file {change} since it was opened",
+            self.path.display()
+        ))
     }
 }
 
@@ -115,7 +136,10 @@ pub(crate) struct FileCursor {
 
 impl FileCursor {
     pub fn new(file: &Arc<File>, position: u64) -> Self {
-        Self { file: file.clone(), position }
+        Self {
+            file: file.clone(),
+            position,
+        }
     }
 }
 

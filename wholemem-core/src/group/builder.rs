@@ -34,8 +34,18 @@ pub struct GroupBuilder {
 impl Default for GroupBuilder {
     fn default() -> Self {
         let (staging, bulk_copy) = Default::default();
-        let settings = Settings { buffer_bytes: 128 << 20, staging, bulk_copy, progress: None };
-        Self { device: Device::Auto, timeout: Duration::from_secs(600), node: None, settings }
+        let settings = Settings {
+            buffer_bytes: 128 << 20,
+            staging,
+            bulk_copy,
+            progress: None,
+        };
+        Self {
+            device: Device::Auto,
+            timeout: Duration::from_secs(600),
+            node: None,
+            settings,
+        }
     }
 }
 
@@ -47,12 +57,18 @@ impl GroupBuilder {
 
     /// The limit of every wait. The default is 600 s.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(Duration::from_secs(1 << 30)), ..self }
+        Self {
+            timeout: timeout.min(Duration::from_secs(1 << 30)),
+            ..self
+        }
     }
 
     /// Emulates several nodes on one machine: `node` gives each rank's. It overrides `WHOLEMEM_NODE_ID`.
     pub fn emulate_nodes(self, node: impl Fn(usize) -> usize + Send + Sync + 'static) -> Self {
-        Self { node: Some(Arc::new(node)), ..self }
+        Self {
+            node: Some(Arc::new(node)),
+            ..self
+        }
     }
 
     /// The rows that a rank can relay in one round, in bytes: 4 KiB to 1 GiB, and 128 MiB by default.
@@ -95,14 +111,21 @@ impl GroupBuilder {
         std::thread::scope(|scope| {
             let start = |end: InProcess| {
                 let builder = self.clone();
-                let thread =
-                    std::thread::Builder::new().spawn_scoped(scope, move || builder.over(Arc::new(end)));
+                let thread = std::thread::Builder::new()
+                    .spawn_scoped(scope, move || builder.over(Arc::new(end)));
                 thread.context(ErrorKind::Io, "starting a thread")
             };
-            let threads: Vec<_> = InProcess::mesh(size).into_iter().map(start).collect::<Result<_>>()?;
+            let threads: Vec<_> = InProcess::mesh(size)
+                .into_iter()
+                .map(start)
+                .collect::<Result<_>>()?;
             threads
                 .into_iter()
-                .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .map(|thread| {
+                    thread
+                        .join()
+                        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                })
                 .collect()
         })
     }
@@ -111,7 +134,8 @@ impl GroupBuilder {
     /// program has initialized it, with `MPI_THREAD_SERIALIZED` or above.
     #[cfg(feature = "mpi")]
     pub fn mpi(self) -> Result<Group> {
-        let world = wholemem_comm::transport::Mpi::world(&wholemem_comm::Deadline::after(self.timeout))?;
+        let world =
+            wholemem_comm::transport::Mpi::world(&wholemem_comm::Deadline::after(self.timeout))?;
         self.over(Arc::new(world))
     }
 
@@ -124,13 +148,27 @@ impl GroupBuilder {
             InvalidInput,
             "buffers take 4 KiB to 1 GiB, not {bytes} bytes"
         );
-        ensure!(!self.timeout.is_zero(), InvalidInput, "the timeout must be above zero");
+        ensure!(
+            !self.timeout.is_zero(),
+            InvalidInput,
+            "the timeout must be above zero"
+        );
         let no_compiler = || wholemem_comm::cuda::gpu_count().is_ok() && nvrtc_version().is_err();
-        let device = if self.device == Device::Auto && no_compiler() { Device::Cpu } else { self.device };
+        let device = if self.device == Device::Auto && no_compiler() {
+            Device::Cpu
+        } else {
+            self.device
+        };
         let node = self.node.map(|node| node(transport.rank()).to_string());
         let node = node.or_else(|| std::env::var("WHOLEMEM_NODE_ID").ok());
-        let comm =
-            Communicator::new(transport, wholemem_comm::Options { device, timeout: self.timeout, node })?;
+        let comm = Communicator::new(
+            transport,
+            wholemem_comm::Options {
+                device,
+                timeout: self.timeout,
+                node,
+            },
+        )?;
         Group::over(comm, self.settings, Arc::default())
     }
 }

@@ -47,7 +47,9 @@ impl Group {
 impl Join {
     /// Serves the other ranks until each of them has called this too.
     pub fn finish(mut self) -> Result<()> {
-        let Some(group) = self.0.take() else { return Ok(()) };
+        let Some(group) = self.0.take() else {
+            return Ok(());
+        };
         let mut turn = group.silent_turn()?;
         turn.lane.joining = false;
         while turn.serve_until_pause()?.is_some() {}
@@ -57,14 +59,18 @@ impl Join {
     /// For the Python package: has the finished ranks return `point` from [`Join::serve`].
     #[doc(hidden)]
     pub fn pause(&self, point: u32) -> Result<()> {
-        self.0.iter().try_for_each(|group| group.turn(&Request::Pause(point)).map(drop))
+        self.0
+            .iter()
+            .try_for_each(|group| group.turn(&Request::Pause(point)).map(drop))
     }
 
     /// For the Python package: serves the other ranks until they pause, or else until all of them serve.
     /// The join goes on.
     #[doc(hidden)]
     pub fn serve(&self) -> Result<Option<u32>> {
-        let Some(group) = &self.0 else { return Ok(None) };
+        let Some(group) = &self.0 else {
+            return Ok(None);
+        };
         group.silent_turn()?.serve_until_pause()
     }
 }
@@ -89,13 +95,22 @@ impl Turn<'_> {
     }
 
     /// Says what this rank does next, and learns what the working rank with the greatest `priority` does.
-    pub(super) fn announce(&mut self, request: Option<&Request>, priority: u64) -> Result<Option<Request>> {
+    pub(super) fn announce(
+        &mut self,
+        request: Option<&Request>,
+        priority: u64,
+    ) -> Result<Option<Request>> {
         self.call("announce a step, or a call inside a join", |call, lane| {
-            let notice =
-                request.map(postcard::to_stdvec).transpose().context(ErrorKind::InvalidInput, "a request");
+            let notice = request
+                .map(postcard::to_stdvec)
+                .transpose()
+                .context(ErrorKind::InvalidInput, "a request");
             let finished = vec![request.is_none().into()];
-            let verdict =
-                call.agree(notice.map(|notice| Vote { notice, load: priority, counts: finished }))?;
+            let verdict = call.agree(notice.map(|notice| Vote {
+                notice,
+                load: priority,
+                counts: finished,
+            }))?;
             lane.uneven |= verdict.inflow > 0 && verdict.notice.is_some();
             verdict
                 .notice
@@ -107,11 +122,18 @@ impl Turn<'_> {
 
     fn serve(&mut self, request: Request) -> Result<()> {
         let (group, options) = (self.group, Options::default());
-        let gone =
-            |what, id| error!(InvalidInput, "{what} {id} was dropped by a rank that has finished its join");
+        let gone = |what, id| {
+            error!(
+                InvalidInput,
+                "{what} {id} was dropped by a rank that has finished its join"
+            )
+        };
         let table = |id: u64| {
             let core = group.0.tables.find(id).ok_or_else(|| gone("table", id))?;
-            Ok(Table { core, group: group.clone() })
+            Ok(Table {
+                core,
+                group: group.clone(),
+            })
         };
         match request {
             Request::Barrier => self.barrier(&self.group.queue()),

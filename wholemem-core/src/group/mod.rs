@@ -62,7 +62,11 @@ impl<T> Registry<T> {
     }
 
     pub fn all(&self) -> Vec<Arc<T>> {
-        self.0.lock().iter().filter_map(|item| item.1.upgrade()).collect()
+        self.0
+            .lock()
+            .iter()
+            .filter_map(|item| item.1.upgrade())
+            .collect()
     }
 }
 
@@ -75,8 +79,13 @@ impl Group {
     fn over(comm: Arc<Communicator>, settings: Settings, family: Arc<()>) -> Result<Self> {
         let prepare = || {
             let gpu = comm.gpu().map(|gpu| {
-                let (stream, resources, Settings { staging, bulk_copy, .. }) =
-                    (Stream::legacy(gpu), Resources::of(gpu)?, &settings);
+                let (
+                    stream,
+                    resources,
+                    Settings {
+                        staging, bulk_copy, ..
+                    },
+                ) = (Stream::legacy(gpu), Resources::of(gpu)?, &settings);
                 Ok::<_, Error>(GpuQueue {
                     stream,
                     resources,
@@ -86,11 +95,19 @@ impl Group {
                 })
             });
             let queue = Queue::new(gpu.transpose()?, comm.deadline().limit());
-            let streams =
-                comm.gpu().map(|gpu| Ok::<_, Error>([OwnedStream::new(gpu)?, OwnedStream::new(gpu)?]));
-            Ok((queue, streams.transpose()?, Lane::new(HostWords::new(&queue, comm.size() + 2)?)))
+            let streams = comm
+                .gpu()
+                .map(|gpu| Ok::<_, Error>([OwnedStream::new(gpu)?, OwnedStream::new(gpu)?]));
+            Ok((
+                queue,
+                streams.transpose()?,
+                Lane::new(HostWords::new(&queue, comm.size() + 2)?),
+            ))
         };
-        let call = comm.begin(format!("start a group with buffers of {} bytes", settings.buffer_bytes))?;
+        let call = comm.begin(format!(
+            "start a group with buffers of {} bytes",
+            settings.buffer_bytes
+        ))?;
         let (queue, streams, lane) = call.finish(call.settle(prepare()))?;
         Ok(Self(Arc::new(Shared {
             comm,
@@ -139,7 +156,8 @@ impl Group {
 
     /// As [`Group::barrier`], for the stream of `options`.
     pub fn barrier_with(&self, options: &Options) -> Result<()> {
-        self.turn(&Request::Barrier)?.barrier(&self.queue_for(options))
+        self.turn(&Request::Barrier)?
+            .barrier(&self.queue_for(options))
     }
 
     /// The greatest of the ranks' values. Collective; a rank that has run out of work in a [`Join`] gives 0.
@@ -188,7 +206,8 @@ impl Group {
     /// Takes the place of a collective call that this rank cannot make: the other ranks' call fails with
     /// `error`, and the group stays usable. Returns the error for this rank to raise.
     pub fn refuse(&self, error: Error) -> Error {
-        self.silent_turn().map_or(error.clone(), |mut turn| turn.refuse(error))
+        self.silent_turn()
+            .map_or(error.clone(), |mut turn| turn.refuse(error))
     }
 
     /// Leaves the group, as dropping its last handle and table does. It waits for no other rank's call,
@@ -210,7 +229,10 @@ impl Group {
             max_blocks: options.multiprocessors.unwrap_or(gpu.max_blocks),
             ..*gpu
         };
-        Queue::new(self.0.queue.gpu().map(adapt), self.0.queue.deadline().limit())
+        Queue::new(
+            self.0.queue.gpu().map(adapt),
+            self.0.queue.deadline().limit(),
+        )
     }
 
     /// `queue`, in the stream that carries transfers.
@@ -232,12 +254,17 @@ impl Group {
         total: u64,
         work: impl Iterator<Item = Result<u64>>,
     ) -> Result<()> {
-        let (mut work, mut done, stretch) = (work.fuse(), 0, AGREE_EVERY.min(call.deadline().limit() / 4));
+        let (mut work, mut done, stretch) =
+            (work.fuse(), 0, AGREE_EVERY.min(call.deadline().limit() / 4));
         let mut advance = || {
             let start = Instant::now();
             for bytes in work.by_ref() {
                 done += bytes?;
-                self.0.settings.progress.iter().for_each(|report| report(what, done, total));
+                self.0
+                    .settings
+                    .progress
+                    .iter()
+                    .for_each(|report| report(what, done, total));
                 call.deadline().check_interrupt()?;
                 if start.elapsed() > stretch {
                     return Ok(1);
@@ -245,7 +272,14 @@ impl Group {
             }
             Ok(0)
         };
-        while call.agree(advance().map(|load| Vote { load, ..Vote::default() }))?.load > 0 {}
+        while call
+            .agree(advance().map(|load| Vote {
+                load,
+                ..Vote::default()
+            }))?
+            .load
+            > 0
+        {}
         Ok(())
     }
 }

@@ -25,7 +25,14 @@ pub(crate) struct Lane {
 
 impl Lane {
     pub(super) fn new(report: HostWords) -> Self {
-        Self { buffers: None, report, done: Mark::default(), joining: false, uneven: false, linked: false }
+        Self {
+            buffers: None,
+            report,
+            done: Mark::default(),
+            joining: false,
+            uneven: false,
+            linked: false,
+        }
     }
 }
 
@@ -58,7 +65,9 @@ impl Group {
             return Ok((turn, step));
         }
         match turn.announce(Some(&Request::Step(id, step)), taken)? {
-            Some(Request::Step(other, leading)) if other == id && turn.lane.uneven => Ok((turn, leading)),
+            Some(Request::Step(other, leading)) if other == id && turn.lane.uneven => {
+                Ok((turn, leading))
+            }
             _ => Ok((turn, step)),
         }
     }
@@ -73,8 +82,11 @@ impl Group {
             error!(Busy, "another thread is in a collective call on this group: give each thread table.on(group.duplicate())")
         })?;
         // A prefetch that still holds the lane has deadlines of its own.
-        let lane =
-            self.0.comm.deadline().wait(|| Ok(self.0.lane.try_lock_arc_for(Duration::from_millis(20))));
+        let lane = self
+            .0
+            .comm
+            .deadline()
+            .wait(|| Ok(self.0.lane.try_lock_arc_for(Duration::from_millis(20))));
         Ok(Turn {
             group: self,
             lane: lane.map_err(|e| e.prefixed("waiting for a prefetch"))?,
@@ -88,7 +100,9 @@ impl Turn<'_> {
     pub fn begin(&self, what: impl Into<String>) -> Result<Arc<Call>> {
         let call = self.group.0.comm.begin(what.into())?;
         if self.could_join {
-            call.advise_on_absence("if ranks have different numbers of batches, loop inside group.join()");
+            call.advise_on_absence(
+                "if ranks have different numbers of batches, loop inside group.join()",
+            );
         }
         Ok(Arc::new(call))
     }
@@ -112,7 +126,9 @@ impl Turn<'_> {
     /// Makes the other ranks' next call fail with `error`. In an agreement an error outranks a
     /// difference, so this fits whichever call they are in.
     pub fn refuse(&mut self, error: Error) -> Error {
-        let Ok(call) = self.begin("") else { return error };
+        let Ok(call) = self.begin("") else {
+            return error;
+        };
         _ = call.finish(call.settle(Err::<(), _>(error.clone())));
         error.blame(self.group.rank())
     }
@@ -123,11 +139,24 @@ impl Turn<'_> {
     }
 
     pub fn max(&mut self, what: &str, load: u64) -> Result<u64> {
-        self.call(what, |call, _| Ok(call.agree(Ok(Vote { load, ..Vote::default() }))?.load))
+        self.call(what, |call, _| {
+            Ok(call
+                .agree(Ok(Vote {
+                    load,
+                    ..Vote::default()
+                }))?
+                .load)
+        })
     }
 
     pub fn barrier(&mut self, queue: &crate::backend::Queue) -> Result<()> {
-        let drained = self.group.0.tables.all().iter().try_for_each(|table| table.synchronize());
+        let drained = self
+            .group
+            .0
+            .tables
+            .all()
+            .iter()
+            .try_for_each(|table| table.synchronize());
         let written = queue.drain();
         self.call("barrier", |call, _| call.settle(drained.and(written)))
     }
@@ -141,8 +170,11 @@ impl Turn<'_> {
         self.call("set up the exchange", |call, lane| {
             call.settle(Ok(()))?;
             if lane.buffers.is_none() {
-                lane.buffers =
-                    Some(Arc::new(Buffers::create(call, &group.queue(), group.0.settings.buffer_bytes)?));
+                lane.buffers = Some(Arc::new(Buffers::create(
+                    call,
+                    &group.queue(),
+                    group.0.settings.buffer_bytes,
+                )?));
             }
             if link {
                 call.connect_devices()?;

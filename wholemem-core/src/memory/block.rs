@@ -31,7 +31,10 @@ pub struct Allocations {
 
 /// The allocations so far.
 pub fn allocations() -> Allocations {
-    Allocations { device: DEVICE_ALLOCATIONS.load(Relaxed), pinned: PINNED_ALLOCATIONS.load(Relaxed) }
+    Allocations {
+        device: DEVICE_ALLOCATIONS.load(Relaxed),
+        pinned: PINNED_ALLOCATIONS.load(Relaxed),
+    }
 }
 
 /// A kind of memory.
@@ -116,7 +119,11 @@ impl Block {
         Ok(Self::holding(memory, space, len))
     }
 
-    pub(super) fn of_parts(space: Space, len: usize, parts: &[(Range<usize>, OwnedFd)]) -> Result<Self> {
+    pub(super) fn of_parts(
+        space: Space,
+        len: usize,
+        parts: &[(Range<usize>, OwnedFd)],
+    ) -> Result<Self> {
         let memory = match space {
             Space::Host | Space::Pinned(_) => Memory::Host(Mapping::of_parts(len, parts)?),
             Space::Device(gpu) | Space::Managed(gpu) => {
@@ -135,7 +142,12 @@ impl Block {
             }
         };
         // SAFETY: the block owns these bytes; its holders keep it for as long as they use the span.
-        Self { memory: Some(memory), bytes: unsafe { Span::from_raw(address, len) }, space, kept: None }
+        Self {
+            memory: Some(memory),
+            bytes: unsafe { Span::from_raw(address, len) },
+            space,
+            kept: None,
+        }
     }
 
     pub(super) fn populate(&self, part: Range<usize>) {
@@ -179,7 +191,10 @@ impl Drop for Block {
             drop(std::mem::ManuallyDrop::into_inner(memory));
             PENDING_RELEASES.fetch_sub(1, AcqRel);
         };
-        match std::thread::Builder::new().name("wholemem-release".into()).spawn(release) {
+        match std::thread::Builder::new()
+            .name("wholemem-release".into())
+            .spawn(release)
+        {
             Ok(thread) => _ = Deadline::after(DROP_PATIENCE).until(|| Ok(thread.is_finished())),
             Err(_) => _ = PENDING_RELEASES.fetch_sub(1, AcqRel),
         }
@@ -188,5 +203,7 @@ impl Drop for Block {
 
 /// Waits until every dropped block has been freed.
 pub(crate) fn await_releases(deadline: &Deadline) -> Result<()> {
-    deadline.until(|| Ok(PENDING_RELEASES.load(Acquire) == 0)).map_err(|e| e.prefixed("waiting for the GPU"))
+    deadline
+        .until(|| Ok(PENDING_RELEASES.load(Acquire) == 0))
+        .map_err(|e| e.prefixed("waiting for the GPU"))
 }

@@ -61,7 +61,8 @@ impl Mapping {
 
     /// Memory for others to map. It returns to the system when the last of them lets go.
     pub(super) fn shareable(len: usize) -> Result<OwnedFd> {
-        let file = memfd_create("wholemem", MemfdFlags::CLOEXEC).context(ErrorKind::Io, "memfd_create")?;
+        let file =
+            memfd_create("wholemem", MemfdFlags::CLOEXEC).context(ErrorKind::Io, "memfd_create")?;
         ftruncate(&file, len as u64).context(ErrorKind::OutOfMemory, "ftruncate")?;
         Ok(file)
     }
@@ -73,8 +74,17 @@ impl Mapping {
         for (part, file) in parts {
             let flags = MapFlags::SHARED | MapFlags::FIXED;
             // SAFETY: replaces a part of the range that we have just reserved.
-            unsafe { mm::mmap(mapping.at(part.start), part.len(), READ_WRITE, flags, file, 0) }
-                .context(ErrorKind::OutOfMemory, "mmap")?;
+            unsafe {
+                mm::mmap(
+                    mapping.at(part.start),
+                    part.len(),
+                    READ_WRITE,
+                    flags,
+                    file,
+                    0,
+                )
+            }
+            .context(ErrorKind::OutOfMemory, "mmap")?;
         }
         Ok(mapping)
     }
@@ -95,7 +105,15 @@ impl Mapping {
             let (start, mask) = (self.at(part.start), 1u64 << node);
             // SAFETY: the part is ours, and the mask is as long as we say. A refusal only costs speed.
             unsafe {
-                libc::syscall(libc::SYS_mbind, start, part.len(), libc::MPOL_PREFERRED, &mask, 64usize, 0)
+                libc::syscall(
+                    libc::SYS_mbind,
+                    start,
+                    part.len(),
+                    libc::MPOL_PREFERRED,
+                    &mask,
+                    64usize,
+                    0,
+                )
             };
         }
         in_pieces(part.len().div_ceil(HUGE_PAGE), 8, |pages| {
@@ -122,7 +140,11 @@ impl Mapping {
         self.pinned_by = Some(gpu);
         // SAFETY: writes one address.
         unsafe { cu!(cuMemHostGetDevicePointer_v2(&mut seen_at, self.at(0), 0)) }?;
-        ensure!(seen_at == self.address, Unsupported, "this GPU cannot use host addresses for pinned memory");
+        ensure!(
+            seen_at == self.address,
+            Unsupported,
+            "this GPU cannot use host addresses for pinned memory"
+        );
         Ok(())
     }
 }
@@ -144,23 +166,38 @@ impl Drop for Mapping {
 /// The number after `key` in a file of such lines, or the file's only number.
 fn number_in(path: impl AsRef<Path>, key: &str) -> Option<u64> {
     let text = std::fs::read_to_string(path).ok()?;
-    text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
+    text.lines().find_map(|line| {
+        line.strip_prefix(key)?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    })
 }
 
 /// Refuses `bytes` unless the machine and this process's control groups have them. Linux would grant
 /// the mapping, and kill the process when it is touched.
 pub(crate) fn check_available(bytes: u64) -> Result<()> {
     let own = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = Path::new("/sys/fs/cgroup")
-        .join(own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
+    let own = Path::new("/sys/fs/cgroup").join(
+        own.lines()
+            .find_map(|line| line.strip_prefix("0::/"))
+            .unwrap_or(""),
+    );
     let under_limit = |group: &Path| {
         let cached = |key| number_in(group.join("memory.stat"), key).unwrap_or(0);
-        let limit =
-            number_in(group.join("memory.max"), "")? + cached("active_file ") + cached("inactive_file ");
+        let limit = number_in(group.join("memory.max"), "")?
+            + cached("active_file ")
+            + cached("inactive_file ");
         Some(limit.saturating_sub(number_in(group.join("memory.current"), "")?))
     };
     let machine = number_in("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
-    let available = own.ancestors().filter_map(under_limit).chain(machine).min().unwrap_or(u64::MAX);
+    let available = own
+        .ancestors()
+        .filter_map(under_limit)
+        .chain(machine)
+        .min()
+        .unwrap_or(u64::MAX);
     ensure!(
         bytes <= available,
         OutOfMemory,

@@ -13,7 +13,11 @@ use wholemem_comm::{Call, Grouping, error};
 pub(crate) fn page_bytes(space: Space, len: usize) -> Result<usize> {
     match space {
         Space::Device(gpu) | Space::Managed(gpu) => granularity(gpu),
-        _ => Ok(if len >= HUGE_PAGE { HUGE_PAGE } else { rustix::param::page_size() }),
+        _ => Ok(if len >= HUGE_PAGE {
+            HUGE_PAGE
+        } else {
+            rustix::param::page_size()
+        }),
     }
 }
 
@@ -40,10 +44,24 @@ impl Region {
         // Every rank of the machine asks before any takes its pages.
         let (parts, mine) = call.settle(space.attempt(len(me), || {
             if resident && space.is_host() {
-                check_available(topology.machines.members(me).iter().map(|&rank| len(rank) as u64).sum())?;
+                check_available(
+                    topology
+                        .machines
+                        .members(me)
+                        .iter()
+                        .map(|&rank| len(rank) as u64)
+                        .sum(),
+                )?;
             }
             let largest = members.iter().map(|&rank| len(rank)).max().unwrap_or(0);
-            let (page, mut end) = (if shared { page_bytes(space, largest)? } else { 1 }, 0);
+            let (page, mut end) = (
+                if shared {
+                    page_bytes(space, largest)?
+                } else {
+                    1
+                },
+                0,
+            );
             let mut place = |&rank| {
                 let start = end;
                 end += len(rank).next_multiple_of(page);
@@ -60,18 +78,33 @@ impl Region {
         }))?;
 
         let anyone_shares = islands.sets().iter().any(|set| set.len() > 1);
-        let mut handles =
-            if anyone_shares { call.share_handle(mine.as_ref().map(AsFd::as_fd))? } else { Vec::new() };
-        let (total, own) = (parts.last().map_or(0, |part| part.end), parts[position].clone());
-        let files =
-            members.iter().zip(&parts).filter(|(_, part)| shared && !part.is_empty()).map(|(&rank, part)| {
+        let mut handles = if anyone_shares {
+            call.share_handle(mine.as_ref().map(AsFd::as_fd))?
+        } else {
+            Vec::new()
+        };
+        let (total, own) = (
+            parts.last().map_or(0, |part| part.end),
+            parts[position].clone(),
+        );
+        let files = members
+            .iter()
+            .zip(&parts)
+            .filter(|(_, part)| shared && !part.is_empty())
+            .map(|(&rank, part)| {
                 let handle = handles[topology.nodes.position(rank)].take();
-                Ok((part.clone(), handle.ok_or_else(|| error!(PeerLost, "rank {rank} sent no memory"))?))
+                Ok((
+                    part.clone(),
+                    handle.ok_or_else(|| error!(PeerLost, "rank {rank} sent no memory"))?,
+                ))
             });
         let files: Vec<_> = files.collect::<Result<_>>()?;
         let mut block = call.settle(space.attempt(len(me), || {
-            let block =
-                if shared { Block::of_parts(space, total, &files)? } else { Block::unpinned(space, total)? };
+            let block = if shared {
+                Block::of_parts(space, total, &files)?
+            } else {
+                Block::unpinned(space, total)?
+            };
             if !space.is_host() {
                 queue.fill(block.bytes().slice(own.clone()), 0)?;
                 queue.drain()?;
@@ -82,7 +115,11 @@ impl Region {
         }))?;
         // Pinning takes any page that is missing, so it waits until each part lies on its owner's NUMA node.
         if matches!(space, Space::Pinned(_)) {
-            call.settle(block.pin().map_err(|e| e.prefixed(format_args!("cannot pin {total} bytes"))))?;
+            call.settle(
+                block
+                    .pin()
+                    .map_err(|e| e.prefixed(format_args!("cannot pin {total} bytes"))),
+            )?;
         }
         Ok(Self { block, parts })
     }

@@ -21,14 +21,20 @@ pub(crate) struct Carver {
 
 impl Carver {
     pub fn measure<T>(layout: impl FnOnce(&mut Self) -> T) -> usize {
-        let mut carver = Self { base: ALIGN as u64, used: 0 };
+        let mut carver = Self {
+            base: ALIGN as u64,
+            used: 0,
+        };
         layout(&mut carver);
         carver.used
     }
 
     /// Cuts up `bytes`, which is at least as long as `layout` measured.
     pub fn cut<T>(bytes: Span<u8>, layout: impl FnOnce(&mut Self) -> T) -> T {
-        let mut carver = Self { base: bytes.address(), used: 0 };
+        let mut carver = Self {
+            base: bytes.address(),
+            used: 0,
+        };
         let arrays = layout(&mut carver);
         assert!(carver.used <= bytes.len());
         arrays
@@ -61,10 +67,18 @@ pub(crate) struct Lease {
 impl ScratchPool {
     /// Nothing in a forked process whose parent held the lock, on a thread that the child has not.
     fn lock(&self) -> Option<MutexGuard<'_, Vec<Scratch>>> {
-        if Process::any_fork() { self.0.try_lock() } else { Some(self.0.lock()) }
+        if Process::any_fork() {
+            self.0.try_lock()
+        } else {
+            Some(self.0.lock())
+        }
     }
 
-    pub fn borrow<T>(&self, queue: &Queue, layout: impl Fn(&mut Carver) -> T) -> Result<(Lease, T)> {
+    pub fn borrow<T>(
+        &self,
+        queue: &Queue,
+        layout: impl Fn(&mut Carver) -> T,
+    ) -> Result<(Lease, T)> {
         let (len, stream) = (Carver::measure(&layout), queue.stream());
         let free = |scratch: &Scratch| match (&scratch.last, stream) {
             (Some((last, end)), Some(stream)) => *last == stream || end.is_done().unwrap_or(false),
@@ -81,9 +95,17 @@ impl ScratchPool {
         let mut scratch = match found.filter(|scratch| scratch.block.bytes().len() >= len) {
             Some(scratch) => scratch,
             None => {
-                let roomy = if len > KEEP_BYTES { len } else { (len + len / 4).clamp(1 << 20, KEEP_BYTES) };
-                let last = stream.map(|stream| Ok::<_, crate::Error>((stream, Event::new(stream.gpu())?)));
-                Scratch { block: Block::new(queue.space(), roomy)?, last: last.transpose()? }
+                let roomy = if len > KEEP_BYTES {
+                    len
+                } else {
+                    (len + len / 4).clamp(1 << 20, KEEP_BYTES)
+                };
+                let last =
+                    stream.map(|stream| Ok::<_, crate::Error>((stream, Event::new(stream.gpu())?)));
+                Scratch {
+                    block: Block::new(queue.space(), roomy)?,
+                    last: last.transpose()?,
+                }
             }
         };
         if let (Some((last, end)), Some(stream)) = (&mut scratch.last, stream) {
@@ -94,17 +116,29 @@ impl ScratchPool {
             *last = stream;
         }
         let arrays = Carver::cut(scratch.block.bytes(), layout);
-        Ok((Lease { pool: self.clone(), scratch: Some(scratch) }, arrays))
+        Ok((
+            Lease {
+                pool: self.clone(),
+                scratch: Some(scratch),
+            },
+            arrays,
+        ))
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(scratch) = self.scratch.take().filter(|scratch| scratch.block.bytes().len() <= KEEP_BYTES)
+        let Some(scratch) = self
+            .scratch
+            .take()
+            .filter(|scratch| scratch.block.bytes().len() <= KEEP_BYTES)
         else {
             return;
         };
-        if scratch.last.iter().all(|(stream, end)| stream.record(end).is_ok())
+        if scratch
+            .last
+            .iter()
+            .all(|(stream, end)| stream.record(end).is_ok())
             && let Some(mut idle) = self.pool.lock()
         {
             idle.push(scratch);

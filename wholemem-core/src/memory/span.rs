@@ -27,7 +27,11 @@ impl<T> Copy for Span<T> {}
 
 impl<T> Default for Span<T> {
     fn default() -> Self {
-        Self { address: 0, len: 0, element: PhantomData }
+        Self {
+            address: 0,
+            len: 0,
+            element: PhantomData,
+        }
     }
 }
 
@@ -41,17 +45,29 @@ impl<T: Pod> Span<T> {
     /// `len` aligned values lie at `address` for as long as the span, or one made from it, is used.
     #[inline(always)]
     pub unsafe fn from_raw(address: u64, len: usize) -> Self {
-        Self { address, len, element: PhantomData }
+        Self {
+            address,
+            len,
+            element: PhantomData,
+        }
     }
 
     /// A span to be read while `values` stays borrowed.
     pub fn of(values: &[T]) -> Self {
-        Self { address: values.as_ptr() as u64, len: values.len(), element: PhantomData }
+        Self {
+            address: values.as_ptr() as u64,
+            len: values.len(),
+            element: PhantomData,
+        }
     }
 
     /// A span to be read and written while `values` stays borrowed.
     pub fn of_mut(values: &mut [T]) -> Self {
-        Self { address: values.as_mut_ptr() as u64, len: values.len(), element: PhantomData }
+        Self {
+            address: values.as_mut_ptr() as u64,
+            len: values.len(),
+            element: PhantomData,
+        }
     }
 
     #[inline(always)]
@@ -72,7 +88,11 @@ impl<T: Pod> Span<T> {
     #[inline(always)]
     pub fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
-        Self { address: self.address + (range.start * size_of::<T>()) as u64, len: range.len(), ..self }
+        Self {
+            address: self.address + (range.start * size_of::<T>()) as u64,
+            len: range.len(),
+            ..self
+        }
     }
 
     #[inline(always)]
@@ -86,7 +106,11 @@ impl<T: Pod> Span<T> {
     }
 
     pub fn cast<U: Pod>(self) -> Span<U> {
-        Span { address: self.address, len: self.len * size_of::<T>() / size_of::<U>(), element: PhantomData }
+        Span {
+            address: self.address,
+            len: self.len * size_of::<T>() / size_of::<U>(),
+            element: PhantomData,
+        }
     }
 
     pub fn bytes(self) -> Span<u8> {

@@ -10,8 +10,15 @@ use crate::{Array, DType, Error, Group, Result};
 use wholemem_comm::{Call, ensure, error};
 
 pub(super) fn bad_id(id: i64, position: usize, rows: u64) -> Error {
-    let hint = if id < 0 { ": ids do not count from the end" } else { "" };
-    error!(OutOfRange, "id {id} at position {position} is out of range for a table of {rows} rows{hint}")
+    let hint = if id < 0 {
+        ": ids do not count from the end"
+    } else {
+        ""
+    };
+    error!(
+        OutOfRange,
+        "id {id} at position {position} is out of range for a table of {rows} rows{hint}"
+    )
 }
 
 /// An array in a queue's own memory: the caller's, or a stand-in for it.
@@ -22,14 +29,23 @@ pub(super) struct Staged<'a> {
 
 impl<'a> Staged<'a> {
     pub fn new(group: &Group, queue: &Queue, len: usize, dtype: DType) -> Result<Self> {
-        let (lease, bytes) = group.0.scratch.borrow(queue, |c| c.take(len * dtype.size()))?;
-        Ok(Self { array: Array::in_queue(bytes, dtype, queue), scratch: Some(lease) })
+        let (lease, bytes) = group
+            .0
+            .scratch
+            .borrow(queue, |c| c.take(len * dtype.size()))?;
+        Ok(Self {
+            array: Array::in_queue(bytes, dtype, queue),
+            scratch: Some(lease),
+        })
     }
 
     /// Room for what is to end up in `array`.
     pub fn room(group: &Group, queue: &Queue, array: Array<'a>) -> Result<Self> {
         if array.is_in(queue) {
-            Ok(Self { array, scratch: None })
+            Ok(Self {
+                array,
+                scratch: None,
+            })
         } else {
             Self::new(group, queue, array.len(), array.dtype)
         }
@@ -46,7 +62,11 @@ impl<'a> Staged<'a> {
 
     /// Moves the content of [`Staged::room`] to its `array`.
     pub fn deliver(self, queue: &Queue, array: Array) -> Result<()> {
-        if self.scratch.is_some() { queue.transfer(self.array, array, 1) } else { Ok(()) }
+        if self.scratch.is_some() {
+            queue.transfer(self.array, array, 1)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -63,7 +83,13 @@ pub(crate) struct Batch<'a> {
 
 impl Table {
     /// Checks that `rows` has one row for each of `ids`, and that both lie where the group can use them.
-    pub(super) fn check_arrays(&self, queue: &Queue, ids: &Array, rows: &Array, what: &str) -> Result<()> {
+    pub(super) fn check_arrays(
+        &self,
+        queue: &Queue,
+        ids: &Array,
+        rows: &Array,
+        what: &str,
+    ) -> Result<()> {
         ensure!(
             matches!(ids.dtype, DType::I32 | DType::I64),
             InvalidInput,
@@ -86,12 +112,21 @@ impl Table {
 
 impl<'a> Batch<'a> {
     /// `mover` is the caller's queue, which `queue` is or is the host of.
-    pub fn new(table: &Table, mover: &Queue, queue: Queue, array: Array<'a>, padding: bool) -> Result<Self> {
+    pub fn new(
+        table: &Table,
+        mover: &Queue,
+        queue: Queue,
+        array: Array<'a>,
+        padding: bool,
+    ) -> Result<Self> {
         let (group, rows) = (&table.group, table.rows());
         let first = if queue.gpu().is_none() {
             Staged::copy(group, mover, &queue, array)?
         } else {
-            Staged { array, scratch: None }
+            Staged {
+                array,
+                scratch: None,
+            }
         };
         let checked = first.array.gpu.is_none();
         if checked {
@@ -129,12 +164,19 @@ impl<'a> Batch<'a> {
             crate::ArrayMut::from(&mut id[..]).0,
             1,
         );
-        copied.err().unwrap_or_else(|| bad_id(id[0], position, self.rows))
+        copied
+            .err()
+            .unwrap_or_else(|| bad_id(id[0], position, self.rows))
     }
 
     /// Queues the check of ids that are not known to be good. It leaves the first bad position in `bad`,
     /// and, if given, an id in `fault`.
-    pub(super) fn check(&self, store: &super::Store, bad: Span<u32>, fault: Span<u64>) -> Result<()> {
+    pub(super) fn check(
+        &self,
+        store: &super::Store,
+        bad: Span<u32>,
+        fault: Span<u64>,
+    ) -> Result<()> {
         self.queue.fill(bad, 0xff)?;
         self.queue.run(&Locate {
             ids: self.ids,
@@ -157,13 +199,26 @@ impl<'a> Batch<'a> {
     ) -> Result<()> {
         let (starts, report) = (store.map(&self.queue).starts, lane.report.words);
         if !self.checked {
-            self.queue.run(&Bucket { keys: Span::default(), starts, bad, report })?;
+            self.queue.run(&Bucket {
+                keys: Span::default(),
+                starts,
+                bad,
+                report,
+            })?;
         }
         let (mark, queued) = (self.queue.mark()?, meanwhile());
         if !self.checked || call.comm().size() > 1 {
             mark.reached(call)?;
         }
-        let position = if self.checked { NO_INDEX } else { report.get(starts.len()) as u32 };
-        call.settle(if position == NO_INDEX { queued } else { Err(self.bad_id(position as usize)) })
+        let position = if self.checked {
+            NO_INDEX
+        } else {
+            report.get(starts.len()) as u32
+        };
+        call.settle(if position == NO_INDEX {
+            queued
+        } else {
+            Err(self.bad_id(position as usize))
+        })
     }
 }

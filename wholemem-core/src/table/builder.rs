@@ -87,7 +87,10 @@ impl<'a> TableBuilder<'a> {
     /// Casts the source's elements to `dtype`. A value beyond its range is an error, and so is a NaN for
     /// an integer type. So is a fraction there, unless it comes from an array or a table.
     pub fn dtype(self, dtype: DType) -> Self {
-        Self { dtype: Some(dtype), ..self }
+        Self {
+            dtype: Some(dtype),
+            ..self
+        }
     }
 
     /// The default is [`Layout::Auto`].
@@ -97,7 +100,10 @@ impl<'a> TableBuilder<'a> {
 
     /// The default is the GPU if the group has one, and otherwise the host.
     pub fn location(self, location: Location) -> Self {
-        Self { location: Some(location), ..self }
+        Self {
+            location: Some(location),
+            ..self
+        }
     }
 
     /// The default is [`Partition::Even`].
@@ -107,12 +113,18 @@ impl<'a> TableBuilder<'a> {
 
     /// Keeps replicas of hot rows near their readers.
     pub fn cache(self, cache: Cache) -> Self {
-        Self { cache: Some(cache), ..self }
+        Self {
+            cache: Some(cache),
+            ..self
+        }
     }
 
     /// Gathered f32 rows travel between islands as `dtype`, f16 or bf16, and arrive rounded to it.
     pub fn wire(self, dtype: DType) -> Self {
-        Self { wire: Some(dtype), ..self }
+        Self {
+            wire: Some(dtype),
+            ..self
+        }
     }
 
     /// Without dedup, a Distributed gather is the plain all-to-all. That is for comparison only.
@@ -130,13 +142,26 @@ impl<'a> TableBuilder<'a> {
             Source::Table(table) if Arc::ptr_eq(&table.group.0, &group.0) => {
                 Ok((table.shape().into(), table.dtype(), Content::Table(table)))
             }
-            Source::Table(_) => Err(error!(InvalidInput, "the table to copy belongs to another group")),
-            Source::Files(files) => files
-                .open(self.dtype)
-                .map(|parts| (parts.shape(), parts.dtype(), Content::Files(Arc::new(parts)))),
+            Source::Table(_) => Err(error!(
+                InvalidInput,
+                "the table to copy belongs to another group"
+            )),
+            Source::Files(files) => files.open(self.dtype).map(|parts| {
+                (
+                    parts.shape(),
+                    parts.dtype(),
+                    Content::Files(Arc::new(parts)),
+                )
+            }),
             Source::Checkpoint(folder, name) => {
                 let saved = Saved::choose(&Snapshot::open_in(turn, folder)?, name.as_deref());
-                saved.map(|saved| (saved.shape().into(), saved.dtype(), Content::Checkpoint(saved)))
+                saved.map(|saved| {
+                    (
+                        saved.shape().into(),
+                        saved.dtype(),
+                        Content::Checkpoint(saved),
+                    )
+                })
             }
         };
         turn.check("create a table", opened)
@@ -146,8 +171,11 @@ impl<'a> TableBuilder<'a> {
     fn plan(&self, group: &Group, shape: Vec<u64>, dtype: DType) -> Result<(Core, String)> {
         let (dtype, dedup) = (self.dtype.unwrap_or(dtype), self.dedup);
         let (rows, dim) = check_shape(&shape, dtype.size())?;
-        let location =
-            self.location.unwrap_or(if group.gpu().is_some() { Location::Device } else { Location::Host });
+        let location = self.location.unwrap_or(if group.gpu().is_some() {
+            Location::Device
+        } else {
+            Location::Host
+        });
         ensure!(
             location != Location::File || matches!(self.source, Source::Files(_)),
             InvalidInput,
@@ -166,15 +194,38 @@ impl<'a> TableBuilder<'a> {
             InvalidInput,
             "float32 rows can travel as float16 or bfloat16, but not {dtype} rows as {wire}"
         );
-        let wire = if islands.sets().len() > 1 { wire } else { dtype };
+        let wire = if islands.sets().len() > 1 {
+            wire
+        } else {
+            dtype
+        };
         if group.size() > 1 {
-            min_capacity(&islands, group.0.settings.buffer_bytes, dim * dtype.sum_type().size())?;
+            min_capacity(
+                &islands,
+                group.0.settings.buffer_bytes,
+                dim * dtype.sum_type().size(),
+            )?;
         }
-        let name = format!("{} {dtype}", shape.iter().map(u64::to_string).collect::<Vec<_>>().join(" x "));
-        let mut settings = vec![format!("create a {layout} table of {name} in {location} memory")];
-        settings
-            .extend((self.partition != Partition::Even).then(|| format!("partition {:?}", self.partition)));
-        settings.extend(self.cache.as_ref().map(|cache| cache.describe(rows)).transpose()?);
+        let name = format!(
+            "{} {dtype}",
+            shape
+                .iter()
+                .map(u64::to_string)
+                .collect::<Vec<_>>()
+                .join(" x ")
+        );
+        let mut settings = vec![format!(
+            "create a {layout} table of {name} in {location} memory"
+        )];
+        settings.extend(
+            (self.partition != Partition::Even).then(|| format!("partition {:?}", self.partition)),
+        );
+        settings.extend(
+            self.cache
+                .as_ref()
+                .map(|cache| cache.describe(rows))
+                .transpose()?,
+        );
         settings.extend((wire != dtype).then(|| format!("sent as {wire}")));
         settings.extend((!dedup).then(|| "without dedup".into()));
         let core = Core {
@@ -213,13 +264,20 @@ impl<'a> TableBuilder<'a> {
                 _ => None,
             };
             if let Some(gpu) = group.queue().gpu() {
-                let lanes =
-                    |dtype: DType| (1 << ((core.dim * dtype.size()) | 16).trailing_zeros()) / dtype.size();
-                let copy = |from, to| Module::copy_rows(from, to, lanes(from).min(lanes(to)), core.dim);
+                let lanes = |dtype: DType| {
+                    (1 << ((core.dim * dtype.size()) | 16).trailing_zeros()) / dtype.size()
+                };
+                let copy =
+                    |from, to| Module::copy_rows(from, to, lanes(from).min(lanes(to)), core.dim);
                 let (dtype, wire) = (core.dtype, core.wire);
-                [Module::Routing, copy(dtype, dtype), copy(dtype, wire), copy(wire, dtype)]
-                    .into_iter()
-                    .try_for_each(|module| gpu.preload(module))?;
+                [
+                    Module::Routing,
+                    copy(dtype, dtype),
+                    copy(dtype, wire),
+                    copy(wire, dtype),
+                ]
+                .into_iter()
+                .try_for_each(|module| gpu.preload(module))?;
             }
             Ok((core, what, files))
         };
@@ -229,7 +287,10 @@ impl<'a> TableBuilder<'a> {
             if let Content::Files(parts) = &content {
                 parts.confirm(call)?;
             }
-            (core.id, core.name) = (call.number(), format!("table {} ({})", call.number(), core.name));
+            (core.id, core.name) = (
+                call.number(),
+                format!("table {} ({})", call.number(), core.name),
+            );
             let mut store = Store::create(call, &core, group, files)?;
             store.cache = self
                 .cache
@@ -241,7 +302,10 @@ impl<'a> TableBuilder<'a> {
         })?;
         *core.store.write() = Some(store.into_shared());
         turn.connect(&core.islands)?;
-        let table = Table { core: Arc::new(core), group: group.clone() };
+        let table = Table {
+            core: Arc::new(core),
+            group: group.clone(),
+        };
         group.0.tables.add(table.core.id, &table.core);
         if table.location() == Location::File {
             return table
@@ -259,7 +323,11 @@ impl<'a> TableBuilder<'a> {
 fn check_array(group: &Group, shape: &[u64], array: &Array) -> Result<()> {
     let (rows, dim) = check_shape(shape, array.dtype.size())?;
     let len = array.len();
-    ensure!(len as u64 == rows * dim as u64, InvalidInput, "{len} elements do not fill the shape {shape:?}");
+    ensure!(
+        len as u64 == rows * dim as u64,
+        InvalidInput,
+        "{len} elements do not fill the shape {shape:?}"
+    );
     array.check_device("values", &group.queue())
 }
 
@@ -279,7 +347,8 @@ impl Content<'_> {
             Self::Zeros => Ok(()),
             Self::Array(array) => {
                 let edit = table.edit()?;
-                edit.write_rows(0, array).map_err(|error| table.group.refuse(error))?;
+                edit.write_rows(0, array)
+                    .map_err(|error| table.group.refuse(error))?;
                 edit.finish()
             }
             Self::Table(source) => {
@@ -288,7 +357,9 @@ impl Content<'_> {
                 edit.finish()
             }
             Self::Files(parts) => parts.load_into(table),
-            Self::Checkpoint(saved) => saved.load_into(&mut table.group.turn(&Request::Other)?, table),
+            Self::Checkpoint(saved) => {
+                saved.load_into(&mut table.group.turn(&Request::Other)?, table)
+            }
         }
     }
 }

@@ -40,17 +40,27 @@ enum Size {
 impl Cache {
     /// Room for this share of all rows in each island. It learns which are hot from the ids.
     pub fn ratio(ratio: f64) -> Self {
-        Self { size: Size::Ratio(ratio), hotness: None, private: false }
+        Self {
+            size: Size::Ratio(ratio),
+            hotness: None,
+            private: false,
+        }
     }
 
     /// Room for this many bytes of rows in each island.
     pub fn bytes(bytes: u64) -> Self {
-        Self { size: Size::Bytes(bytes), ..Self::ratio(0.0) }
+        Self {
+            size: Size::Bytes(bytes),
+            ..Self::ratio(0.0)
+        }
     }
 
     /// Holds the rows with the greatest `hotness`, which has a value for each row, the same on every rank.
     pub fn hotness(self, hotness: impl Into<Arc<[f32]>>) -> Self {
-        Self { hotness: Some(hotness.into()), ..self }
+        Self {
+            hotness: Some(hotness.into()),
+            ..self
+        }
     }
 
     /// Gives each rank a cache of the whole size, where the island would share one.
@@ -67,8 +77,11 @@ impl Cache {
                 "a cache's ratio lies between 0 and 1, not at {ratio}"
             );
         }
-        let mut text =
-            format!("{} cache of {:?}", if self.private { "private" } else { "shared" }, self.size);
+        let mut text = format!(
+            "{} cache of {:?}",
+            if self.private { "private" } else { "shared" },
+            self.size
+        );
         if let Some(hotness) = &self.hotness {
             ensure!(
                 hotness.len() as u64 == rows,
@@ -77,9 +90,16 @@ impl Cache {
                 hotness.len()
             );
             let nan = hotness.iter().position(|value| value.is_nan());
-            ensure!(nan.is_none(), InvalidInput, "the hotness of row {} is NaN", nan.unwrap_or(0));
-            text +=
-                &format!(" with hotness {:08x}", XxHash3_64::oneshot(bytemuck::cast_slice(hotness)) as u32);
+            ensure!(
+                nan.is_none(),
+                InvalidInput,
+                "the hotness of row {} is NaN",
+                nan.unwrap_or(0)
+            );
+            text += &format!(
+                " with hotness {:08x}",
+                XxHash3_64::oneshot(bytemuck::cast_slice(hotness)) as u32
+            );
         }
         Ok(text)
     }
@@ -89,12 +109,19 @@ impl Cache {
 fn choose(core: &Core, hotness: &[f32], owners: &[usize], count: usize) -> Result<Vec<Word>> {
     let candidates = || {
         owners.iter().flat_map(|&owner| {
-            (core.shards.starts[owner]..)
-                .zip(core.shards.ranges(owner).flatten().map(|id| hotness[id as usize]))
+            (core.shards.starts[owner]..).zip(
+                core.shards
+                    .ranges(owner)
+                    .flatten()
+                    .map(|id| hotness[id as usize]),
+            )
         })
     };
     let mut values = zeroed::<f32>(owners.iter().map(|&owner| core.shards.count(owner)).sum())?;
-    values.iter_mut().zip(candidates()).for_each(|(value, (_, hotness))| *value = hotness);
+    values
+        .iter_mut()
+        .zip(candidates())
+        .for_each(|(value, (_, hotness))| *value = hotness);
     let mut words = zeroed::<Word>(core.rows() as usize / 32 + 1)?;
     if let Some(last) = count.min(values.len()).checked_sub(1) {
         let (hotter, &mut least, _) = values.select_nth_unstable_by(last, |a, b| b.total_cmp(a));
@@ -160,7 +187,8 @@ impl HotRows {
         group: &Group,
         store: &Store,
     ) -> Result<Option<Self>> {
-        let (queue, me, ranks, row_bytes) = (group.queue(), group.rank(), group.size(), core.row_bytes());
+        let (queue, me, ranks, row_bytes) =
+            (group.queue(), group.rank(), group.size(), core.row_bytes());
         let capacity = match cache.size {
             Size::Ratio(ratio) => (core.rows() as f64 * ratio).ceil() as u64,
             Size::Bytes(bytes) => bytes / row_bytes as u64,
@@ -171,10 +199,20 @@ impl HotRows {
         }
         // One-sided readers have no fence at which a shared row could be replaced.
         let alone = cache.private || (cache.hotness.is_none() && core.layout.is_one_sided());
-        let sharers = if alone { each_alone(ranks) } else { core.islands.clone() };
+        let sharers = if alone {
+            each_alone(ranks)
+        } else {
+            core.islands.clone()
+        };
         let slots = |rank| {
-            let shares = if cache.private { 1 } else { core.islands.members(rank).len() as u64 };
-            capacity.div_ceil(shares).next_multiple_of(if cache.hotness.is_some() { 1 } else { WAYS })
+            let shares = if cache.private {
+                1
+            } else {
+                core.islands.members(rank).len() as u64
+            };
+            capacity
+                .div_ceil(shares)
+                .next_multiple_of(if cache.hotness.is_some() { 1 } else { WAYS })
                 as usize
         };
         let rows_offset = |rank| (8 * slots(rank)).next_multiple_of(256);
@@ -190,18 +228,27 @@ impl HotRows {
         let members = sharers.members(me);
         let far: Vec<usize> = (0..ranks).filter(|&owner| !store.is_near(owner)).collect();
         let prepare = || {
-            let chosen =
-                cache.hotness.as_ref().map(|hotness| choose(core, hotness, &far, slots(me) * members.len()));
+            let chosen = cache
+                .hotness
+                .as_ref()
+                .map(|hotness| choose(core, hotness, &far, slots(me) * members.len()));
             let chosen = chosen.transpose()?.unwrap_or_default();
-            let layout = |c: &mut Carver| (c.take(chosen.len()), c.take(members.len()), c.take(ranks));
+            let layout =
+                |c: &mut Carver| (c.take(chosen.len()), c.take(members.len()), c.take(ranks));
             let block = Block::new(queue.space(), Carver::measure(layout))?;
             let room = Carver::cut(block.bytes(), layout);
-            let parts: Vec<u64> =
-                (0..members.len()).map(|position| region.part(position).address()).collect();
-            let part_of: Vec<u64> =
-                (0..ranks).map(|owner| sharers.position(sharers.relay(me, owner)) as u64).collect();
+            let parts: Vec<u64> = (0..members.len())
+                .map(|position| region.part(position).address())
+                .collect();
+            let part_of: Vec<u64> = (0..ranks)
+                .map(|owner| sharers.position(sharers.relay(me, owner)) as u64)
+                .collect();
             let index = CacheIndex {
-                policy: if cache.hotness.is_some() { Policy::Fixed } else { Policy::Learning },
+                policy: if cache.hotness.is_some() {
+                    Policy::Fixed
+                } else {
+                    Policy::Learning
+                },
                 chosen: queue.put(&chosen, room.0)?,
                 parts: queue.put(&parts, room.1)?,
                 part_of: queue.put(&part_of, room.2)?,
@@ -233,7 +280,11 @@ impl HotRows {
     /// The index for the batch `number`. Ranks that share the cache must give the same.
     pub(super) fn batch(&self, number: u64) -> CacheIndex {
         self.used.store(true, Relaxed);
-        CacheIndex { stamp: number & 0xffff, floor: self.generation.load(Relaxed) * self.rows, ..self.index }
+        CacheIndex {
+            stamp: number & 0xffff,
+            floor: self.generation.load(Relaxed) * self.rows,
+            ..self.index
+        }
     }
 
     pub(super) fn may_hold_rows(&self) -> bool {
@@ -243,12 +294,17 @@ impl HotRows {
     /// Nothing while another thread or stream is changing a learning cache: the gather need not wait for it.
     pub(super) fn visit(&self, queue: &Queue) -> Option<Visit<'_>> {
         let user = match self.index.policy {
-            Policy::Learning => {
-                Some(self.user.try_lock().filter(|user| user.0 == queue.stream() || user.1.is_past())?)
-            }
+            Policy::Learning => Some(
+                self.user
+                    .try_lock()
+                    .filter(|user| user.0 == queue.stream() || user.1.is_past())?,
+            ),
             _ => None,
         };
-        Some(Visit { index: self.batch(self.batches.fetch_add(1, Relaxed) + 1), user })
+        Some(Visit {
+            index: self.batch(self.batches.fetch_add(1, Relaxed) + 1),
+            user,
+        })
     }
 
     /// Empties the cache, after a write of about `rows` rows by all ranks together. Every rank does so.
@@ -258,7 +314,11 @@ impl HotRows {
         let generations = MAX_GENERATIONS.min(MAX_TAG / self.rows);
         let next = (self.generation.load(Relaxed) + 1) % generations;
         self.generation.store(next, Relaxed);
-        if next == 0 { queue.fill(self.entries, 0) } else { Ok(()) }
+        if next == 0 {
+            queue.fill(self.entries, 0)
+        } else {
+            Ok(())
+        }
     }
 
     /// Takes back a [`HotRows::due_keys`] whose filling failed, perhaps because a peer never began it.
@@ -275,7 +335,9 @@ impl HotRows {
         let (words, position, parts) = &self.chosen;
         let keys = (0u64..).zip(words).filter(|(_, word)| word.bits != 0);
         let keys = keys.flat_map(|(w, word)| {
-            (0..32).filter(move |bit| word.bits >> bit & 1 == 1).map(move |bit| 32 * w + bit)
+            (0..32)
+                .filter(move |bit| word.bits >> bit & 1 == 1)
+                .map(move |bit| 32 * w + bit)
         });
         Some(keys.skip(*position).step_by(*parts))
     }

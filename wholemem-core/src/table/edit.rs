@@ -65,15 +65,19 @@ impl Table {
 
     /// As [`Table::edit`], for writes in the stream of `options`.
     pub fn edit_with(&self, options: &Options) -> Result<Edit> {
-        self.rewrite(&mut self.group.turn(&Request::Other)?, "start an edit of", |_, _| {
-            self.core.edits.open.fetch_add(1, Relaxed);
-            Ok(Edit {
-                table: self.clone(),
-                queue: self.group.queue_for(options),
-                open: true,
-                fit: Fit::Truncated,
-            })
-        })
+        self.rewrite(
+            &mut self.group.turn(&Request::Other)?,
+            "start an edit of",
+            |_, _| {
+                self.core.edits.open.fetch_add(1, Relaxed);
+                Ok(Edit {
+                    table: self.clone(),
+                    queue: self.group.queue_for(options),
+                    open: true,
+                    fit: Fit::Truncated,
+                })
+            },
+        )
     }
 
     /// Runs `work`, which may write any mapped shard, while no rank uses the table. It empties the cache.
@@ -96,7 +100,10 @@ impl Table {
                 store.before_write(&queue.host())
             };
             call.settle(ready())?;
-            store.cache.iter().try_for_each(|cache| cache.clear(&queue, u64::MAX))?;
+            store
+                .cache
+                .iter()
+                .try_for_each(|cache| cache.clear(&queue, u64::MAX))?;
             queue.drain()?;
             let value = work(call, &store)?;
             call.settle(queue.drain()).map(|()| value)
@@ -110,10 +117,12 @@ impl Table {
         let (dim, me, seed) = (self.core.dim, self.group.rank(), mix(seed));
         let normal = |element: u64| {
             let bits = mix(seed.wrapping_add(element.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
-            let [u, v] = [bits >> 40, bits & 0xff_ffff].map(|bits| (bits as f32 + 0.5) / (1 << 24) as f32);
+            let [u, v] =
+                [bits >> 40, bits & 0xff_ffff].map(|bits| (bits as f32 + 0.5) / (1 << 24) as f32);
             (-2.0 * u.min(1.0).ln()).sqrt() * (std::f32::consts::TAU * v).cos()
         };
-        let what = format!("draw with seed {seed:x}, mean {mean} and deviation {deviation} the rows of");
+        let what =
+            format!("draw with seed {seed:x}, mean {mean} and deviation {deviation} the rows of");
         self.fill_rows(&what, DType::F32, |rows: Range<usize>, room: Array| {
             in_pieces(rows.len(), (1 << 14) / dim, |piece| {
                 for row in piece {
@@ -121,7 +130,11 @@ impl Table {
                     let row = room.bytes.cast::<f32>().rows(row..row + 1, dim);
                     row.write(|row| {
                         (first..).zip(row).for_each(|(element, x)| {
-                            *x = if deviation == 0.0 { mean } else { mean + deviation * normal(element) }
+                            *x = if deviation == 0.0 {
+                                mean
+                            } else {
+                                mean + deviation * normal(element)
+                            }
                         })
                     });
                 }
@@ -131,41 +144,63 @@ impl Table {
     }
 
     /// Fills this rank's shard from `source`, whose rows are of `dtype`. Collective.
-    pub(crate) fn fill_rows(&self, verb: &str, dtype: DType, mut source: impl RowSource) -> Result<()> {
+    pub(crate) fn fill_rows(
+        &self,
+        verb: &str,
+        dtype: DType,
+        mut source: impl RowSource,
+    ) -> Result<()> {
         let dim = self.core.dim;
         let queue = self.group.queue();
         let mut buffer = HostBuffer::default();
-        self.rewrite(&mut self.group.turn(&Request::Other)?, verb, |call, store| {
-            let shard = store.own_shard()?;
-            let fill = |source: &mut _, rows: Range<usize>| {
-                let to = shard.rows(rows.clone(), dim);
-                if store.on_host() && dtype.copies_as(to.dtype) {
-                    RowSource::read(source, rows, to)?;
-                } else {
-                    let room = buffer.room(to.len(), dtype)?;
-                    RowSource::read(source, rows, room)?;
-                    queue.transfer(room, to, dim)?;
-                }
-                Ok(to.bytes.len() as u64)
-            };
-            let steps = self.steps_over(&mut source, dtype, fill);
-            self.group.in_step(call, "filling", shard.bytes.len() as u64, steps)
-        })
+        self.rewrite(
+            &mut self.group.turn(&Request::Other)?,
+            verb,
+            |call, store| {
+                let shard = store.own_shard()?;
+                let fill = |source: &mut _, rows: Range<usize>| {
+                    let to = shard.rows(rows.clone(), dim);
+                    if store.on_host() && dtype.copies_as(to.dtype) {
+                        RowSource::read(source, rows, to)?;
+                    } else {
+                        let room = buffer.room(to.len(), dtype)?;
+                        RowSource::read(source, rows, room)?;
+                        queue.transfer(room, to, dim)?;
+                    }
+                    Ok(to.bytes.len() as u64)
+                };
+                let steps = self.steps_over(&mut source, dtype, fill);
+                self.group
+                    .in_step(call, "filling", shard.bytes.len() as u64, steps)
+            },
+        )
     }
 
     /// Reads this rank's rows from `source` and keeps none, to learn whether that fails. Collective.
-    pub(crate) fn check_rows(&self, verb: &str, dtype: DType, mut source: impl RowSource) -> Result<()> {
+    pub(crate) fn check_rows(
+        &self,
+        verb: &str,
+        dtype: DType,
+        mut source: impl RowSource,
+    ) -> Result<()> {
         let mut buffer = HostBuffer::default();
         let total = self.local_rows() * self.dim() * dtype.size();
-        self.group.turn(&Request::Other)?.call(format!("{verb} {}", self.core.name), |call, _| {
-            call.settle(Ok(()))?;
-            let check = |source: &mut _, rows: Range<usize>| {
-                let room = buffer.room(rows.len() * self.dim(), dtype)?;
-                RowSource::read(source, rows, room)?;
-                Ok(room.bytes.len() as u64)
-            };
-            self.group.in_step(call, "checking", total as u64, self.steps_over(&mut source, dtype, check))
-        })
+        self.group
+            .turn(&Request::Other)?
+            .call(format!("{verb} {}", self.core.name), |call, _| {
+                call.settle(Ok(()))?;
+                let check = |source: &mut _, rows: Range<usize>| {
+                    let room = buffer.room(rows.len() * self.dim(), dtype)?;
+                    RowSource::read(source, rows, room)?;
+                    Ok(room.bytes.len() as u64)
+                };
+                self.group.in_step(
+                    call,
+                    "checking",
+                    total as u64,
+                    self.steps_over(&mut source, dtype, check),
+                )
+            })
     }
 
     /// Steps that prepare `source` for each window of this rank's rows, and then run `work` on it.
@@ -196,24 +231,39 @@ impl Edit {
     /// range of the table's dtype is an error, and so is a NaN for a table that is not of floats.
     pub fn write_local<'a>(&self, first: usize, values: impl Into<Array<'a>>) -> Result<()> {
         let values = values.into();
-        self.queue_write(first, values).and_then(|()| self.release(values))
+        self.queue_write(first, values)
+            .and_then(|()| self.release(values))
     }
 
     /// Waits until the caller may reuse `values`.
     fn release(&self, values: Array) -> Result<()> {
-        if values.gpu.is_some() { self.queue.drain() } else { Ok(()) }
+        if values.gpu.is_some() {
+            self.queue.drain()
+        } else {
+            Ok(())
+        }
     }
 
     fn queue_write(&self, first: usize, values: Array) -> Result<()> {
         let table = &self.table;
         values.check_device("values", &self.queue)?;
         let count = table.check_local(first, &values)?;
-        if let Some(misfit) = self.fit.first_misfit_in(&self.queue, values, table.dtype())? {
-            let id = table.core.shards.id(table.group.rank(), (first + misfit.index / table.dim()) as u64);
+        if let Some(misfit) = self
+            .fit
+            .first_misfit_in(&self.queue, values, table.dtype())?
+        {
+            let id = table.core.shards.id(
+                table.group.rank(),
+                (first + misfit.index / table.dim()) as u64,
+            );
             return Err(misfit.error(format_args!("row {id}")));
         }
         let store = table.core.hold(Access::Write)?;
-        self.queue.transfer(values, store.own_shard()?.rows(first..first + count, table.dim()), table.dim())
+        self.queue.transfer(
+            values,
+            store.own_shard()?.rows(first..first + count, table.dim()),
+            table.dim(),
+        )
     }
 
     /// Takes the rows with the ids from `first` on, and writes those that this rank owns.

@@ -21,13 +21,17 @@ impl Table {
     /// The rows of `ids`, back to back, cast to `T`. Collective unless the layout is one-sided.
     pub fn gather<'a, T: Element>(&self, ids: impl Into<Array<'a>>) -> Result<Vec<T>> {
         let ids = ids.into();
-        let mut out =
-            zeroed(ids.len().saturating_mul(self.dim())).map_err(|error| self.refuse_gather(error))?;
+        let mut out = zeroed(ids.len().saturating_mul(self.dim()))
+            .map_err(|error| self.refuse_gather(error))?;
         self.gather_into(ids, &mut out).map(|()| out)
     }
 
     /// As [`Table::gather`], into the caller's memory. A device output is written in stream order.
-    pub fn gather_into<'a, 'b>(&self, ids: impl Into<Array<'a>>, out: impl Into<ArrayMut<'b>>) -> Result<()> {
+    pub fn gather_into<'a, 'b>(
+        &self,
+        ids: impl Into<Array<'a>>,
+        out: impl Into<ArrayMut<'b>>,
+    ) -> Result<()> {
         self.gather_with(ids, out, &Options::default())
     }
 
@@ -41,11 +45,23 @@ impl Table {
         let (ids, out) = (ids.into(), out.into().0);
         if !self.core.layout.is_one_sided() {
             let mut turn = self.group.turn(&Request::Gather(vec![self.core.id]))?;
-            return Self::gather_collective(&mut turn, std::slice::from_ref(self), ids, &[out], options);
+            return Self::gather_collective(
+                &mut turn,
+                std::slice::from_ref(self),
+                ids,
+                &[out],
+                options,
+            );
         }
         let gather = || {
             let store = self.hold_for_reading()?;
-            self.gather_one_sided(&store, &self.group.queue_for(options), ids, out, options.padding)
+            self.gather_one_sided(
+                &store,
+                &self.group.queue_for(options),
+                ids,
+                out,
+                options.padding,
+            )
         };
         gather().map_err(|error| error.prefixed(format_args!("gather from {}", self.core.name)))
     }
@@ -57,27 +73,48 @@ impl Table {
         targets: Vec<(&Table, ArrayMut)>,
         options: &Options,
     ) -> Result<()> {
-        let (ids, (tables, outs)): (_, (Vec<_>, Vec<_>)) =
-            (ids.into(), targets.into_iter().map(|(table, out)| (table.clone(), out.0)).unzip());
+        let (ids, (tables, outs)): (_, (Vec<_>, Vec<_>)) = (
+            ids.into(),
+            targets
+                .into_iter()
+                .map(|(table, out)| (table.clone(), out.0))
+                .unzip(),
+        );
         if !Self::share_a_route(&tables) {
             return tables
                 .iter()
                 .zip(outs)
                 .try_for_each(|(table, out)| table.gather_with(ids, ArrayMut(out), options));
         }
-        let mut turn =
-            tables[0].group.turn(&Request::Gather(tables.iter().map(|table| table.core.id).collect()))?;
+        let mut turn = tables[0].group.turn(&Request::Gather(
+            tables.iter().map(|table| table.core.id).collect(),
+        ))?;
         Self::gather_collective(&mut turn, &tables, ids, &outs, options)
     }
 
     fn share_a_route(tables: &[Table]) -> bool {
-        let Some(Table { core: first, group }) = tables.first() else { return false };
-        let alike = |Table { core, group: other }: &Table| {
-            (core.layout, core.location, &core.shards, core.dedup, core.cached)
-                == (first.layout, first.location, &first.shards, first.dedup, false)
-                && Arc::ptr_eq(&group.0, &other.0)
+        let Some(Table { core: first, group }) = tables.first() else {
+            return false;
         };
-        let row_bytes = tables.iter().map(|table| table.core.row_bytes().max(256)).sum();
+        let alike = |Table { core, group: other }: &Table| {
+            (
+                core.layout,
+                core.location,
+                &core.shards,
+                core.dedup,
+                core.cached,
+            ) == (
+                first.layout,
+                first.location,
+                &first.shards,
+                first.dedup,
+                false,
+            ) && Arc::ptr_eq(&group.0, &other.0)
+        };
+        let row_bytes = tables
+            .iter()
+            .map(|table| table.core.row_bytes().max(256))
+            .sum();
         !first.layout.is_one_sided()
             && tables.len() <= MAX_SHARED
             && tables.iter().all(alike)
@@ -86,7 +123,11 @@ impl Table {
 
     /// The error of a gather that this rank cannot begin, which its peers get too if they take part.
     pub(super) fn refuse_gather(&self, error: crate::Error) -> crate::Error {
-        if self.core.layout.is_one_sided() { error } else { self.group.refuse(error) }
+        if self.core.layout.is_one_sided() {
+            error
+        } else {
+            self.group.refuse(error)
+        }
     }
 
     pub(super) fn hold_for_reading(&self) -> Result<Held> {
@@ -99,10 +140,9 @@ impl Table {
     }
 
     pub(super) fn cache_of<'s>(&self, store: &'s Store) -> Option<&'s HotRows> {
-        store
-            .cache
-            .as_ref()
-            .filter(|_| self.at_home() && self.core.edits.current().is_none() && !self.group.0.comm.forked())
+        store.cache.as_ref().filter(|_| {
+            self.at_home() && self.core.edits.current().is_none() && !self.group.0.comm.forked()
+        })
     }
 
     pub(super) fn gather_one_sided(
@@ -114,12 +154,23 @@ impl Table {
         padding: bool,
     ) -> Result<()> {
         self.check_arrays(queue, &ids, &out, "output rows")?;
-        self.core.counters.requested.fetch_add(ids.len() as u64, Relaxed);
+        self.core
+            .counters
+            .requested
+            .fetch_add(ids.len() as u64, Relaxed);
         self.warm_alone(store, queue)?;
         if out.is_in(queue) {
-            return self.read_alone(store, &Batch::new(self, queue, *queue, ids, padding)?, out, store.fault);
+            return self.read_alone(
+                store,
+                &Batch::new(self, queue, *queue, ids, padding)?,
+                out,
+                store.fault,
+            );
         }
-        let (batch, dim) = (Batch::new(self, queue, queue.host(), ids, padding)?, self.core.dim);
+        let (batch, dim) = (
+            Batch::new(self, queue, queue.host(), ids, padding)?,
+            self.core.dim,
+        );
         if store.on_host() && (store.files.is_none() || store.cache.is_none()) {
             return self.read_alone(store, &batch, out, Span::default());
         }
@@ -141,14 +192,21 @@ impl Table {
         queue: &Queue,
         mut gather: impl FnMut(Array, Array) -> Result<bool>,
     ) -> Result<()> {
-        let Some(keys) = self.cache_of(store).and_then(HotRows::due_keys) else { return Ok(()) };
+        let Some(keys) = self.cache_of(store).and_then(HotRows::due_keys) else {
+            return Ok(());
+        };
         let (mut ids, window) = (
             keys.map(|key| self.core.shards.id_of_key(key) as i64),
             (WINDOW_BYTES / self.core.row_bytes()).clamp(1, 1 << 18),
         );
         loop {
             let ids: Vec<i64> = ids.by_ref().take(window).collect();
-            let room = Staged::new(&self.group, queue, ids.len() * self.core.dim, self.core.dtype);
+            let room = Staged::new(
+                &self.group,
+                queue,
+                ids.len() * self.core.dim,
+                self.core.dtype,
+            );
             let more = room.and_then(|room| gather((&ids).into(), room.array));
             if !more.inspect_err(|_| store.cache.iter().for_each(HotRows::still_due))? {
                 return Ok(());
@@ -158,8 +216,13 @@ impl Table {
 
     pub(super) fn warm_alone(&self, store: &Store, queue: &Queue) -> Result<()> {
         self.warm(store, queue, |ids, out| {
-            self.read_alone(store, &Batch::new(self, queue, *queue, ids, false)?, out, Span::default())
-                .map(|()| ids.len() > 0)
+            self.read_alone(
+                store,
+                &Batch::new(self, queue, *queue, ids, false)?,
+                out,
+                Span::default(),
+            )
+            .map(|()| ids.len() > 0)
         })
     }
 
@@ -192,8 +255,14 @@ impl Table {
         Target {
             table: self.core.clone(),
             store: Arc::clone(store),
-            wire: if exact { self.core.dtype } else { self.core.wire },
-            cache: cache.map(|cache| cache.batch(call.number())).unwrap_or_default(),
+            wire: if exact {
+                self.core.dtype
+            } else {
+                self.core.wire
+            },
+            cache: cache
+                .map(|cache| cache.batch(call.number()))
+                .unwrap_or_default(),
             private_cache: cache.is_some_and(|cache| cache.private),
             out: out.dense(self.core.dim),
         }
@@ -201,7 +270,10 @@ impl Table {
 
     /// Takes part in the other ranks' gather, with no ids.
     pub(crate) fn serve_gather(turn: &mut Turn, tables: &[Table]) -> Result<()> {
-        let outs: Vec<_> = tables.iter().map(|table| Array::empty(table.dtype())).collect();
+        let outs: Vec<_> = tables
+            .iter()
+            .map(|table| Array::empty(table.dtype()))
+            .collect();
         let none = Array::empty(DType::I64);
         while Self::gather_piece(turn, tables, none, &outs, &Options::default(), false)? {}
         Ok(())
@@ -267,10 +339,15 @@ impl<'a> Collective<'a> {
         outs: &[Array<'a>],
         options: &Options,
     ) -> Result<Self> {
-        let names: Vec<&str> = tables.iter().map(|table| table.core.name.as_str()).collect();
+        let names: Vec<&str> = tables
+            .iter()
+            .map(|table| table.core.name.as_str())
+            .collect();
         let what = format!("gather from {}", names.join(" and "));
-        let stores: Vec<Held> =
-            tables.iter().map(|table| table.hold_in(turn, &what, Access::Read)).collect::<Result<_>>()?;
+        let stores: Vec<Held> = tables
+            .iter()
+            .map(|table| table.hold_in(turn, &what, Access::Read))
+            .collect::<Result<_>>()?;
         let prepare = || {
             ensure!(
                 !queue.stream().map_or(Ok(false), |s| s.is_capturing())?,
@@ -281,17 +358,33 @@ impl<'a> Collective<'a> {
                 .iter()
                 .zip(outs)
                 .try_for_each(|(table, out)| table.check_arrays(queue, &ids, out, "output rows"))?;
-            let rooms =
-                outs.iter().map(|&out| Staged::room(&tables[0].group, queue, out)).collect::<Result<_>>()?;
-            Ok((Batch::new(&tables[0], queue, *queue, ids, options.padding)?, rooms))
+            let rooms = outs
+                .iter()
+                .map(|&out| Staged::room(&tables[0].group, queue, out))
+                .collect::<Result<_>>()?;
+            Ok((
+                Batch::new(&tables[0], queue, *queue, ids, options.padding)?,
+                rooms,
+            ))
         };
         let (batch, rooms) = turn.check(&what, prepare())?;
         turn.connect(&tables[0].core.islands)?;
         for (table, store) in tables.iter().zip(&stores) {
             table.warm_together(turn, store, queue)?;
-            table.core.counters.requested.fetch_add(ids.len() as u64, Relaxed);
+            table
+                .core
+                .counters
+                .requested
+                .fetch_add(ids.len() as u64, Relaxed);
         }
-        Ok(Self { what, tables, stores, batch, rooms, exact: options.exact })
+        Ok(Self {
+            what,
+            tables,
+            stores,
+            batch,
+            rooms,
+            exact: options.exact,
+        })
     }
 
     /// Gives what is left to do, if rows have to travel.
@@ -304,8 +397,11 @@ impl<'a> Collective<'a> {
                 .collect();
             return Gather::start(call, group, lane, batch, targets, more_to_do).map(Some);
         }
-        let (_scratch, bad) =
-            group.0.scratch.borrow(&batch.queue, |c| c.take(1)).or_else(|error| call.settle(Err(error)))?;
+        let (_scratch, bad) = group
+            .0
+            .scratch
+            .borrow(&batch.queue, |c| c.take(1))
+            .or_else(|error| call.settle(Err(error)))?;
         if !batch.checked {
             batch.check(store, bad, Span::default())?;
         }
@@ -316,7 +412,17 @@ impl<'a> Collective<'a> {
         };
         // A peer may have written its shard through a view, on its way to this call.
         let alone = group.size() == 1;
-        batch.agree(call, lane, store, bad, || if alone { read() } else { Ok(()) })?;
-        if alone { Ok(None) } else { read().map(|()| None) }
+        batch.agree(
+            call,
+            lane,
+            store,
+            bad,
+            || if alone { read() } else { Ok(()) },
+        )?;
+        if alone {
+            Ok(None)
+        } else {
+            read().map(|()| None)
+        }
     }
 }

@@ -108,7 +108,12 @@ impl Layout {
         Ok(())
     }
 
-    pub(super) fn resolve(self, group: &Group, location: Location, shards: &Shards) -> Result<Self> {
+    pub(super) fn resolve(
+        self,
+        group: &Group,
+        location: Location,
+        shards: &Shards,
+    ) -> Result<Self> {
         let layout = match self {
             Self::Auto if Self::Chunked.check(group, location).is_err() => Self::Hierarchy,
             Self::Auto if shards.in_id_order() => Self::Continuous,

@@ -25,7 +25,10 @@ impl Table {
         let small = store.files.is_none() && store.cache.is_none() && out.bytes.len() < SORT_FROM;
         if near
             || small
-            || (store.files.is_none() && queue.stream().map_or(Ok(false), |stream| stream.is_capturing())?)
+            || (store.files.is_none()
+                && queue
+                    .stream()
+                    .map_or(Ok(false), |stream| stream.is_capturing())?)
         {
             let rows = Rows::by_id(store.map(queue), batch.ids, fault).of(self.core.dtype);
             queue.copy_rows(rows, out.dense(dim), batch.ids.len(), dim)?;
@@ -75,7 +78,15 @@ impl Table {
         store.read(queue, distinct.keys, read)?;
 
         let base = out.bytes.address();
-        let segment = queue.put(&[Segment { first: 0, end: len, slots: winners, base }], segment)?;
+        let segment = queue.put(
+            &[Segment {
+                first: 0,
+                end: len,
+                slots: winners,
+                base,
+            }],
+            segment,
+        )?;
         queue.resolve(distinct.inverse, segment, core.row_bytes(), true, addresses)?;
         queue.copy_rows(
             Rows::by_address(addresses, base, core.row_bytes()).of(core.dtype),
@@ -83,7 +94,14 @@ impl Table {
             len,
             core.dim,
         )?;
-        cache.admit(queue, store.map(queue), distinct.keys, read, core.dtype, keys)?;
+        cache.admit(
+            queue,
+            store.map(queue),
+            distinct.keys,
+            read,
+            core.dtype,
+            keys,
+        )?;
         visit.map_or(Ok(()), |visit| visit.end(queue))
     }
 }

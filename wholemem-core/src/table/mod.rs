@@ -119,7 +119,10 @@ impl Core {
             Guard::Read(slot) => Slot::clone(slot),
             Guard::Write(slot) => Slot::clone(slot),
         };
-        Ok(Some(Held { store: slot.ok_or_else(|| error!(InvalidInput, "the table is closed"))?, guard }))
+        Ok(Some(Held {
+            store: slot.ok_or_else(|| error!(InvalidInput, "the table is closed"))?,
+            guard,
+        }))
     }
 
     pub fn hold(&self, access: Access) -> Result<Held> {
@@ -127,10 +130,15 @@ impl Core {
         if comm.forked() {
             // Whichever thread of the parent holds the lock, the child has none to release it.
             return self.try_hold(access, Duration::ZERO)?.ok_or_else(|| {
-                error!(Unsupported, "this process was forked during a write to the table: {FORK_ADVICE}")
+                error!(
+                    Unsupported,
+                    "this process was forked during a write to the table: {FORK_ADVICE}"
+                )
             });
         }
-        let held = comm.deadline().wait(|| self.try_hold(access, Duration::from_millis(20)));
+        let held = comm
+            .deadline()
+            .wait(|| self.try_hold(access, Duration::from_millis(20)));
         held.map_err(|error| match error.kind() {
             ErrorKind::Timeout => error.prefixed("waiting for another thread's call on the table"),
             _ => error,
@@ -211,7 +219,10 @@ impl Table {
             "the group is no duplicate of the table's"
         );
         group.0.tables.add(self.core.id, &self.core);
-        Ok(Self { core: self.core.clone(), group: group.clone() })
+        Ok(Self {
+            core: self.core.clone(),
+            group: group.clone(),
+        })
     }
 
     /// Waits for this rank's prefetches and queued work on the table, and reports a bad id that a
@@ -225,7 +236,10 @@ impl Table {
         if self.core.is_closed() {
             return Ok(());
         }
-        let (what, mut turn) = (format!("close {}", self.core.name), self.group.turn(&Request::Other)?);
+        let (what, mut turn) = (
+            format!("close {}", self.core.name),
+            self.group.turn(&Request::Other)?,
+        );
         let Held { store, mut guard } = self.hold_in(&mut turn, &what, Access::Write)?;
         turn.call(what, |call, _| {
             call.settle(store.uses.before_write(&self.group.queue().host()))?;
@@ -248,10 +262,17 @@ impl Table {
             return turn.check(what, self.core.hold(access));
         }
         let patience = Duration::from_millis(1 + self.group.rank() as u64 % 3);
-        let (start, limit) = (std::time::Instant::now(), self.group.0.comm.deadline().limit());
+        let (start, limit) = (
+            std::time::Instant::now(),
+            self.group.0.comm.deadline().limit(),
+        );
         loop {
             let held = self.core.try_hold(access, patience).and_then(|held| {
-                ensure!(held.is_some() || start.elapsed() < limit, Timeout, "another thread keeps the table");
+                ensure!(
+                    held.is_some() || start.elapsed() < limit,
+                    Timeout,
+                    "another thread keeps the table"
+                );
                 Ok(held)
             });
             let held = turn.check(what, held)?;
@@ -264,6 +285,10 @@ impl Table {
 
 impl std::fmt::Debug for Table {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}, {:?} in {:?} memory", self.core.name, self.core.layout, self.core.location)
+        write!(
+            f,
+            "{}, {:?} in {:?} memory",
+            self.core.name, self.core.layout, self.core.location
+        )
     }
 }

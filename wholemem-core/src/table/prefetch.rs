@@ -52,14 +52,17 @@ impl<O> Prefetch<O> {
 
     /// As [`Prefetch::wait`], for the stream of `options`.
     pub fn wait_with(mut self, options: &Options) -> Result<O> {
-        self.flight.land(&self.flight.group.queue_for(options)).map(|()| *self.out)
+        self.flight
+            .land(&self.flight.group.queue_for(options))
+            .map(|()| *self.out)
     }
 }
 
 impl Table {
     /// Starts a [`Table::gather`], and returns once its transfers are under way.
     pub fn prefetch<T: Element>(&self, ids: &[i64]) -> Result<Prefetch<Vec<T>>> {
-        let out = zeroed(ids.len().saturating_mul(self.dim())).map_err(|error| self.refuse_gather(error))?;
+        let out = zeroed(ids.len().saturating_mul(self.dim()))
+            .map_err(|error| self.refuse_gather(error))?;
         self.prefetch_with(ids.to_vec(), out, &Options::default())
     }
 
@@ -78,7 +81,14 @@ impl Table {
         let arrays = [(&*ids).into(), (&mut *out).into().0]
             .map(|array| Array::over(array.bytes, array.dtype, array.gpu));
         let end = self.launch(arrays, options)?;
-        Ok(Prefetch { flight: Flight { end, group: self.group.clone() }, out, _ids: ids })
+        Ok(Prefetch {
+            flight: Flight {
+                end,
+                group: self.group.clone(),
+            },
+            out,
+            _ids: ids,
+        })
     }
 
     fn launch(&self, [ids, out]: [Array<'static>; 2], options: &Options) -> Result<Option<End>> {

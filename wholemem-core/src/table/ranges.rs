@@ -22,9 +22,12 @@ impl Table {
     /// The rows `starts[i]..ends[i]`, back to back and cast to `T`: the neighbour lists of a CSR graph.
     /// Collective unless the layout is one-sided.
     pub fn gather_ranges<T: Element>(&self, starts: &[i64], ends: &[i64]) -> Result<Vec<T>> {
-        let out = self.count_rows(starts, ends).and_then(|rows| zeroed(rows.saturating_mul(self.dim())));
+        let out = self
+            .count_rows(starts, ends)
+            .and_then(|rows| zeroed(rows.saturating_mul(self.dim())));
         let mut out = out.map_err(|error| self.refuse_gather(error))?;
-        self.gather_ranges_with(starts, ends, &mut out, &Options::default()).map(|()| out)
+        self.gather_ranges_with(starts, ends, &mut out, &Options::default())
+            .map(|()| out)
     }
 
     /// As [`Table::gather_ranges`], into the caller's memory.
@@ -47,14 +50,22 @@ impl Table {
             out.check_device("output rows", &queue).map(|()| rows)
         });
         let rows = rows.map_err(|error| self.refuse_gather(error))?;
-        let ranges = starts.iter().zip(ends).map(|(&start, &end)| start as u64..end as u64);
+        let ranges = starts
+            .iter()
+            .zip(ends)
+            .map(|(&start, &end)| start as u64..end as u64);
         // Rows on their way from the GPU to the host need room there first.
-        let needs_much_room =
-            out.gpu.is_none() && self.location() != Location::Host && out.bytes.len() > WINDOW_BYTES;
+        let needs_much_room = out.gpu.is_none()
+            && self.location() != Location::Host
+            && out.bytes.len() > WINDOW_BYTES;
         if self.core.layout.is_one_sided() && self.copies_into(&out) && !needs_much_room {
             self.core.counters.requested.fetch_add(rows as u64, Relaxed);
             let store = self.hold_for_reading()?;
-            let queue = if store.on_host() { out.queue(&queue) } else { queue };
+            let queue = if store.on_host() {
+                out.queue(&queue)
+            } else {
+                queue
+            };
             let room = Staged::room(&self.group, &queue, out)?;
             self.copy_ranges(&store, &queue, ranges, room.array)?;
             return room.deliver(&queue, out);
@@ -72,16 +83,21 @@ impl Table {
         let rows = out.len() / self.dim();
         let tables = std::slice::from_ref(self);
         let collective = !self.core.layout.is_one_sided();
-        let mut turn =
-            collective.then(|| self.group.turn(&Request::Gather(vec![self.core.id]))).transpose()?;
+        let mut turn = collective
+            .then(|| self.group.turn(&Request::Gather(vec![self.core.id])))
+            .transpose()?;
         let mut done = 0;
         loop {
             let piece: Vec<i64> = ids.by_ref().take(PIECE_IDS).map(|id| id as i64).collect();
             let to = out.rows(done..done + piece.len(), self.dim());
             done += piece.len();
             let more = match &mut turn {
-                Some(turn) => Self::gather_piece(turn, tables, (&piece).into(), &[to], options, done < rows)?,
-                None => self.gather_with(&piece, ArrayMut(to), options).map(|()| done < rows)?,
+                Some(turn) => {
+                    Self::gather_piece(turn, tables, (&piece).into(), &[to], options, done < rows)?
+                }
+                None => self
+                    .gather_with(&piece, ArrayMut(to), options)
+                    .map(|()| done < rows)?,
             };
             if !more {
                 return Ok(());
@@ -126,7 +142,11 @@ impl Table {
                 let (owner, local) = (!range.is_empty()).then(|| shards.place(range.start))?;
                 let len = shards.run(owner, local).min(range.end - range.start);
                 range.start += len;
-                Some(store.shard(owner)?.rows(local as usize..(local + len) as usize, dim))
+                Some(
+                    store
+                        .shard(owner)?
+                        .rows(local as usize..(local + len) as usize, dim),
+                )
             })
         });
         let mut pieces = runs.map(|run| {
@@ -139,7 +159,11 @@ impl Table {
             if batch.is_empty() {
                 return store.after_read(queue);
             }
-            let (_scratch, list) = self.group.0.scratch.borrow(queue, |c| c.take(batch.len()))?;
+            let (_scratch, list) = self
+                .group
+                .0
+                .scratch
+                .borrow(queue, |c| c.take(batch.len()))?;
             queue.copy_batch(batch, list)?;
         }
     }
@@ -149,12 +173,21 @@ impl Table {
         if !Fit::Truncated.can_fail(self.dtype(), dtype) {
             return Ok(());
         }
-        self.check_rows("check the values of", self.dtype(), |rows: Range<usize>, values: Array| {
-            self.read_local(rows.start, ArrayMut(values))?;
-            let Some(misfit) = Fit::Truncated.first_misfit(values, dtype) else { return Ok(()) };
-            let id = self.core.shards.id(self.group.rank(), (rows.start + misfit.index / self.dim()) as u64);
-            Err(misfit.error(format_args!("row {id}")))
-        })
+        self.check_rows(
+            "check the values of",
+            self.dtype(),
+            |rows: Range<usize>, values: Array| {
+                self.read_local(rows.start, ArrayMut(values))?;
+                let Some(misfit) = Fit::Truncated.first_misfit(values, dtype) else {
+                    return Ok(());
+                };
+                let id = self.core.shards.id(
+                    self.group.rank(),
+                    (rows.start + misfit.index / self.dim()) as u64,
+                );
+                Err(misfit.error(format_args!("row {id}")))
+            },
+        )
     }
 
     /// Fills this rank's `shard` of `other`, a new table of the same shape. Collective.
@@ -163,12 +196,20 @@ impl Table {
         // Peers may have written their shards through views.
         self.group.barrier()?;
         self.check_fit(other.dtype())?;
-        let store = self.core.hold(Access::Read).map_err(|error| self.group.refuse(error))?;
+        let store = self
+            .core
+            .hold(Access::Read)
+            .map_err(|error| self.group.refuse(error))?;
         if store.all_mapped && self.copies_into(&shard) {
             // A GPU reaches host shards too, since they are pinned.
-            let queue = if store.on_host() { shard.queue(&queue) } else { queue };
-            let copied =
-                self.copy_ranges(&store, &queue, other.local_ids(), shard).and_then(|()| queue.drain());
+            let queue = if store.on_host() {
+                shard.queue(&queue)
+            } else {
+                queue
+            };
+            let copied = self
+                .copy_ranges(&store, &queue, other.local_ids(), shard)
+                .and_then(|()| queue.drain());
             return copied.map_err(|error| self.group.refuse(error));
         }
         drop(store);
@@ -176,14 +217,29 @@ impl Table {
             other.local_ids().flatten().map(|id| id as i64),
             (WINDOW_BYTES / other.core.row_bytes()).clamp(1, 1 << 20),
         );
-        let most = (0..self.group.size()).map(|rank| other.core.shards.count(rank)).max().unwrap_or(0);
+        let most = (0..self.group.size())
+            .map(|rank| other.core.shards.count(rank))
+            .max()
+            .unwrap_or(0);
         let gathered = windows(most, window).try_for_each(|rows| {
             let ids: Vec<i64> = ids.by_ref().take(window).collect();
             let first = rows.start.min(other.local_rows());
             let out = ArrayMut(shard.rows(first..first + ids.len(), self.core.dim));
-            self.gather_with(&ids, out, &Options { exact: true, ..Options::default() })
+            self.gather_with(
+                &ids,
+                out,
+                &Options {
+                    exact: true,
+                    ..Options::default()
+                },
+            )
         });
-        gathered
-            .map_err(|error| if self.core.layout.is_one_sided() { self.group.refuse(error) } else { error })
+        gathered.map_err(|error| {
+            if self.core.layout.is_one_sided() {
+                self.group.refuse(error)
+            } else {
+                error
+            }
+        })
     }
 }

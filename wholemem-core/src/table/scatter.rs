@@ -37,7 +37,11 @@ pub(crate) struct Write<'a> {
 impl Table {
     /// Writes `values`, with a cast, to the rows of `ids`. Of repeated ids the last wins, and among ranks
     /// the highest. With a bad id on any rank, nothing changes. Collective.
-    pub fn scatter<'a, 'b>(&self, ids: impl Into<Array<'a>>, values: impl Into<Array<'b>>) -> Result<()> {
+    pub fn scatter<'a, 'b>(
+        &self,
+        ids: impl Into<Array<'a>>,
+        values: impl Into<Array<'b>>,
+    ) -> Result<()> {
         self.scatter_with(ids, values, &Options::default())
     }
 
@@ -49,7 +53,10 @@ impl Table {
         options: &Options,
     ) -> Result<()> {
         self.scatter_as(
-            WriteRequest { add: false, unique: options.unique },
+            WriteRequest {
+                add: false,
+                unique: options.unique,
+            },
             ids.into(),
             values.into(),
             options,
@@ -57,7 +64,11 @@ impl Table {
     }
 
     /// Adds `values` to the rows of `ids`, in an order that depends on the input and the topology alone. Collective.
-    pub fn scatter_add<'a, 'b>(&self, ids: impl Into<Array<'a>>, values: impl Into<Array<'b>>) -> Result<()> {
+    pub fn scatter_add<'a, 'b>(
+        &self,
+        ids: impl Into<Array<'a>>,
+        values: impl Into<Array<'b>>,
+    ) -> Result<()> {
         self.scatter_add_with(ids, values, &Options::default())
     }
 
@@ -68,7 +79,15 @@ impl Table {
         values: impl Into<Array<'b>>,
         options: &Options,
     ) -> Result<()> {
-        self.scatter_as(WriteRequest { add: true, unique: false }, ids.into(), values.into(), options)
+        self.scatter_as(
+            WriteRequest {
+                add: true,
+                unique: false,
+            },
+            ids.into(),
+            values.into(),
+            options,
+        )
     }
 
     fn describe<'a>(
@@ -77,23 +96,57 @@ impl Table {
         ids: Array<'a>,
         values: Array<'a>,
     ) -> Write<'a> {
-        let (verb, formula) = if add { ("scatter-add", Formula::Add) } else { ("scatter", Formula::Store) };
-        let what = format!("{verb}{} to {}", if unique { " unique ids" } else { "" }, self.core.name);
-        Write { what, update: Update { formula, ..Update::default() }, unique, ids, values, states: &[] }
+        let (verb, formula) = if add {
+            ("scatter-add", Formula::Add)
+        } else {
+            ("scatter", Formula::Store)
+        };
+        let what = format!(
+            "{verb}{} to {}",
+            if unique { " unique ids" } else { "" },
+            self.core.name
+        );
+        Write {
+            what,
+            update: Update {
+                formula,
+                ..Update::default()
+            },
+            unique,
+            ids,
+            values,
+            states: &[],
+        }
     }
 
-    fn scatter_as(&self, request: WriteRequest, ids: Array, values: Array, options: &Options) -> Result<()> {
+    fn scatter_as(
+        &self,
+        request: WriteRequest,
+        ids: Array,
+        values: Array,
+        options: &Options,
+    ) -> Result<()> {
         let write = self.describe(request, ids, values);
         if options.one_sided {
-            return self.write_one_sided(&write, options).map_err(|error| error.prefixed(&write.what));
+            return self
+                .write_one_sided(&write, options)
+                .map_err(|error| error.prefixed(&write.what));
         }
-        self.write(&mut self.group.turn(&Request::Write(self.core.id, request))?, write, options)
+        self.write(
+            &mut self.group.turn(&Request::Write(self.core.id, request))?,
+            write,
+            options,
+        )
     }
 
     pub(crate) fn serve_write(&self, turn: &mut Turn, request: WriteRequest) -> Result<()> {
         self.write(
             turn,
-            self.describe(request, Array::empty(DType::I64), Array::empty(self.core.dtype)),
+            self.describe(
+                request,
+                Array::empty(DType::I64),
+                Array::empty(self.core.dtype),
+            ),
             &Options::default(),
         )
     }
@@ -120,7 +173,11 @@ impl Table {
             Unsupported,
             "a cached table is written on its own group, not on a duplicate"
         );
-        let worker = if routed || store.on_host() { write.values.queue(queue) } else { *queue };
+        let worker = if routed || store.on_host() {
+            write.values.queue(queue)
+        } else {
+            *queue
+        };
         Batch::new(self, queue, worker, write.ids, padding)
     }
 
@@ -155,32 +212,59 @@ impl Table {
 
     /// A collective write.
     pub(crate) fn write(&self, turn: &mut Turn, mut write: Write, options: &Options) -> Result<()> {
-        let (queue, tables) = (self.group.queue_for(options), [self].into_iter().chain(write.states));
-        let held: Vec<Held> =
-            tables.map(|table| table.hold_in(turn, &write.what, Access::Write)).collect::<Result<_>>()?;
-        let (stores, store): (Vec<&Store>, _) = (held.iter().map(|held| &***held).collect(), &held[0]);
-        write.update.states.iter_mut().zip(&stores[1..]).for_each(|(base, state)| *base = state.own_base());
+        let (queue, tables) = (
+            self.group.queue_for(options),
+            [self].into_iter().chain(write.states),
+        );
+        let held: Vec<Held> = tables
+            .map(|table| table.hold_in(turn, &write.what, Access::Write))
+            .collect::<Result<_>>()?;
+        let (stores, store): (Vec<&Store>, _) =
+            (held.iter().map(|held| &***held).collect(), &held[0]);
+        write
+            .update
+            .states
+            .iter_mut()
+            .zip(&stores[1..])
+            .for_each(|(base, state)| *base = state.own_base());
         let routed = self.group.size() > 1 && !(write.unique && store.all_mapped);
-        let batch = turn.check(&write.what, self.prepare(store, &queue, &write, routed, options.padding))?;
+        let batch = turn.check(
+            &write.what,
+            self.prepare(store, &queue, &write, routed, options.padding),
+        )?;
         turn.connect(&self.core.islands)?;
         turn.call(&write.what, |call, lane| {
             self.begin_write(&stores, &queue, &batch)?;
             if routed {
                 let combine = Combine::new(write.update, self.core.dtype, self.core.dim);
                 let values = write.values.dense(self.core.dim);
-                RoutedWrite { table: &self.core, store, combine, batch: &batch, values }.run(
-                    call,
-                    &self.group,
-                    lane,
-                    queue,
-                )?;
+                RoutedWrite {
+                    table: &self.core,
+                    store,
+                    combine,
+                    batch: &batch,
+                    values,
+                }
+                .run(call, &self.group, lane, queue)?;
             } else {
                 self.write_unrouted(call, lane, store, &batch, &write)?;
             }
             if let Some(cache) = &store.cache {
                 let steps = !matches!(write.update.formula, Formula::Store | Formula::Add);
-                let most = call.agree(Ok(Vote { load: write.ids.len() as u64, ..Vote::default() }))?.load;
-                cache.clear(&queue, if steps { 0 } else { most * self.group.size() as u64 })?;
+                let most = call
+                    .agree(Ok(Vote {
+                        load: write.ids.len() as u64,
+                        ..Vote::default()
+                    }))?
+                    .load;
+                cache.clear(
+                    &queue,
+                    if steps {
+                        0
+                    } else {
+                        most * self.group.size() as u64
+                    },
+                )?;
             }
             self.end_write(&stores, &queue, &batch)?;
             if self.group.size() > 1 {
@@ -208,48 +292,96 @@ impl Table {
             batch.check(store, bad, Span::default())?;
         }
         // Alone, a rank need not wait for the check: its kernels do nothing after a bad id.
-        let (alone, apply) = (self.group.size() == 1, || self.write_in_place(store, batch, write, bad));
-        batch.agree(call, lane, store, bad, || if alone { apply() } else { Ok(()) })?;
+        let (alone, apply) = (self.group.size() == 1, || {
+            self.write_in_place(store, batch, write, bad)
+        });
+        batch.agree(
+            call,
+            lane,
+            store,
+            bad,
+            || if alone { apply() } else { Ok(()) },
+        )?;
         if alone { Ok(()) } else { apply() }
     }
 
     fn begin_write(&self, stores: &[&Store], queue: &Queue, batch: &Batch) -> Result<()> {
-        stores.iter().try_for_each(|store| store.before_write(queue))?;
+        stores
+            .iter()
+            .try_for_each(|store| store.before_write(queue))?;
         // The CPU is about to write, after all that the caller has queued.
-        if batch.queue.gpu().is_none() { queue.drain() } else { Ok(()) }
+        if batch.queue.gpu().is_none() {
+            queue.drain()
+        } else {
+            Ok(())
+        }
     }
 
     fn end_write(&self, stores: &[&Store], queue: &Queue, batch: &Batch) -> Result<()> {
-        self.core.counters.written.fetch_add(batch.ids.len() as u64, Relaxed);
-        stores.iter().try_for_each(|store| store.uses.after_write(queue))?;
+        self.core
+            .counters
+            .written
+            .fetch_add(batch.ids.len() as u64, Relaxed);
+        stores
+            .iter()
+            .try_for_each(|store| store.uses.after_write(queue))?;
         // A host view has no stream to wait in.
-        if stores[0].on_host() { queue.drain() } else { Ok(()) }
+        if stores[0].on_host() {
+            queue.drain()
+        } else {
+            Ok(())
+        }
     }
 
     /// Writes rows that are all mapped. Unless the batch is checked, `bad` is the outcome of its check.
-    fn write_in_place(&self, store: &Store, batch: &Batch, write: &Write, bad: Span<u32>) -> Result<()> {
+    fn write_in_place(
+        &self,
+        store: &Store,
+        batch: &Batch,
+        write: &Write,
+        bad: Span<u32>,
+    ) -> Result<()> {
         let (queue, core, len) = (&batch.queue, &self.core, batch.ids.len());
         let (combine, bad) = (
             Combine::new(write.update, core.dtype, core.dim),
             if batch.checked { Span::default() } else { bad },
         );
         // Host values reach a GPU piece by piece, in order. An optimizer must see each row once.
-        let piecewise =
-            !write.values.is_in(queue) && matches!(write.update.formula, Formula::Store | Formula::Add);
-        windows(len, if piecewise { WINDOW_BYTES / (core.dim * write.values.dtype.size()) } else { len })
-            .try_for_each(|window| {
-                let (ids, len, table) = (batch.window(window.clone()).ids, window.len(), store.map(queue));
-                let values = Staged::copy(&self.group, queue, queue, write.values.rows(window, core.dim))?;
-                let values = values.array.dense(core.dim);
-                if write.unique {
-                    return queue.copy_rows(
-                        values,
-                        Rows::by_id(table, ids, Span::default()).unless(bad).of(core.dtype),
-                        len,
-                        core.dim,
-                    );
-                }
-                let (_scratch, (keys, distinct, dedup, merge)) = self.group.0.scratch.borrow(queue, |c| {
+        let piecewise = !write.values.is_in(queue)
+            && matches!(write.update.formula, Formula::Store | Formula::Add);
+        windows(
+            len,
+            if piecewise {
+                WINDOW_BYTES / (core.dim * write.values.dtype.size())
+            } else {
+                len
+            },
+        )
+        .try_for_each(|window| {
+            let (ids, len, table) = (
+                batch.window(window.clone()).ids,
+                window.len(),
+                store.map(queue),
+            );
+            let values = Staged::copy(
+                &self.group,
+                queue,
+                queue,
+                write.values.rows(window, core.dim),
+            )?;
+            let values = values.array.dense(core.dim);
+            if write.unique {
+                return queue.copy_rows(
+                    values,
+                    Rows::by_id(table, ids, Span::default())
+                        .unless(bad)
+                        .of(core.dtype),
+                    len,
+                    core.dim,
+                );
+            }
+            let (_scratch, (keys, distinct, dedup, merge)) =
+                self.group.0.scratch.borrow(queue, |c| {
                     (
                         c.take(len),
                         Distinct::carve(c, len),
@@ -257,11 +389,21 @@ impl Table {
                         MergeSpace::carve(c, len, &combine),
                     )
                 })?;
-                queue.run(&Locate { ids, table, keys, ..Locate::default() })?;
-                let distinct = dedup.run(queue, keys, core.rows(), distinct)?;
-                merge
-                    .merge(queue, combine, distinct.inverse, values, None)?
-                    .apply(len, Rows::by_key(table, distinct.keys).unless(bad).of(core.dtype))
-            })
+            queue.run(&Locate {
+                ids,
+                table,
+                keys,
+                ..Locate::default()
+            })?;
+            let distinct = dedup.run(queue, keys, core.rows(), distinct)?;
+            merge
+                .merge(queue, combine, distinct.inverse, values, None)?
+                .apply(
+                    len,
+                    Rows::by_key(table, distinct.keys)
+                        .unless(bad)
+                        .of(core.dtype),
+                )
+        })
     }
 }

@@ -46,8 +46,15 @@ impl Counters {
 impl Table {
     /// This rank's running counts. With a cache on a GPU, it waits for the queued gathers.
     pub fn stats(&self) -> Result<Stats> {
-        let (Counters { requested, written, sent, received }, store) =
-            (&self.core.counters, self.core.hold(Access::Read)?);
+        let (
+            Counters {
+                requested,
+                written,
+                sent,
+                received,
+            },
+            store,
+        ) = (&self.core.counters, self.core.hold(Access::Read)?);
         let (queue, mut cache_hits) = (self.group.queue(), 0);
         if store.cache.is_some() {
             store.uses.before_write(&queue)?;

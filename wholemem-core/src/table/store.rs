@@ -71,7 +71,12 @@ fn sharers(core: &Core, group: &Group) -> Grouping {
 }
 
 /// Allocates the shards, and gives those that this rank maps.
-fn map_shards(call: &Call, core: &Core, group: &Group, space: Space) -> Result<(Region, Vec<Span<u8>>)> {
+fn map_shards(
+    call: &Call,
+    core: &Core,
+    group: &Group,
+    space: Space,
+) -> Result<(Region, Vec<Span<u8>>)> {
     let (sharers, queue, row_bytes) = (sharers(core, group), group.queue(), core.row_bytes());
     let mut shards = vec![Span::default(); group.size()];
     if core.layout == Layout::Continuous {
@@ -87,7 +92,9 @@ fn map_shards(call: &Call, core: &Core, group: &Group, space: Space) -> Result<(
             true,
         )?;
         for (shard, ends) in shards.iter_mut().zip(core.shards.starts.windows(2)) {
-            *shard = region.whole().rows(ends[0] as usize..ends[1] as usize, row_bytes);
+            *shard = region
+                .whole()
+                .rows(ends[0] as usize..ends[1] as usize, row_bytes);
         }
         return Ok((region, shards));
     }
@@ -101,12 +108,27 @@ fn map_shards(call: &Call, core: &Core, group: &Group, space: Space) -> Result<(
 
 impl Store {
     /// Collective, after an agreement.
-    pub(super) fn create(call: &Call, core: &Core, group: &Group, files: Option<OpenFiles>) -> Result<Self> {
-        let (space, queue, ranks, rank) =
-            (core.location.space(group)?, group.queue(), group.size(), group.rank());
-        let (region, shards) = space.map(|space| map_shards(call, core, group, space)).transpose()?.unzip();
+    pub(super) fn create(
+        call: &Call,
+        core: &Core,
+        group: &Group,
+        files: Option<OpenFiles>,
+    ) -> Result<Self> {
+        let (space, queue, ranks, rank) = (
+            core.location.space(group)?,
+            group.queue(),
+            group.size(),
+            group.rank(),
+        );
+        let (region, shards) = space
+            .map(|space| map_shards(call, core, group, space))
+            .transpose()?
+            .unzip();
         let shards = shards.unwrap_or_else(|| vec![Span::default(); ranks]);
-        let fast = matches!(space, Some(Space::Host | Space::Device(_) | Space::Managed(_)));
+        let fast = matches!(
+            space,
+            Some(Space::Host | Space::Device(_) | Space::Managed(_))
+        );
         let sharing = sharers(core, group).members(rank).len();
 
         let mapped: Vec<u64> = shards.iter().map(|shard| shard.address()).collect();
@@ -138,11 +160,16 @@ impl Store {
                 Mapping::inherited(8)?,
             ))
         };
-        let ((on_host, host_lists), (mut on_gpu, gpu_lists), fault, writes) = call.settle(prepare())?;
+        let ((on_host, host_lists), (mut on_gpu, gpu_lists), fault, writes) =
+            call.settle(prepare())?;
         let fault_words = fault.words;
         on_gpu.keep(fault);
 
-        let base = if core.layout == Layout::Continuous || ranks == 1 { mapped[0] } else { 0 };
+        let base = if core.layout == Layout::Continuous || ranks == 1 {
+            mapped[0]
+        } else {
+            0
+        };
         Ok(Self {
             map: TableMap {
                 rows: core.rows(),
@@ -170,7 +197,10 @@ impl Store {
     }
 
     pub(super) fn into_shared(self) -> Arc<Self> {
-        Arc::new_cyclic(|this| Self { this: this.clone(), ..self })
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            ..self
+        })
     }
 
     /// Notes a read that has just been queued.
@@ -180,7 +210,12 @@ impl Store {
 
     /// The addresses of the shards that this rank maps.
     pub fn addresses(&self) -> Range<u64> {
-        let bytes = self.memory.0.as_ref().map(Region::whole).unwrap_or_default();
+        let bytes = self
+            .memory
+            .0
+            .as_ref()
+            .map(Region::whole)
+            .unwrap_or_default();
         bytes.address()..bytes.address() + bytes.len() as u64
     }
 
@@ -191,12 +226,23 @@ impl Store {
     /// The mapped shards.
     pub fn map(&self, queue: &Queue) -> TableMap {
         let Lists { starts, mapped, .. } = *self.lists(queue);
-        TableMap { starts, shards: if self.map.base == 0 { mapped } else { Span::default() }, ..self.map }
+        TableMap {
+            starts,
+            shards: if self.map.base == 0 {
+                mapped
+            } else {
+                Span::default()
+            },
+            ..self.map
+        }
     }
 
     /// Those of them that are read in place.
     pub fn near(&self, queue: &Queue) -> TableMap {
-        TableMap { shards: self.lists(queue).near, ..self.map(queue) }
+        TableMap {
+            shards: self.lists(queue).near,
+            ..self.map(queue)
+        }
     }
 
     pub fn is_near(&self, rank: usize) -> bool {
@@ -213,21 +259,30 @@ impl Store {
     }
 
     pub fn shard(&self, rank: usize) -> Option<Array<'static>> {
-        Some(Array::over(self.shards[rank], self.dtype, self.gpu)).filter(|shard| !shard.bytes.is_null())
+        Some(Array::over(self.shards[rank], self.dtype, self.gpu))
+            .filter(|shard| !shard.bytes.is_null())
     }
 
     pub fn own_shard(&self) -> Result<Array<'static>> {
         self.shard(self.rank).ok_or_else(|| {
-            error!(Unsupported, "the table stays in its files, so it has no memory to view or write")
+            error!(
+                Unsupported,
+                "the table stays in its files, so it has no memory to view or write"
+            )
         })
     }
 
     /// All rows, where one range holds them.
     pub fn whole(&self) -> Result<Array<'static>> {
-        let region =
-            self.memory.0.as_ref().ok_or_else(|| error!(Unsupported, "the table stays in its files"))?;
+        let region = self
+            .memory
+            .0
+            .as_ref()
+            .ok_or_else(|| error!(Unsupported, "the table stays in its files"))?;
         Ok(Array::over(
-            region.whole().first((self.map.rows * self.map.row_bytes) as usize),
+            region
+                .whole()
+                .first((self.map.rows * self.map.row_bytes) as usize),
             self.dtype,
             self.gpu,
         ))
@@ -247,8 +302,17 @@ impl Store {
         match &self.files {
             Some(files) => files.read_keys(queue, keys, to),
             None => {
-                let queue = &if self.on_host() { queue.narrowed(HOST_READ_BLOCKS) } else { *queue };
-                queue.copy_rows(Rows::by_key(self.map(queue), keys).of(self.dtype), to, keys.len(), self.dim)
+                let queue = &if self.on_host() {
+                    queue.narrowed(HOST_READ_BLOCKS)
+                } else {
+                    *queue
+                };
+                queue.copy_rows(
+                    Rows::by_key(self.map(queue), keys).of(self.dtype),
+                    to,
+                    keys.len(),
+                    self.dim,
+                )
             }
         }
     }
@@ -259,7 +323,9 @@ impl Store {
         if self.fault.atomic(1).load(Acquire) == 0 || self.uses.process.forked() {
             return Ok(());
         }
-        let Some(position) = self.fault.atomic(1).swap(0, AcqRel).checked_sub(1) else { return Ok(()) };
+        let Some(position) = self.fault.atomic(1).swap(0, AcqRel).checked_sub(1) else {
+            return Ok(());
+        };
         let id = self.fault.atomic(0).load(Relaxed) as i64;
         Err(super::batch::bad_id(id, position as usize, self.map.rows)
             .prefixed("in an earlier one-sided call"))
@@ -272,7 +338,10 @@ impl Store {
 
     /// Notes that the rows are about to change, and makes `queue` follow every use so far.
     pub fn before_write(&self, queue: &Queue) -> Result<()> {
-        self.writes.1.store(self.shared_writes().atomic(0).fetch_add(1, AcqRel) + 1, Relaxed);
+        self.writes.1.store(
+            self.shared_writes().atomic(0).fetch_add(1, AcqRel) + 1,
+            Relaxed,
+        );
         self.uses.before_write(queue)
     }
 

@@ -30,7 +30,10 @@ fn captured(queue: &Queue) -> Result<bool> {
 }
 
 fn follow(queue: &Queue, event: &Event) -> Result<()> {
-    queue.stream().map_or_else(|| event.wait(&queue.deadline()), |stream| stream.wait(event))
+    queue.stream().map_or_else(
+        || event.wait(&queue.deadline()),
+        |stream| stream.wait(event),
+    )
 }
 
 impl State {
@@ -38,15 +41,22 @@ impl State {
         if let Some((_, event)) = self.reads.iter().find(|read| read.0 == stream) {
             return stream.record(event);
         }
-        self.reads.retain(|(_, event)| !event.is_done().unwrap_or(false));
+        self.reads
+            .retain(|(_, event)| !event.is_done().unwrap_or(false));
         let event = Event::new(stream.gpu())?;
-        stream.record(&event).map(|()| self.reads.push((stream, event)))
+        stream
+            .record(&event)
+            .map(|()| self.reads.push((stream, event)))
     }
 }
 
 impl Uses {
     pub fn new() -> Self {
-        Self { state: Mutex::default(), prefetches: Arc::default(), process: Process::current() }
+        Self {
+            state: Mutex::default(),
+            prefetches: Arc::default(),
+            process: Process::current(),
+        }
     }
 
     /// Nothing in a forked process, which has no streams, and whose parent may have held the lock.
@@ -62,12 +72,17 @@ impl Uses {
     /// Waits on the host for every use so far.
     pub fn wait(&self, queue: &Queue) -> Result<()> {
         let landed = || Ok(self.process.forked() || Arc::strong_count(&self.prefetches) == 1);
-        queue.deadline().until(landed).map_err(|error| error.prefixed("waiting for a prefetch"))?;
+        queue
+            .deadline()
+            .until(landed)
+            .map_err(|error| error.prefixed("waiting for a prefetch"))?;
         self.before_write(&queue.host())
     }
 
     pub fn before_read(&self, queue: &Queue) -> Result<()> {
-        let Some(mut state) = self.state() else { return Ok(()) };
+        let Some(mut state) = self.state() else {
+            return Ok(());
+        };
         match &state.write {
             Some(_) if captured(queue)? => {}
             Some(event) if event.is_done()? => state.write = None,
@@ -78,7 +93,11 @@ impl Uses {
     }
 
     /// `memory` owns what was read. A graph that has captured the read keeps it for its replays.
-    pub fn after_read<T: Send + Sync + 'static>(&self, queue: &Queue, memory: &Weak<T>) -> Result<()> {
+    pub fn after_read<T: Send + Sync + 'static>(
+        &self,
+        queue: &Queue,
+        memory: &Weak<T>,
+    ) -> Result<()> {
         match queue.stream() {
             Some(stream) if stream.is_legacy() => self.state.lock().default_read = Some(stream),
             Some(stream) if captured(queue)? => stream.keep_with_graph(memory.upgrade())?,
@@ -90,18 +109,31 @@ impl Uses {
 
     /// Makes `queue` follow every use that has been queued so far.
     pub fn before_write(&self, queue: &Queue) -> Result<()> {
-        let Some(mut state) = self.state() else { return Ok(()) };
-        if let Some(stream) = state.default_read.take_if(|stream| Some(*stream) != queue.stream()) {
+        let Some(mut state) = self.state() else {
+            return Ok(());
+        };
+        if let Some(stream) = state
+            .default_read
+            .take_if(|stream| Some(*stream) != queue.stream())
+        {
             state.record_read(stream)?;
         }
-        state.reads.iter().map(|read| &read.1).chain(&state.write).try_for_each(|event| follow(queue, event))
+        state
+            .reads
+            .iter()
+            .map(|read| &read.1)
+            .chain(&state.write)
+            .try_for_each(|event| follow(queue, event))
     }
 
     pub fn after_write(&self, queue: &Queue) -> Result<()> {
-        let write = queue
-            .stream()
-            .map(|stream| Event::new(stream.gpu()).and_then(|event| stream.record(&event).map(|()| event)));
-        *self.state.lock() = State { write: write.transpose()?, ..State::default() };
+        let write = queue.stream().map(|stream| {
+            Event::new(stream.gpu()).and_then(|event| stream.record(&event).map(|()| event))
+        });
+        *self.state.lock() = State {
+            write: write.transpose()?,
+            ..State::default()
+        };
         Ok(())
     }
 }

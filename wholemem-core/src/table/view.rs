@@ -129,7 +129,12 @@ impl Table {
     /// For the Python package: whether a write through a view could leave old rows in this rank's cache.
     #[doc(hidden)]
     pub fn cache_may_hold_rows(&self) -> Result<bool> {
-        Ok(self.core.hold(Access::Read)?.cache.as_ref().is_some_and(HotRows::may_hold_rows))
+        Ok(self
+            .core
+            .hold(Access::Read)?
+            .cache
+            .as_ref()
+            .is_some_and(HotRows::may_hold_rows))
     }
 
     /// A Continuous or Chunked table, for the caller's own kernels.
@@ -139,9 +144,16 @@ impl Table {
             Unsupported,
             "a kernel addresses only continuous and chunked tables"
         );
-        ensure!(self.group.gpu().is_some(), Unsupported, "this group runs on CPUs");
+        ensure!(
+            self.group.gpu().is_some(),
+            Unsupported,
+            "this group runs on CPUs"
+        );
         let store = self.local()?.store;
-        Ok(DeviceView { map: store.map(&self.group.queue()), _store: store })
+        Ok(DeviceView {
+            map: store.map(&self.group.queue()),
+            _store: store,
+        })
     }
 
     /// Copies rows of this rank's shard, from its `first` on, until `out` is full. No other rank takes part.
@@ -164,7 +176,11 @@ impl Table {
 
     pub(super) fn whole_rows(&self, array: &Array) -> Result<usize> {
         let (len, dim) = (array.len(), self.core.dim);
-        ensure!(len.is_multiple_of(dim), InvalidInput, "{len} elements are not whole rows of {dim} columns");
+        ensure!(
+            len.is_multiple_of(dim),
+            InvalidInput,
+            "{len} elements are not whole rows of {dim} columns"
+        );
         Ok(len / dim)
     }
 
@@ -193,8 +209,13 @@ impl Table {
             InvalidInput,
             "managed memory migrates to the device or the host"
         );
-        let (bytes, on_gpu) = (self.core.hold(Access::Read)?.own_shard()?.bytes, to == Location::Device);
-        let Some(stream) = self.group.queue().stream().filter(|_| bytes.len() > 0) else { return Ok(()) };
+        let (bytes, on_gpu) = (
+            self.core.hold(Access::Read)?.own_shard()?.bytes,
+            to == Location::Device,
+        );
+        let Some(stream) = self.group.queue().stream().filter(|_| bytes.len() > 0) else {
+            return Ok(());
+        };
         advise_managed(bytes, stream.gpu(), on_gpu, read_mostly)?;
         prefetch_managed(bytes, stream, on_gpu)
     }

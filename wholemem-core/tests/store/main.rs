@@ -67,11 +67,15 @@ fn main() {
     for (label, device, runnable) in [("cpu", Device::Cpu, true), ("gpu", Device::Cuda, has_gpu)] {
         for &(name, body) in ON_EACH_RANK.into_iter().flatten() {
             trials.push(trial(format!("{label}::{name}"), runnable, move || {
-                TOPOLOGIES.iter().for_each(|nodes| drop(on_ranks(device, nodes, body)))
+                TOPOLOGIES
+                    .iter()
+                    .for_each(|nodes| drop(on_ranks(device, nodes, body)))
             }));
         }
         for &(name, body) in WHOLE.into_iter().flatten() {
-            trials.push(trial(format!("{label}::{name}"), runnable, move || body(device)));
+            trials.push(trial(format!("{label}::{name}"), runnable, move || {
+                body(device)
+            }));
         }
         for nodes in ["00", "0011", "010"] {
             trials.push(trial(
@@ -87,9 +91,9 @@ fn main() {
             .map(|&(name, body)| trial(format!("cpu::{name}"), true, move || body(Device::Cpu))),
     );
     trials.extend(
-        kernels::ON_GPU
-            .iter()
-            .map(|&(name, body)| trial(format!("gpu::{name}"), has_gpu, move || body(Device::Cuda))),
+        kernels::ON_GPU.iter().map(|&(name, body)| {
+            trial(format!("gpu::{name}"), has_gpu, move || body(Device::Cuda))
+        }),
     );
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
@@ -104,16 +108,39 @@ fn under_mpirun(device: &str, nodes: &str) {
         "-n",
         &nodes.len().to_string(),
     ]);
-    let output =
-        mpirun.arg(std::env::current_exe().unwrap()).args(["mpi-rank", device, nodes]).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    assert_eq!(String::from_utf8_lossy(&output.stdout).matches("finished").count(), nodes.len());
+    let output = mpirun
+        .arg(std::env::current_exe().unwrap())
+        .args(["mpi-rank", device, nodes])
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    assert_eq!(
+        String::from_utf8_lossy(&output.stdout)
+            .matches("finished")
+            .count(),
+        nodes.len()
+    );
 }
 
 #[cfg(feature = "mpi")]
 fn mpi_rank(device: &str, nodes: &str) {
-    let group =
-        support::builder(if device == "gpu" { Device::Cuda } else { Device::Cpu }, nodes).mpi().unwrap();
-    ON_EACH_RANK.into_iter().flatten().for_each(|(_, body)| body(&group));
+    let group = support::builder(
+        if device == "gpu" {
+            Device::Cuda
+        } else {
+            Device::Cpu
+        },
+        nodes,
+    )
+    .mpi()
+    .unwrap();
+    ON_EACH_RANK
+        .into_iter()
+        .flatten()
+        .for_each(|(_, body)| body(&group));
     println!("finished");
 }

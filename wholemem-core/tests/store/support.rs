@@ -21,8 +21,14 @@ pub fn builder(device: Device, nodes: &str) -> GroupBuilder {
 
 pub fn on_threads<T: Send>(groups: Vec<Group>, body: impl Fn(&Group) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
-        let threads: Vec<_> = groups.into_iter().map(|group| scope.spawn(|| body(&{ group }))).collect();
-        threads.into_iter().map(|thread| thread.join().expect("a rank failed")).collect()
+        let threads: Vec<_> = groups
+            .into_iter()
+            .map(|group| scope.spawn(|| body(&{ group })))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("a rank failed"))
+            .collect()
     })
 }
 
@@ -32,9 +38,17 @@ pub fn on_ranks<T: Send>(device: Device, nodes: &str, body: impl Fn(&Group) -> T
 
 /// Every layout that the group allows, in device and host memory.
 pub fn placements(group: &Group) -> Vec<(Layout, Location)> {
-    let layouts = [Layout::Continuous, Layout::Chunked, Layout::Distributed, Layout::Hierarchy];
-    let all = layouts.into_iter().flat_map(|layout| [(layout, Location::Device), (layout, Location::Host)]);
-    all.filter(|(layout, location)| layout.check(group, *location).is_ok()).collect()
+    let layouts = [
+        Layout::Continuous,
+        Layout::Chunked,
+        Layout::Distributed,
+        Layout::Hierarchy,
+    ];
+    let all = layouts
+        .into_iter()
+        .flat_map(|layout| [(layout, Location::Device), (layout, Location::Host)]);
+    all.filter(|(layout, location)| layout.check(group, *location).is_ok())
+        .collect()
 }
 
 /// A table of each placement.
@@ -44,7 +58,13 @@ pub fn tables<'a>(
 ) -> impl Iterator<Item = Table> + 'a {
     placements(group)
         .into_iter()
-        .map(move |(layout, location)| builder().layout(layout).location(location).build(group).unwrap())
+        .map(move |(layout, location)| {
+            builder()
+                .layout(layout)
+                .location(location)
+                .build(group)
+                .unwrap()
+        })
 }
 
 /// 0, 1, 2, …
@@ -53,7 +73,10 @@ pub fn ramp(len: usize) -> Vec<f32> {
 }
 
 pub fn rows_of<T: Copy>(all: &[T], ids: &[i64], dim: usize) -> Vec<T> {
-    ids.iter().flat_map(|&id| &all[id as usize * dim..][..dim]).copied().collect()
+    ids.iter()
+        .flat_map(|&id| &all[id as usize * dim..][..dim])
+        .copied()
+        .collect()
 }
 
 pub fn read_all<T: Element>(table: &Table) -> Vec<T> {
@@ -78,7 +101,9 @@ pub fn sum(group: &Group, value: u64) -> u64 {
 
 #[track_caller]
 pub fn fails<T>(outcome: Result<T>, kind: ErrorKind, words: &[&str]) {
-    let Err(error) = outcome else { panic!("expected {kind:?} with {words:?}") };
+    let Err(error) = outcome else {
+        panic!("expected {kind:?} with {words:?}")
+    };
     assert!(
         error.kind() == kind && words.iter().all(|word| error.to_string().contains(word)),
         "{:?}: {error}",
@@ -90,9 +115,14 @@ pub fn fails<T>(outcome: Result<T>, kind: ErrorKind, words: &[&str]) {
 pub fn in_folder(group: &Group, body: impl FnOnce(PathBuf)) {
     let own = tempfile::tempdir().unwrap();
     body(
-        String::from_utf8(group.all_gather(own.path().to_str().unwrap().as_bytes()).unwrap().remove(0))
-            .unwrap()
-            .into(),
+        String::from_utf8(
+            group
+                .all_gather(own.path().to_str().unwrap().as_bytes())
+                .unwrap()
+                .remove(0),
+        )
+        .unwrap()
+        .into(),
     );
     group.barrier().unwrap();
 }
@@ -112,7 +142,10 @@ pub fn install_hooks() {
     struct Hooks;
     impl<S: tracing::Subscriber> Layer<S> for Hooks {
         fn on_new_span(&self, span: &tracing::span::Attributes, _: &tracing::Id, _: Context<S>) {
-            HOOK.with_borrow_mut(|hook| hook.iter_mut().for_each(|hook| hook(span.metadata().name())));
+            HOOK.with_borrow_mut(|hook| {
+                hook.iter_mut()
+                    .for_each(|hook| hook(span.metadata().name()))
+            });
         }
     }
     tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Hooks)).unwrap();

@@ -4,14 +4,23 @@ use crate::support::*;
 use std::sync::mpsc;
 use wholemem_core::*;
 
-pub const ON_EACH_RANK: crate::OnEachRank =
-    crate::cases![readers_see_whole_writes, a_prefetch_gives_the_rows_as_of_its_call];
-pub const WHOLE: crate::Whole =
-    crate::cases![collective_calls_that_race_are_refused, synchronize_reports_a_table_that_stays_locked];
+pub const ON_EACH_RANK: crate::OnEachRank = crate::cases![
+    readers_see_whole_writes,
+    a_prefetch_gives_the_rows_as_of_its_call
+];
+pub const WHOLE: crate::Whole = crate::cases![
+    collective_calls_that_race_are_refused,
+    synchronize_reports_a_table_that_stays_locked
+];
 
 fn readers_see_whole_writes(group: &Group) {
-    let (lanes, all) = ([(); 2].map(|()| group.duplicate().unwrap()), (0..300).collect::<Vec<i64>>());
-    for table in tables(group, || TableBuilder::new(&[300, 2], DType::I32).cache(Cache::ratio(0.3))) {
+    let (lanes, all) = (
+        [(); 2].map(|()| group.duplicate().unwrap()),
+        (0..300).collect::<Vec<i64>>(),
+    );
+    for table in tables(group, || {
+        TableBuilder::new(&[300, 2], DType::I32).cache(Cache::ratio(0.3))
+    }) {
         std::thread::scope(|scope| {
             for lane in &lanes {
                 let (table, all) = (table.on(lane).unwrap(), &all);
@@ -46,15 +55,30 @@ fn a_prefetch_gives_the_rows_as_of_its_call(group: &Group) {
         table.scatter(&ids, &vec![-1f32; 8 * ids.len()]).unwrap();
         let second = start();
         drop(dropped);
-        assert!(second.wait().unwrap().to_vec().unwrap().iter().all(|&x| x == -1.0));
-        assert!(first.wait().unwrap().to_vec().unwrap() == rows_of(&values, &ids, 8), "{table:?}");
+        assert!(
+            second
+                .wait()
+                .unwrap()
+                .to_vec()
+                .unwrap()
+                .iter()
+                .all(|&x| x == -1.0)
+        );
+        assert!(
+            first.wait().unwrap().to_vec().unwrap() == rows_of(&values, &ids, 8),
+            "{table:?}"
+        );
     }
 }
 
 fn collective_calls_that_race_are_refused(device: Device) {
     let group = Group::builder().device(device).solo().unwrap();
-    let [collective, one_sided] = [Layout::Hierarchy, Layout::Chunked]
-        .map(|layout| TableBuilder::new(&[3], DType::F32).layout(layout).build(&group).unwrap());
+    let [collective, one_sided] = [Layout::Hierarchy, Layout::Chunked].map(|layout| {
+        TableBuilder::new(&[3], DType::F32)
+            .layout(layout)
+            .build(&group)
+            .unwrap()
+    });
     let ((inside, arrived), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -62,7 +86,11 @@ fn collective_calls_that_race_are_refused(device: Device) {
             group.barrier().unwrap();
         });
         arrived.recv().unwrap();
-        fails(collective.gather::<f32>(&[0]), ErrorKind::Busy, &["duplicate"]);
+        fails(
+            collective.gather::<f32>(&[0]),
+            ErrorKind::Busy,
+            &["duplicate"],
+        );
         assert_eq!(one_sided.gather::<f32>(&[0]).unwrap(), [0.0]);
         drop(release);
     });
@@ -70,8 +98,15 @@ fn collective_calls_that_race_are_refused(device: Device) {
 }
 
 fn synchronize_reports_a_table_that_stays_locked(device: Device) {
-    let group = Group::builder().device(device).timeout(std::time::Duration::from_secs(2)).solo().unwrap();
-    let table = &TableBuilder::new(&[4], DType::F32).location(Location::Host).build(&group).unwrap();
+    let group = Group::builder()
+        .device(device)
+        .timeout(std::time::Duration::from_secs(2))
+        .solo()
+        .unwrap();
+    let table = &TableBuilder::new(&[4], DType::F32)
+        .location(Location::Host)
+        .build(&group)
+        .unwrap();
     let (holding, is_held) = mpsc::channel();
     let (release, is_released) = mpsc::channel::<()>();
     std::thread::scope(|scope| {

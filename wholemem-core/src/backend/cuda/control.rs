@@ -19,7 +19,10 @@ pub(super) struct ControlBlock {
 impl ControlBlock {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         let block = Block::new(Space::Pinned(gpu), 8 * CELL_WORDS * CELLS)?;
-        Ok(Self { block, taken: Mutex::new(vec![false; CELLS]) })
+        Ok(Self {
+            block,
+            taken: Mutex::new(vec![false; CELLS]),
+        })
     }
 }
 
@@ -38,17 +41,34 @@ impl HostWords {
     pub fn new(queue: &Queue, len: usize) -> Result<Self> {
         let Some(gpu) = queue.gpu() else {
             let mut heap = vec![0; len];
-            return Ok(Self { words: Span::of_mut(&mut heap), owner: Owner::Heap(heap) });
+            return Ok(Self {
+                words: Span::of_mut(&mut heap),
+                owner: Owner::Heap(heap),
+            });
         };
         let (control, count) = (&gpu.resources.control, len.div_ceil(CELL_WORDS));
         let mut taken = control.taken.lock();
-        let first = taken.windows(count).position(|cells| !cells.contains(&true));
-        let first = first
-            .ok_or_else(|| error!(OutOfMemory, "a GPU serves at most {CELLS} tables and groups at once"))?;
+        let first = taken
+            .windows(count)
+            .position(|cells| !cells.contains(&true));
+        let first = first.ok_or_else(|| {
+            error!(
+                OutOfMemory,
+                "a GPU serves at most {CELLS} tables and groups at once"
+            )
+        })?;
         taken[first..first + count].fill(true);
-        let words = control.block.bytes().cast::<u64>().rows(first..first + count, CELL_WORDS).first(len);
+        let words = control
+            .block
+            .bytes()
+            .cast::<u64>()
+            .rows(first..first + count, CELL_WORDS)
+            .first(len);
         words.fill(0);
-        Ok(Self { words, owner: Owner::Cells(control, first..first + count) })
+        Ok(Self {
+            words,
+            owner: Owner::Cells(control, first..first + count),
+        })
     }
 }
 

@@ -39,7 +39,10 @@ impl StagingPool {
                 end_of_use: Event::new(gpu)?,
             }))
         };
-        Ok(Self { slots: (0..SLOTS).map(slot).collect::<Result<_>>()?, _block: block })
+        Ok(Self {
+            slots: (0..SLOTS).map(slot).collect::<Result<_>>()?,
+            _block: block,
+        })
     }
 
     /// Any idle slot, so that a busy stream does not hold up the others.
@@ -54,7 +57,9 @@ impl StagingPool {
 }
 
 fn copy_on_host(from: Span<u8>, to: Span<u8>) {
-    in_pieces(from.len(), 512 << 10, |piece| to.slice(piece.clone()).copy_from(from.slice(piece)));
+    in_pieces(from.len(), 512 << 10, |piece| {
+        to.slice(piece.clone()).copy_from(from.slice(piece))
+    });
 }
 
 impl GpuQueue {
@@ -64,7 +69,14 @@ impl GpuQueue {
         }
         let _context = self.stream.gpu().enter()?;
         // SAFETY: the span is freed only behind the stream.
-        unsafe { cu!(cuMemsetD8Async(bytes.address(), byte, bytes.len(), self.stream.raw())) }
+        unsafe {
+            cu!(cuMemsetD8Async(
+                bytes.address(),
+                byte,
+                bytes.len(),
+                self.stream.raw()
+            ))
+        }
     }
 
     pub fn copy(&self, from: Span<u8>, to: Span<u8>) -> Result<()> {
@@ -78,12 +90,27 @@ impl GpuQueue {
         let _context = self.stream.gpu().enter()?;
         // SAFETY: memory that the GPU can reach is freed only behind the stream, and the driver has
         // finished with any other when the call returns.
-        unsafe { cu!(cuMemcpyAsync(piece.to, piece.from, piece.len, self.stream.raw())) }
+        unsafe {
+            cu!(cuMemcpyAsync(
+                piece.to,
+                piece.from,
+                piece.len,
+                self.stream.raw()
+            ))
+        }
     }
 
     fn pool(&self) -> Result<Option<&'static StagingPool>> {
-        let pool = || self.resources.staging.get_or_init(|| StagingPool::new(self.stream.gpu())).as_ref();
-        (self.staging == Staging::Pinned).then(pool).transpose().map_err(Clone::clone)
+        let pool = || {
+            self.resources
+                .staging
+                .get_or_init(|| StagingPool::new(self.stream.gpu()))
+                .as_ref()
+        };
+        (self.staging == Staging::Pinned)
+            .then(pool)
+            .transpose()
+            .map_err(Clone::clone)
     }
 
     pub fn upload(&self, from: Span<u8>, to: Span<u8>, deadline: &Deadline) -> Result<()> {
@@ -91,7 +118,9 @@ impl GpuQueue {
             // The caller's memory may be pinned, and the driver would then read it later.
             return from.read(|bytes| self.copy(Span::of(&Vec::from(bytes)), to));
         }
-        let Some(pool) = self.pool()? else { return self.copy_pageable(from, to, deadline) };
+        let Some(pool) = self.pool()? else {
+            return self.copy_pageable(from, to, deadline);
+        };
         for piece in windows(from.len(), SLOT_BYTES) {
             let slot = deadline.wait(|| pool.try_take())?;
             copy_on_host(from.slice(piece.clone()), slot.bytes);
@@ -102,14 +131,22 @@ impl GpuQueue {
     }
 
     pub fn download(&self, from: Span<u8>, to: Span<u8>, deadline: &Deadline) -> Result<()> {
-        let Some(pool) = self.pool()? else { return self.copy_pageable(from, to, deadline) };
+        let Some(pool) = self.pool()? else {
+            return self.copy_pageable(from, to, deadline);
+        };
         let mut in_flight: VecDeque<(MutexGuard<Slot>, Span<u8>)> = VecDeque::new();
         let land = |(slot, to): (MutexGuard<Slot>, Span<u8>)| {
-            slot.end_of_use.wait(deadline).map(|()| copy_on_host(slot.bytes.first(to.len()), to))
+            slot.end_of_use
+                .wait(deadline)
+                .map(|()| copy_on_host(slot.bytes.first(to.len()), to))
         };
         for piece in windows(from.len(), SLOT_BYTES) {
             // Waiting for a slot while holding one could deadlock with another thread.
-            let slot = match if in_flight.len() < 2 { pool.try_take()? } else { None } {
+            let slot = match if in_flight.len() < 2 {
+                pool.try_take()?
+            } else {
+                None
+            } {
                 Some(slot) => slot,
                 None => {
                     in_flight.pop_front().map(land).transpose()?;
@@ -139,17 +176,31 @@ impl GpuQueue {
     /// Hands a batch, which is not empty, to the driver. Says whether it did.
     pub fn driver_copies(&self, pieces: &[Piece]) -> Result<bool> {
         let mean = pieces.iter().map(|piece| piece.len).sum::<usize>() / pieces.len();
-        if self.bulk_copy == BulkCopy::Kernel || (self.bulk_copy == BulkCopy::Auto && mean < DRIVER_FROM) {
+        if self.bulk_copy == BulkCopy::Kernel
+            || (self.bulk_copy == BulkCopy::Auto && mean < DRIVER_FROM)
+        {
             return Ok(false);
         }
         if pieces.len() == 1 || driver_version()? < 13_000 {
-            return pieces.iter().try_for_each(|piece| self.copy_piece(piece)).map(|()| true);
+            return pieces
+                .iter()
+                .try_for_each(|piece| self.copy_piece(piece))
+                .map(|()| true);
         }
         // The batch call refuses the legacy stream, so it runs beside it, between two events.
         let (gpu, _context) = (self.stream.gpu(), self.stream.gpu().enter()?);
-        let side = self.stream.is_legacy().then(|| OwnedStream::new(gpu)).transpose()?;
-        let (stream, event) = (side.as_ref().map_or(self.stream, OwnedStream::get), Event::new(gpu)?);
-        self.stream.record(&event).and_then(|()| stream.wait(&event))?;
+        let side = self
+            .stream
+            .is_legacy()
+            .then(|| OwnedStream::new(gpu))
+            .transpose()?;
+        let (stream, event) = (
+            side.as_ref().map_or(self.stream, OwnedStream::get),
+            Event::new(gpu)?,
+        );
+        self.stream
+            .record(&event)
+            .and_then(|()| stream.wait(&event))?;
         let (mut to, mut from, mut lens): (Vec<_>, Vec<_>, Vec<_>) =
             pieces.iter().map(|p| (p.to, p.from, p.len)).collect();
         let overlap = sys::CUmemcpyFlags::CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE as u32;
@@ -162,8 +213,20 @@ impl GpuQueue {
         let (to, from, lens) = (to.as_mut_ptr(), from.as_mut_ptr(), lens.as_mut_ptr());
         // SAFETY: the lists are as long as we say, and the memory is freed only behind the stream.
         unsafe {
-            cu!(cuMemcpyBatchAsync_v2(to, from, lens, pieces.len(), &mut attributes, &mut 0, 1, stream.raw()))
+            cu!(cuMemcpyBatchAsync_v2(
+                to,
+                from,
+                lens,
+                pieces.len(),
+                &mut attributes,
+                &mut 0,
+                1,
+                stream.raw()
+            ))
         }?;
-        stream.record(&event).and_then(|()| self.stream.wait(&event)).map(|()| true)
+        stream
+            .record(&event)
+            .and_then(|()| self.stream.wait(&event))
+            .map(|()| true)
     }
 }

@@ -32,11 +32,19 @@ impl Resources {
     pub fn of(gpu: &'static Gpu) -> Result<&'static Self> {
         static ALL: Mutex<Vec<&'static Resources>> = Mutex::new(Vec::new());
         let mut all = ALL.lock();
-        if let Some(resources) = all.iter().find(|resources| resources.gpu.ordinal == gpu.ordinal) {
+        if let Some(resources) = all
+            .iter()
+            .find(|resources| resources.gpu.ordinal == gpu.ordinal)
+        {
             return Ok(resources);
         }
         let (kernels, control) = (Kernels::new(gpu)?, ControlBlock::new(gpu)?);
-        let resources = Box::leak(Box::new(Self { gpu, kernels, control, staging: OnceLock::new() }));
+        let resources = Box::leak(Box::new(Self {
+            gpu,
+            kernels,
+            control,
+            staging: OnceLock::new(),
+        }));
         all.push(resources);
         Ok(resources)
     }
@@ -60,7 +68,10 @@ pub(crate) struct Grid {
 
 impl Grid {
     pub fn threads(count: usize) -> Self {
-        Self { blocks: count.div_ceil(THREADS), shared_bytes: 0 }
+        Self {
+            blocks: count.div_ceil(THREADS),
+            shared_bytes: 0,
+        }
     }
 }
 
@@ -69,23 +80,47 @@ impl GpuQueue {
     /// happen behind one that waits for a peer.
     pub fn preload(&self, module: Module) -> Result<()> {
         // The driver loads a kernel only when it is looked up.
-        module.kernels().try_for_each(|name| self.resources.kernels.function(module, name).map(drop))
+        module
+            .kernels()
+            .try_for_each(|name| self.resources.kernels.function(module, name).map(drop))
     }
 
     /// Launches the kernel `name`, whose one parameter has the layout of `argument`.
-    pub fn launch<T>(&self, module: Module, name: &'static str, grid: Grid, argument: &T) -> Result<()> {
+    pub fn launch<T>(
+        &self,
+        module: Module,
+        name: &'static str,
+        grid: Grid,
+        argument: &T,
+    ) -> Result<()> {
         if grid.blocks == 0 {
             return Ok(());
         }
-        ensure!(grid.blocks <= i32::MAX as usize, InvalidInput, "the batch is too large for one launch");
-        let (function, _context) =
-            (self.resources.kernels.function(module, name)?, self.stream.gpu().enter()?);
+        ensure!(
+            grid.blocks <= i32::MAX as usize,
+            InvalidInput,
+            "the batch is too large for one launch"
+        );
+        let (function, _context) = (
+            self.resources.kernels.function(module, name)?,
+            self.stream.gpu().enter()?,
+        );
         let mut parameters = [std::ptr::from_ref(argument).cast_mut().cast()];
-        let (blocks, shared, stream) = (grid.blocks as u32, grid.shared_bytes as u32, self.stream.raw());
-        let (threads, parameters, extra) = (THREADS as u32, parameters.as_mut_ptr(), std::ptr::null_mut());
+        let (blocks, shared, stream) = (
+            grid.blocks as u32,
+            grid.shared_bytes as u32,
+            self.stream.raw(),
+        );
+        let (threads, parameters, extra) = (
+            THREADS as u32,
+            parameters.as_mut_ptr(),
+            std::ptr::null_mut(),
+        );
         // SAFETY: the driver copies the argument. The spans in it are freed only behind the stream.
         unsafe {
-            cu!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, parameters, extra))
+            cu!(cuLaunchKernel(
+                function, blocks, 1, 1, threads, 1, 1, shared, stream, parameters, extra
+            ))
         }
     }
 }

@@ -92,31 +92,48 @@ impl CacheIndex {
                 .filter(|&slot| self.entry(slot).load(Acquire) > self.floor)
                 .map(|s| self.row(s));
         }
-        let mut ways = self.ways(key, owner).into_iter().map(|slot| (slot, self.entry(slot).load(Relaxed)));
+        let mut ways = self
+            .ways(key, owner)
+            .into_iter()
+            .map(|slot| (slot, self.entry(slot).load(Relaxed)));
         let (slot, seen) = ways.find(|(_, seen)| seen >> 20 == self.tag(key))?;
         if self.age(seen) != 0 {
-            self.entry(slot).store(self.stamped(key, ((seen & 15) + 2).min(MAX_CREDIT)), Relaxed);
+            self.entry(slot).store(
+                self.stamped(key, ((seen & 15) + 2).min(MAX_CREDIT)),
+                Relaxed,
+            );
         }
         Some(self.row(slot))
     }
 
     fn claim(&self, key: u64, owner: usize) -> Option<u64> {
-        let swap = |slot, old, new| self.entry(slot).compare_exchange(old, new, Relaxed, Relaxed).is_ok();
+        let swap = |slot, old, new| {
+            self.entry(slot)
+                .compare_exchange(old, new, Relaxed, Relaxed)
+                .is_ok()
+        };
         for _attempt in 0..WAYS {
-            let ways = self.ways(key, owner).map(|slot| (slot, self.entry(slot).load(Relaxed)));
+            let ways = self
+                .ways(key, owner)
+                .map(|slot| (slot, self.entry(slot).load(Relaxed)));
             if ways.iter().any(|(_, seen)| seen >> 20 == self.tag(key)) {
                 return None;
             }
             let empty = |seen: u64| seen >> 20 <= self.floor;
             let idle = |seen: u64| if empty(seen) { 0x10000 } else { self.age(seen) };
-            let without_credit = ways.into_iter().filter(|&(_, seen)| empty(seen) || seen & 15 == 0);
+            let without_credit = ways
+                .into_iter()
+                .filter(|&(_, seen)| empty(seen) || seen & 15 == 0);
             match without_credit.max_by_key(|&(_, seen)| idle(seen)) {
                 Some((_, seen)) if idle(seen) == 0 => return None,
-                Some((slot, seen)) if swap(slot, seen, self.stamped(key, 0)) => return Some(self.row(slot)),
-                Some(_) => {}
-                None => {
-                    ways.into_iter().filter(|w| self.age(w.1) != 0).for_each(|(s, e)| _ = swap(s, e, e - 1))
+                Some((slot, seen)) if swap(slot, seen, self.stamped(key, 0)) => {
+                    return Some(self.row(slot));
                 }
+                Some(_) => {}
+                None => ways
+                    .into_iter()
+                    .filter(|w| self.age(w.1) != 0)
+                    .for_each(|(s, e)| _ = swap(s, e, e - 1)),
             }
         }
         None
@@ -136,12 +153,23 @@ impl CacheIndex {
             return Ok(());
         }
         let (addresses, row_bytes) = (addresses.first(keys.len()), self.row_bytes as usize);
-        let admit = Admit { cache: *self, table, rows: rows.rows, keys, addresses, filled: 0 };
+        let admit = Admit {
+            cache: *self,
+            table,
+            rows: rows.rows,
+            keys,
+            addresses,
+            filled: 0,
+        };
         queue.run(&admit)?;
         let slots = Rows::by_address(addresses, 0, row_bytes).of(dtype);
         queue.copy_rows(rows, slots, keys.len(), row_bytes / dtype.size())?;
         // Peers may look into a fixed cache at any time, so a slot is marked only once its row is whole.
-        if self.policy == Policy::Fixed { queue.run(&Admit { filled: 1, ..admit }) } else { Ok(()) }
+        if self.policy == Policy::Fixed {
+            queue.run(&Admit { filled: 1, ..admit })
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -176,6 +204,11 @@ impl Op for Admit {
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        queue.launch(Module::Routing, "admit", Grid::threads(self.keys.len()), self)
+        queue.launch(
+            Module::Routing,
+            "admit",
+            Grid::threads(self.keys.len()),
+            self,
+        )
     }
 }

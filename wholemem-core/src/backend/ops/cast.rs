@@ -59,8 +59,13 @@ pub(super) use with_scalar;
 pub(super) type Converter = fn(&[u8], &mut [u8]);
 
 fn convert_each<From: Scalar, To: Scalar>(from: &[u8], to: &mut [u8]) {
-    let (from, to) = (bytemuck::cast_slice::<u8, From>(from), bytemuck::cast_slice_mut::<u8, To>(to));
-    to.iter_mut().zip(from).for_each(|(to, from)| *to = from.convert());
+    let (from, to) = (
+        bytemuck::cast_slice::<u8, From>(from),
+        bytemuck::cast_slice_mut::<u8, To>(to),
+    );
+    to.iter_mut()
+        .zip(from)
+        .for_each(|(to, from)| *to = from.convert());
 }
 
 pub(super) fn converter(from: DType, to: DType) -> Converter {

@@ -43,7 +43,10 @@ impl Queue {
         match self.gpu() {
             _ if pieces.is_empty() => Ok(()),
             Some(gpu) if gpu.driver_copies(&pieces)? => Ok(()),
-            _ => self.run(&CopyPieces { pieces: self.put(&pieces, table)?, tiles }),
+            _ => self.run(&CopyPieces {
+                pieces: self.put(&pieces, table)?,
+                tiles,
+            }),
         }
     }
 }
@@ -57,10 +60,14 @@ struct CopyPieces {
 impl Op for CopyPieces {
     fn on_cpu(&self) {
         in_pieces(self.tiles, 512, |tiles| {
-            let first = self.pieces.partition_point(|piece| piece.first_tile <= tiles.start) - 1;
+            let first = self
+                .pieces
+                .partition_point(|piece| piece.first_tile <= tiles.start)
+                - 1;
             let pieces = (first..self.pieces.len()).map(|i| self.pieces.get(i));
             for piece in pieces.take_while(|piece| piece.first_tile < tiles.end) {
-                let offset = |tile: usize| (tile.saturating_sub(piece.first_tile) * TILE).min(piece.len);
+                let offset =
+                    |tile: usize| (tile.saturating_sub(piece.first_tile) * TILE).min(piece.len);
                 let part = offset(tiles.start)..offset(tiles.end);
                 // SAFETY: the piece was made from two spans of this length.
                 let [from, to] =
@@ -71,6 +78,11 @@ impl Op for CopyPieces {
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        queue.launch(Module::Routing, "copy_pieces", Grid::threads(32 * self.tiles), self)
+        queue.launch(
+            Module::Routing,
+            "copy_pieces",
+            Grid::threads(32 * self.tiles),
+            self,
+        )
     }
 }

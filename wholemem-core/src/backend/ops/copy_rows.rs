@@ -11,7 +11,16 @@ use std::ops::Range;
 impl Queue {
     /// Copies `count` rows of `dim` elements. A row that is its own target stays as it is.
     pub fn copy_rows(&self, from: Typed, to: Typed, count: usize, dim: usize) -> Result<()> {
-        if count == 0 { Ok(()) } else { self.run(&CopyRows { from, to, count, dim }) }
+        if count == 0 {
+            Ok(())
+        } else {
+            self.run(&CopyRows {
+                from,
+                to,
+                count,
+                dim,
+            })
+        }
     }
 }
 
@@ -35,7 +44,10 @@ const MAX_AHEAD: usize = 32;
 impl CopyRows {
     #[inline(always)]
     fn copy_piece(&self, piece: Range<usize>, copy: impl Fn(Span<u8>, Span<u8>)) {
-        let (from_bytes, to_bytes) = (self.dim * self.from.dtype.size(), self.dim * self.to.dtype.size());
+        let (from_bytes, to_bytes) = (
+            self.dim * self.from.dtype.size(),
+            self.dim * self.to.dtype.size(),
+        );
         let prefetch_bytes = from_bytes.min(AHEAD_BYTES);
         let ahead = (AHEAD_BYTES / prefetch_bytes).min(MAX_AHEAD);
         let (mut sources, from, to) = ([SKIP; BLOCK + MAX_AHEAD], self.from.rows, self.to.rows);
@@ -52,9 +64,17 @@ impl CopyRows {
                     continue;
                 }
                 // SAFETY: `Rows` yields the addresses of whole rows in memory that outlives the operation.
-                let (row, room) =
-                    unsafe { (Span::from_raw(source, from_bytes), Span::from_raw(target, to_bytes)) };
-                if source == ZEROS { room.fill(0) } else { copy(row, room) }
+                let (row, room) = unsafe {
+                    (
+                        Span::from_raw(source, from_bytes),
+                        Span::from_raw(target, to_bytes),
+                    )
+                };
+                if source == ZEROS {
+                    room.fill(0)
+                } else {
+                    copy(row, room)
+                }
             }
         }
     }
@@ -75,25 +95,32 @@ impl Op for CopyRows {
         let row_bytes = self.dim * self.to.dtype.size();
         let plain = self.from.dtype.copies_as(self.to.dtype);
         let whole_words = self.to.lanes() * self.to.dtype.size() >= 4;
-        let stream = plain && whole_words && self.to.rows.is_dense() && self.count * row_bytes >= STREAM_FROM;
+        let stream = plain
+            && whole_words
+            && self.to.rows.is_dense()
+            && self.count * row_bytes >= STREAM_FROM;
         let convert = converter(self.from.dtype, self.to.dtype);
-        in_pieces(self.count, (TASK_BYTES / row_bytes).clamp(1, 8192), |piece| match row_bytes {
-            _ if !plain => self.copy_piece(piece, |from, to| to.write_with(from, convert)),
-            4 => self.copy_piece(piece, host_copy::fixed::<4>),
-            8 => self.copy_piece(piece, host_copy::fixed::<8>),
-            256.. if stream => {
-                self.copy_piece(piece, host_copy::streaming_lines);
-                host_copy::finish_streaming();
-            }
-            _ if stream => {
-                self.copy_piece(piece, host_copy::streaming);
-                host_copy::finish_streaming();
-            }
-            16 => self.copy_piece(piece, host_copy::fixed::<16>),
-            32 => self.copy_piece(piece, host_copy::fixed::<32>),
-            64 => self.copy_piece(piece, host_copy::fixed::<64>),
-            _ => self.copy_piece(piece, |from, to| to.copy_from(from)),
-        });
+        in_pieces(
+            self.count,
+            (TASK_BYTES / row_bytes).clamp(1, 8192),
+            |piece| match row_bytes {
+                _ if !plain => self.copy_piece(piece, |from, to| to.write_with(from, convert)),
+                4 => self.copy_piece(piece, host_copy::fixed::<4>),
+                8 => self.copy_piece(piece, host_copy::fixed::<8>),
+                256.. if stream => {
+                    self.copy_piece(piece, host_copy::streaming_lines);
+                    host_copy::finish_streaming();
+                }
+                _ if stream => {
+                    self.copy_piece(piece, host_copy::streaming);
+                    host_copy::finish_streaming();
+                }
+                16 => self.copy_piece(piece, host_copy::fixed::<16>),
+                32 => self.copy_piece(piece, host_copy::fixed::<32>),
+                64 => self.copy_piece(piece, host_copy::fixed::<64>),
+                _ => self.copy_piece(piece, |from, to| to.copy_from(from)),
+            },
+        );
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
@@ -109,8 +136,20 @@ impl Op for CopyRows {
             reciprocal: (1u32 << 31).div_ceil(width as u32),
         };
         let blocks = (self.count * width).div_ceil(tile).min(queue.max_blocks);
-        let kernel = if self.to.rows.is_dense() { "gather_rows" } else { "copy_rows" };
-        queue.launch(module, kernel, Grid { blocks, shared_bytes: 16 * (tile / width + 2) }, &launch)
+        let kernel = if self.to.rows.is_dense() {
+            "gather_rows"
+        } else {
+            "copy_rows"
+        };
+        queue.launch(
+            module,
+            kernel,
+            Grid {
+                blocks,
+                shared_bytes: 16 * (tile / width + 2),
+            },
+            &launch,
+        )
     }
 }
 
@@ -119,18 +158,31 @@ impl Module {
     pub(crate) fn copy_rows(from: DType, to: DType, lanes: usize, dim: usize) -> Self {
         let long = dim * from.size() >= 1024;
         let cast = !from.copies_as(to);
-        let (from, to, lanes) =
-            if cast { (from, to, lanes) } else { (DType::U8, DType::U8, lanes * from.size()) };
+        let (from, to, lanes) = if cast {
+            (from, to, lanes)
+        } else {
+            (DType::U8, DType::U8, lanes * from.size())
+        };
         // Narrow loads need more of them in flight, and short rows more to pay for finding them.
         let unroll = match lanes * from.size() {
             16.. if long => 2,
             8.. => 4,
             _ => 8,
         };
-        Self::CopyRows { from, to, cast, lanes, unroll }
+        Self::CopyRows {
+            from,
+            to,
+            cast,
+            lanes,
+            unroll,
+        }
     }
 
     fn unroll(self) -> usize {
-        if let Self::CopyRows { unroll, .. } = self { unroll } else { 1 }
+        if let Self::CopyRows { unroll, .. } = self {
+            unroll
+        } else {
+            1
+        }
     }
 }

@@ -39,7 +39,10 @@ pub(crate) struct Distinct {
 
 impl Distinct {
     pub fn carve(carver: &mut Carver, len: usize) -> Self {
-        Self { keys: carver.take(len), inverse: carver.take(len) }
+        Self {
+            keys: carver.take(len),
+            inverse: carver.take(len),
+        }
     }
 }
 
@@ -53,7 +56,11 @@ pub(crate) struct DedupSpace {
 
 /// Scanning this many words costs less than another level would.
 fn top_words(queue: &Queue, len: usize) -> usize {
-    (2 * len).max(if queue.gpu().is_some() { 1 << 19 } else { 1 << 10 })
+    (2 * len).max(if queue.gpu().is_some() {
+        1 << 19
+    } else {
+        1 << 10
+    })
 }
 
 impl DedupSpace {
@@ -66,19 +73,39 @@ impl DedupSpace {
     }
 
     /// Dedups `keys`, which are below `limit` or `NO_KEY`, into the start of `room`.
-    pub fn run(&self, queue: &Queue, keys: Span<u64>, limit: u64, room: Distinct) -> Result<Distinct> {
+    pub fn run(
+        &self,
+        queue: &Queue,
+        keys: Span<u64>,
+        limit: u64,
+        room: Distinct,
+    ) -> Result<Distinct> {
         let len = keys.len();
-        let distinct = Distinct { keys: room.keys.first(len), inverse: room.inverse.first(len) };
+        let distinct = Distinct {
+            keys: room.keys.first(len),
+            inverse: room.inverse.first(len),
+        };
         if len == 0 {
             return Ok(distinct);
         }
         let words_above = |shift: u64| (limit >> shift >> 5) as usize + 1;
-        let levels = 1 + (0..).take_while(|level| words_above(5 * level) > top_words(queue, len)).count();
+        let levels = 1
+            + (0..)
+                .take_while(|level| words_above(5 * level) > top_words(queue, len))
+                .count();
         let mut parents = Span::default();
         for level in (0..levels).rev() {
             let shift = 5 * level as u64;
-            let words = self.words.first(if parents.is_null() { words_above(shift) } else { len });
-            let found = if level % 2 == 0 { distinct.keys } else { self.prefixes };
+            let words = self.words.first(if parents.is_null() {
+                words_above(shift)
+            } else {
+                len
+            });
+            let found = if level % 2 == 0 {
+                distinct.keys
+            } else {
+                self.prefixes
+            };
             queue.fill(words, 0)?;
             if level == 0 {
                 queue.fill(found, 0xff)?;
@@ -116,7 +143,11 @@ impl Level {
     fn bit(&self, i: usize) -> Option<(usize, u32)> {
         let key = Some(self.keys.get(i)).filter(|&key| key != NO_KEY)? >> self.shift;
         Some((
-            if self.parents.is_null() { (key >> 5) as usize } else { self.inverse.get(i) as usize },
+            if self.parents.is_null() {
+                (key >> 5) as usize
+            } else {
+                self.inverse.get(i) as usize
+            },
             key as u32 & 31,
         ))
     }
@@ -126,7 +157,9 @@ impl Op for Level {
     fn on_cpu(&self) {
         let halves = self.words.cast::<u32>();
         for_each_index(self.keys.len(), |i| {
-            let Some((word, bit)) = self.bit(i) else { return };
+            let Some((word, bit)) = self.bit(i) else {
+                return;
+            };
             let bits = halves.atomic(2 * word);
             if bits.load(Relaxed) >> bit & 1 == 0 {
                 bits.fetch_or(1 << bit, Relaxed);
@@ -138,24 +171,46 @@ impl Op for Level {
             if bits == 0 {
                 continue;
             }
-            self.words.set(w, Word { bits, before: next as u32 });
-            let prefix = if self.parents.is_null() { w as u64 } else { self.parents.get(w) } << 5;
+            self.words.set(
+                w,
+                Word {
+                    bits,
+                    before: next as u32,
+                },
+            );
+            let prefix = if self.parents.is_null() {
+                w as u64
+            } else {
+                self.parents.get(w)
+            } << 5;
             while bits != 0 {
                 self.found.set(next, prefix | bits.trailing_zeros() as u64);
                 (next, bits) = (next + 1, bits & (bits - 1));
             }
         }
         for_each_index(self.keys.len(), |i| {
-            self.inverse.set(i, self.bit(i).map_or(NO_INDEX, |(word, bit)| self.words.get(word).rank(bit)));
+            self.inverse.set(
+                i,
+                self.bit(i)
+                    .map_or(NO_INDEX, |(word, bit)| self.words.get(word).rank(bit)),
+            );
         });
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        let (keys, words) = (self.keys.len(), self.words.len().min(MAX_SCAN_BLOCKS * THREADS));
-        [("mark_keys", keys), ("count_marks", words), ("list_marks", words), ("rank_keys", keys)]
-            .into_iter()
-            .try_for_each(|(kernel, threads)| {
-                queue.launch(Module::Routing, kernel, Grid::threads(threads), self)
-            })
+        let (keys, words) = (
+            self.keys.len(),
+            self.words.len().min(MAX_SCAN_BLOCKS * THREADS),
+        );
+        [
+            ("mark_keys", keys),
+            ("count_marks", words),
+            ("list_marks", words),
+            ("rank_keys", keys),
+        ]
+        .into_iter()
+        .try_for_each(|(kernel, threads)| {
+            queue.launch(Module::Routing, kernel, Grid::threads(threads), self)
+        })
     }
 }

@@ -34,11 +34,19 @@ pub(super) fn streaming(from: Span<u8>, to: Span<u8>) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every access stays inside the two spans, and the 16-byte stores are aligned.
     unsafe {
-        let (from, len, to) =
-            (from.address() as *const u8, to.len().min(from.len()), to.address() as *mut u8);
-        let word =
-            |at: usize| _mm_stream_si32(to.add(at).cast(), from.add(at).cast::<i32>().read_unaligned());
-        let vector = |at: usize| _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+        let (from, len, to) = (
+            from.address() as *const u8,
+            to.len().min(from.len()),
+            to.address() as *mut u8,
+        );
+        let word = |at: usize| {
+            _mm_stream_si32(
+                to.add(at).cast(),
+                from.add(at).cast::<i32>().read_unaligned(),
+            )
+        };
+        let vector =
+            |at: usize| _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
         let mut at = 0;
         while !(to as usize + at).is_multiple_of(16) && at + 4 <= len {
             word(at);

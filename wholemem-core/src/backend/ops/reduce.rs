@@ -73,7 +73,8 @@ pub(crate) struct Grouped {
 impl Grouped {
     /// Room for the partial sums of `len` rows.
     pub fn carve_partials(carver: &mut Carver, len: usize, sum_bytes: usize) -> [Span<u8>; 2] {
-        [len / FAN_IN, len / (FAN_IN * FAN_IN)].map(|blocks| carver.take((blocks * sum_bytes).max(1)))
+        [len / FAN_IN, len / (FAN_IN * FAN_IN)]
+            .map(|blocks| carver.take((blocks * sum_bytes).max(1)))
     }
 
     /// `partials` may be absent where runs are short.
@@ -85,9 +86,26 @@ impl Grouped {
         sum: DType,
         partials: [Span<u8>; 2],
     ) -> Result<Self> {
-        let (Sorted { labels, order, starts }, partials) = (sorted, partials.map(Span::address));
-        let grouped =
-            Self { input: Input { rows: from.rows, labels, order, partials, dim }, starts, from, sum };
+        let (
+            Sorted {
+                labels,
+                order,
+                starts,
+            },
+            partials,
+        ) = (sorted, partials.map(Span::address));
+        let grouped = Self {
+            input: Input {
+                rows: from.rows,
+                labels,
+                order,
+                partials,
+                dim,
+            },
+            starts,
+            from,
+            sum,
+        };
         if partials[0] != 0 {
             (0..2).try_for_each(|level| queue.run(&SumBlocks { grouped, level }))?;
         }
@@ -95,15 +113,34 @@ impl Grouped {
     }
 
     /// Applies the sums of `runs` to the first rows of `to`. An optimizer needs those by key.
-    pub fn reduce(&self, queue: &Queue, runs: Range<usize>, to: Typed, update: Update) -> Result<()> {
-        let grouped = Self { starts: self.starts.slice(runs.start..runs.end + 1), ..*self };
-        queue.run(&Reduce { grouped, to, update })
+    pub fn reduce(
+        &self,
+        queue: &Queue,
+        runs: Range<usize>,
+        to: Typed,
+        update: Update,
+    ) -> Result<()> {
+        let grouped = Self {
+            starts: self.starts.slice(runs.start..runs.end + 1),
+            ..*self
+        };
+        queue.run(&Reduce {
+            grouped,
+            to,
+            update,
+        })
     }
 
     fn module(&self, to: Typed, formula: Formula) -> (Module, usize) {
         let lanes = self.from.lanes().min(to.lanes()).min(16 / self.sum.size());
         (
-            Module::Reduce { from: self.from.dtype, sum: self.sum, to: to.dtype, lanes, formula },
+            Module::Reduce {
+                from: self.from.dtype,
+                sum: self.sum,
+                to: to.dtype,
+                lanes,
+                formula,
+            },
             self.input.dim / lanes,
         )
     }
@@ -114,11 +151,17 @@ impl Grouped {
     }
 
     fn source(&self, k: usize) -> Span<u8> {
-        self.row(self.input.rows.address(self.input.order.get(k) as usize), self.from.dtype)
+        self.row(
+            self.input.rows.address(self.input.order.get(k) as usize),
+            self.from.dtype,
+        )
     }
 
     fn partial(&self, level: usize, block: usize) -> Span<u8> {
-        self.row(self.input.partials[level] + (block * self.input.dim * self.sum.size()) as u64, self.sum)
+        self.row(
+            self.input.partials[level] + (block * self.input.dim * self.sum.size()) as u64,
+            self.sum,
+        )
     }
 }
 
@@ -140,7 +183,9 @@ impl<S: Scalar> Adder<S> {
     }
 
     fn add(sum: &mut [S], term: &[S]) {
-        sum.iter_mut().zip(term).for_each(|(sum, &term)| *sum = sum.plus(term));
+        sum.iter_mut()
+            .zip(term)
+            .for_each(|(sum, &term)| *sum = sum.plus(term));
     }
 
     fn add_partial(&mut self, partial: Span<u8>) {
@@ -148,7 +193,9 @@ impl<S: Scalar> Adder<S> {
     }
 
     fn add_source(&mut self, row: Span<u8>) {
-        let Some(widen) = self.widen else { return self.add_partial(row) };
+        let Some(widen) = self.widen else {
+            return self.add_partial(row);
+        };
         row.read(|term| widen(term, cast_slice_mut(&mut self.spare)));
         Self::add(&mut self.sum, &self.spare);
     }
@@ -165,8 +212,11 @@ impl SumBlocks {
     }
 
     fn sum<S: Scalar>(&self, blocks: Range<usize>) {
-        let (grouped, labels, mut adder) =
-            (&self.grouped, self.grouped.input.labels, Adder::<S>::new(&self.grouped));
+        let (grouped, labels, mut adder) = (
+            &self.grouped,
+            self.grouped.input.labels,
+            Adder::<S>::new(&self.grouped),
+        );
         for block in blocks {
             let label = labels.get(block * self.span());
             if label == NO_INDEX || label != labels.get((block + 1) * self.span() - 1) {
@@ -180,7 +230,9 @@ impl SumBlocks {
                     adder.add_partial(grouped.partial(0, k))
                 }
             }
-            grouped.partial(self.level, block).write(|row| row.copy_from_slice(cast_slice(&adder.sum)));
+            grouped
+                .partial(self.level, block)
+                .write(|row| row.copy_from_slice(cast_slice(&adder.sum)));
         }
     }
 }
@@ -200,8 +252,10 @@ impl Op for SumBlocks {
         #[repr(C)]
         struct Launch(Input, usize);
         let Grouped { input, sum, .. } = self.grouped;
-        let (module, width) =
-            self.grouped.module(Rows::dense(Span::default(), input.dim * sum.size()).of(sum), Formula::Store);
+        let (module, width) = self.grouped.module(
+            Rows::dense(Span::default(), input.dim * sum.size()).of(sum),
+            Formula::Store,
+        );
         queue.launch(
             module,
             "sum_blocks",
@@ -220,13 +274,17 @@ struct Reduce {
 impl Reduce {
     fn sum_run<S: Scalar>(&self, run: usize, adder: &mut Adder<S>) {
         let grouped = &self.grouped;
-        let (mut k, end) = (grouped.starts.get(run) as usize, grouped.starts.get(run + 1) as usize);
+        let (mut k, end) = (
+            grouped.starts.get(run) as usize,
+            grouped.starts.get(run + 1) as usize,
+        );
         adder.sum.fill(S::default());
         while k < end {
             let whole = |&(_, span): &(usize, usize)| {
                 grouped.input.partials[0] != 0 && k % span == 0 && end - k >= span
             };
-            if let Some((level, span)) = [(1, FAN_IN * FAN_IN), (0, FAN_IN)].into_iter().find(whole) {
+            if let Some((level, span)) = [(1, FAN_IN * FAN_IN), (0, FAN_IN)].into_iter().find(whole)
+            {
                 adder.add_partial(grouped.partial(level, k / span));
                 k += span;
             } else {
@@ -238,8 +296,11 @@ impl Reduce {
 
     fn apply<S: Scalar>(&self, runs: Range<usize>) {
         let (grouped, to, formula) = (&self.grouped, self.to, self.update.formula);
-        let (mut adder, load, store) =
-            (Adder::<S>::new(grouped), converter(to.dtype, grouped.sum), converter(grouped.sum, to.dtype));
+        let (mut adder, load, store) = (
+            Adder::<S>::new(grouped),
+            converter(to.dtype, grouped.sum),
+            converter(grouped.sum, to.dtype),
+        );
         for run in runs.clone() {
             let (address, soon) = (to.rows.address(run), (run + AHEAD).min(runs.end - 1));
             if address == SKIP {
@@ -261,21 +322,39 @@ impl Reduce {
             match formula {
                 Formula::Store => spare.copy_from_slice(sum),
                 Formula::Add => Adder::add(spare, sum),
-                _ => self.step(to.rows.list.get(run), cast_slice_mut(spare), cast_slice_mut(sum)),
+                _ => self.step(
+                    to.rows.list.get(run),
+                    cast_slice_mut(spare),
+                    cast_slice_mut(sum),
+                ),
             }
             target.write(|row| store(cast_slice(spare), row));
         }
     }
 
     fn step(&self, key: u64, weights: &mut [f32], steps: &mut [f32]) {
-        let Update { formula, states, seed, lr, scale, decay, shrink, beta1, beta2, eps, stochastic } =
-            self.update;
+        let Update {
+            formula,
+            states,
+            seed,
+            lr,
+            scale,
+            decay,
+            shrink,
+            beta1,
+            beta2,
+            eps,
+            stochastic,
+        } = self.update;
         let dim = weights.len();
         // SAFETY: the formula's states hold a row for every key of this shard.
         let state = |i: usize, len: usize| unsafe {
             Span::<f32>::from_raw(states[i].wrapping_add(key * 4 * len as u64), len)
         };
-        steps.iter_mut().zip(&*weights).for_each(|(g, w)| *g = *g * scale + decay * w);
+        steps
+            .iter_mut()
+            .zip(&*weights)
+            .for_each(|(g, w)| *g = *g * scale + decay * w);
         if formula == Formula::Adam {
             let powers = state(2, 2);
             let [power1, power2] = [powers.get(0) * beta1, powers.get(1) * beta2];
@@ -290,7 +369,11 @@ impl Reduce {
                 })
             });
         } else if formula != Formula::Sgd {
-            let (keep, take) = if formula == Formula::Adagrad { (1.0, 1.0) } else { (beta2, 1.0 - beta2) };
+            let (keep, take) = if formula == Formula::Adagrad {
+                (1.0, 1.0)
+            } else {
+                (beta2, 1.0 - beta2)
+            };
             state(0, dim).write(|squares| {
                 for (g, s) in steps.iter_mut().zip(squares) {
                     *s = keep * *s + take * *g * *g;
@@ -298,7 +381,10 @@ impl Reduce {
                 }
             });
         }
-        weights.iter_mut().zip(&*steps).for_each(|(w, step)| *w = *w * shrink - lr * step);
+        weights
+            .iter_mut()
+            .zip(&*steps)
+            .for_each(|(w, step)| *w = *w * shrink - lr * step);
         if stochastic != 0 && self.to.dtype.size() == 2 {
             for (element, w) in (key * dim as u64..).zip(weights) {
                 *w = round_randomly(*w, self.to.dtype, mix(seed.wrapping_add(element)));
@@ -310,19 +396,38 @@ impl Reduce {
 /// One of the two 16-bit neighbours of `x`, chosen so that the mean is `x`.
 fn round_randomly(x: f32, dtype: DType, random: u64) -> f32 {
     let value = |bits: u16| {
-        if dtype == DType::F16 { f16::from_bits(bits).to_f32() } else { bf16::from_bits(bits).to_f32() }
+        if dtype == DType::F16 {
+            f16::from_bits(bits).to_f32()
+        } else {
+            bf16::from_bits(bits).to_f32()
+        }
     };
-    let bits = if dtype == DType::F16 { f16::from_f32(x).to_bits() } else { bf16::from_f32(x).to_bits() };
+    let bits = if dtype == DType::F16 {
+        f16::from_f32(x).to_bits()
+    } else {
+        bf16::from_f32(x).to_bits()
+    };
     let (near, gap) = (value(bits), x.abs() - value(bits).abs());
     let far = value(bits.wrapping_add_signed(if gap > 0.0 { 1 } else { -1 }));
     // The comparison is false for an exact, infinite or NaN value.
-    if ((random >> 40) as f32 / (1 << 24) as f32) < gap / (far.abs() - near.abs()) { far } else { near }
+    if ((random >> 40) as f32 / (1 << 24) as f32) < gap / (far.abs() - near.abs()) {
+        far
+    } else {
+        near
+    }
 }
 
 impl Op for Reduce {
     fn on_cpu(&self) {
-        let (runs, grain) = (self.grouped.starts.len() - 1, TASK_ELEMENTS / self.grouped.input.dim);
-        in_pieces(runs, grain, |runs| with_scalar!(self.grouped.sum, S => self.apply::<S>(runs)));
+        let (runs, grain) = (
+            self.grouped.starts.len() - 1,
+            TASK_ELEMENTS / self.grouped.input.dim,
+        );
+        in_pieces(
+            runs,
+            grain,
+            |runs| with_scalar!(self.grouped.sum, S => self.apply::<S>(runs)),
+        );
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {

@@ -28,7 +28,9 @@ pub(crate) struct Locate {
 
 impl Op for Locate {
     fn on_cpu(&self) {
-        let Self { ids, table, cache, .. } = self;
+        let Self {
+            ids, table, cache, ..
+        } = self;
         in_pieces(ids.len(), 1 << 14, |piece| {
             let mut hits = 0;
             for i in piece {
@@ -36,9 +38,16 @@ impl Op for Locate {
                 if (id as u64) < table.rows {
                     let (owner, local) = table.place(id as u64, table.block);
                     key = table.starts.get(owner) + local;
-                    address = match if self.addresses.is_null() { 0 } else { table.shards.get(owner) } {
+                    address = match if self.addresses.is_null() {
+                        0
+                    } else {
+                        table.shards.get(owner)
+                    } {
                         0 if cache.policy == Policy::None => SKIP,
-                        0 => cache.find(key, owner).inspect(|_| hits += 1).unwrap_or(SKIP),
+                        0 => cache
+                            .find(key, owner)
+                            .inspect(|_| hits += 1)
+                            .unwrap_or(SKIP),
                         shard => shard + local * table.row_bytes,
                     };
                     key = if address == SKIP { key } else { NO_KEY };
@@ -59,7 +68,12 @@ impl Op for Locate {
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        queue.launch(Module::Routing, "locate", Grid::threads(self.ids.len()), self)
+        queue.launch(
+            Module::Routing,
+            "locate",
+            Grid::threads(self.ids.len()),
+            self,
+        )
     }
 }
 
@@ -75,14 +89,29 @@ pub(crate) struct Bucket {
 impl Op for Bucket {
     fn on_cpu(&self) {
         for rank in 0..self.starts.len() {
-            self.report.set(rank, self.keys.partition_point(|key| key < self.starts.get(rank)) as u64);
+            self.report.set(
+                rank,
+                self.keys.partition_point(|key| key < self.starts.get(rank)) as u64,
+            );
         }
-        self.report
-            .set(self.starts.len(), if self.bad.is_null() { NO_INDEX } else { self.bad.get(0) }.into());
+        self.report.set(
+            self.starts.len(),
+            if self.bad.is_null() {
+                NO_INDEX
+            } else {
+                self.bad.get(0)
+            }
+            .into(),
+        );
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        queue.launch(Module::Routing, "bucket", Grid::threads(32 * self.starts.len()), self)
+        queue.launch(
+            Module::Routing,
+            "bucket",
+            Grid::threads(32 * self.starts.len()),
+            self,
+        )
     }
 }
 
@@ -108,23 +137,44 @@ struct Resolve {
 impl Op for Resolve {
     fn on_cpu(&self) {
         for_each_index(self.addresses.len(), |i| {
-            let index = if self.inverse.is_null() { i } else { self.inverse.get(i) as usize };
+            let index = if self.inverse.is_null() {
+                i
+            } else {
+                self.inverse.get(i) as usize
+            };
             if index == NO_INDEX as usize && self.keep != 0 {
                 return;
             }
-            let at = self.segments.partition_point(|segment| segment.end <= index);
-            let segment =
-                (at < self.segments.len()).then(|| self.segments.get(at)).filter(|s| s.first <= index);
-            let address = segment.map_or(SKIP, |Segment { first, slots, base, .. }| {
-                base + self.stride
-                    * if slots.is_null() { (index - first) as u64 } else { slots.get(index - first).into() }
-            });
+            let at = self
+                .segments
+                .partition_point(|segment| segment.end <= index);
+            let segment = (at < self.segments.len())
+                .then(|| self.segments.get(at))
+                .filter(|s| s.first <= index);
+            let address = segment.map_or(
+                SKIP,
+                |Segment {
+                     first, slots, base, ..
+                 }| {
+                    base + self.stride
+                        * if slots.is_null() {
+                            (index - first) as u64
+                        } else {
+                            slots.get(index - first).into()
+                        }
+                },
+            );
             self.addresses.set(i, address);
         });
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        queue.launch(Module::Routing, "resolve", Grid::threads(self.addresses.len()), self)
+        queue.launch(
+            Module::Routing,
+            "resolve",
+            Grid::threads(self.addresses.len()),
+            self,
+        )
     }
 }
 
@@ -155,7 +205,12 @@ impl Op for Pick {
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        queue.launch(Module::Routing, "pick", Grid::threads(self.inverse.len()), self)
+        queue.launch(
+            Module::Routing,
+            "pick",
+            Grid::threads(self.inverse.len()),
+            self,
+        )
     }
 }
 
@@ -170,7 +225,13 @@ impl Queue {
         keep: bool,
         addresses: Span<u64>,
     ) -> Result<()> {
-        self.run(&Resolve { inverse, segments, addresses, stride: stride as u64, keep: keep.into() })
+        self.run(&Resolve {
+            inverse,
+            segments,
+            addresses,
+            stride: stride as u64,
+            keep: keep.into(),
+        })
     }
 
     /// Finds the last position of each index. With `ranked`, which is the positions' priorities and room
@@ -185,7 +246,12 @@ impl Queue {
         for winners in ranked.iter().map(|ranked| ranked.1).chain([room]) {
             let winners = winners.first(inverse.len());
             self.fill(winners, 0xff)?;
-            self.run(&Pick { inverse, priorities, best, winners })?;
+            self.run(&Pick {
+                inverse,
+                priorities,
+                best,
+                winners,
+            })?;
             best = winners;
         }
         Ok(best)

@@ -26,13 +26,19 @@ impl TableMap {
     /// One shard, at `address`, whose first row has the key `first`.
     pub fn flat(address: u64, first: u64, row_bytes: usize) -> Self {
         let row_bytes = row_bytes as u64;
-        Self { base: address.wrapping_sub(first * row_bytes), row_bytes, ..Self::default() }
+        Self {
+            base: address.wrapping_sub(first * row_bytes),
+            row_bytes,
+            ..Self::default()
+        }
     }
 
     /// The owner and local row of an id; with `block` 0, of a key.
     #[inline]
     pub(super) fn place(&self, index: u64, block: u64) -> (usize, u64) {
-        place(index, block, self.starts.len() - 1, |rank| self.starts.get(rank))
+        place(index, block, self.starts.len() - 1, |rank| {
+            self.starts.get(rank)
+        })
     }
 
     #[inline]
@@ -58,7 +64,11 @@ pub(crate) struct Ids {
 impl Ids {
     pub fn new(bytes: Span<u8>, dtype: DType, padding: bool) -> Self {
         let narrow = bytes.cast::<i32>().first(bytes.len() / dtype.size());
-        Self { narrow, wide: (dtype == DType::I64) as u64, padding: padding as u64 }
+        Self {
+            narrow,
+            wide: (dtype == DType::I64) as u64,
+            padding: padding as u64,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -67,7 +77,11 @@ impl Ids {
 
     #[inline]
     pub fn get(&self, i: usize) -> i64 {
-        if self.wide == 0 { self.narrow.get(i).into() } else { self.wide().get(i) }
+        if self.wide == 0 {
+            self.narrow.get(i).into()
+        } else {
+            self.wide().get(i)
+        }
     }
 
     #[inline]
@@ -132,16 +146,30 @@ pub(crate) struct Rows {
 impl Rows {
     /// Rows back to back.
     pub fn dense(bytes: Span<u8>, row_bytes: usize) -> Self {
-        Self { table: TableMap::flat(bytes.address(), 0, row_bytes), ..Self::default() }
+        Self {
+            table: TableMap::flat(bytes.address(), 0, row_bytes),
+            ..Self::default()
+        }
     }
 
     /// A table's rows. A bad id reads as zeros; on a GPU it leaves itself and its position + 1 in `fault`.
     pub fn by_id(table: TableMap, ids: Ids, fault: Span<u64>) -> Self {
-        Self { kind: Kind::ById, table, ids, fault, ..Self::default() }
+        Self {
+            kind: Kind::ById,
+            table,
+            ids,
+            fault,
+            ..Self::default()
+        }
     }
 
     pub fn by_key(table: TableMap, keys: Span<u64>) -> Self {
-        Self { kind: Kind::ByKey, table, list: keys, ..Self::default() }
+        Self {
+            kind: Kind::ByKey,
+            table,
+            list: keys,
+            ..Self::default()
+        }
     }
 
     /// Listed addresses, none of them less aligned than both `like` and `row_bytes`.
@@ -156,7 +184,10 @@ impl Rows {
 
     /// The rows that `indices` select.
     pub fn via(self, indices: Span<u32>) -> Self {
-        Self { via: indices, ..self }
+        Self {
+            via: indices,
+            ..self
+        }
     }
 
     /// No rows at all if `bad` holds a position by the time they are used.

@@ -49,10 +49,23 @@ impl SortSpace {
 
     /// Sorts by `inverse`, the result of a dedup.
     pub fn run(&self, queue: &Queue, inverse: Span<u32>) -> Result<Sorted> {
-        let (Sorted { labels, order, starts }, len) = (self.sorted, inverse.len());
-        let sorted =
-            Sorted { labels: labels.first(len), order: order.first(len), starts: starts.first(len + 1) };
-        queue.run(&Sort { inverse, space: Self { sorted, ..*self } })?;
+        let (
+            Sorted {
+                labels,
+                order,
+                starts,
+            },
+            len,
+        ) = (self.sorted, inverse.len());
+        let sorted = Sorted {
+            labels: labels.first(len),
+            order: order.first(len),
+            starts: starts.first(len + 1),
+        };
+        queue.run(&Sort {
+            inverse,
+            space: Self { sorted, ..*self },
+        })?;
         Ok(sorted)
     }
 }
@@ -76,10 +89,25 @@ struct SortPass {
 impl Op for Sort {
     /// A counting sort. The last bin, which no label can need unless none is `NO_INDEX`, is theirs.
     fn on_cpu(&self) {
-        let (Sorted { labels, order, starts }, len) = (self.space.sorted, self.inverse.len());
-        let bin = |label: u32| if label == NO_INDEX { len } else { label as usize };
+        let (
+            Sorted {
+                labels,
+                order,
+                starts,
+            },
+            len,
+        ) = (self.space.sorted, self.inverse.len());
+        let bin = |label: u32| {
+            if label == NO_INDEX {
+                len
+            } else {
+                label as usize
+            }
+        };
         starts.fill(0);
-        (0..len).map(|i| bin(self.inverse.get(i))).for_each(|bin| starts.set(bin, starts.get(bin) + 1));
+        (0..len)
+            .map(|i| bin(self.inverse.get(i)))
+            .for_each(|bin| starts.set(bin, starts.get(bin) + 1));
         (1..=len).for_each(|bin| starts.set(bin, starts.get(bin) + starts.get(bin - 1)));
         for i in (0..len).rev() {
             let label = self.inverse.get(i);
@@ -92,8 +120,19 @@ impl Op for Sort {
 
     /// A radix sort over as many bytes as tell every label from `NO_INDEX`.
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        let (SortSpace { sorted, spare, counts, totals }, len) = (self.space, self.inverse.len());
-        let (passes, tiles) = ((usize::BITS - len.leading_zeros()).div_ceil(8) as u64, tiles(len));
+        let (
+            SortSpace {
+                sorted,
+                spare,
+                counts,
+                totals,
+            },
+            len,
+        ) = (self.space, self.inverse.len());
+        let (passes, tiles) = (
+            (usize::BITS - len.leading_zeros()).div_ceil(8) as u64,
+            tiles(len),
+        );
         let mut from = [self.inverse, Span::default()];
         for pass in 0..passes {
             let to = if (passes - pass) % 2 == 1 {
@@ -101,14 +140,28 @@ impl Op for Sort {
             } else {
                 spare.map(|s| s.first(len))
             };
-            let pass = SortPass { from, to, counts, totals, tiles, shift: 8 * pass };
-            for (kernel, threads) in
-                [("count_digits", 32 * tiles), ("sum_digits", DIGITS * THREADS), ("place_digits", 32 * tiles)]
-            {
+            let pass = SortPass {
+                from,
+                to,
+                counts,
+                totals,
+                tiles,
+                shift: 8 * pass,
+            };
+            for (kernel, threads) in [
+                ("count_digits", 32 * tiles),
+                ("sum_digits", DIGITS * THREADS),
+                ("place_digits", 32 * tiles),
+            ] {
                 queue.launch(Module::Routing, kernel, Grid::threads(threads), &pass)?;
             }
             from = to;
         }
-        queue.launch(Module::Routing, "find_runs", Grid::threads(len + 1), &[sorted.labels, sorted.starts])
+        queue.launch(
+            Module::Routing,
+            "find_runs",
+            Grid::threads(len + 1),
+            &[sorted.labels, sorted.starts],
+        )
     }
 }

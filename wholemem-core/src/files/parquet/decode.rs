@@ -68,10 +68,16 @@ struct Progress {
 
 impl Decoder {
     /// `first_row` is that of `group` in the file.
-    pub fn new(input: &Arc<Input>, group: &RowGroupMetaData, first_row: u64, leaf: &Leaf) -> Result<Self> {
+    pub fn new(
+        input: &Arc<Input>,
+        group: &RowGroupMetaData,
+        first_row: u64,
+        leaf: &Leaf,
+    ) -> Result<Self> {
         let chunk = group.column(leaf.index);
-        let pages = SerializedPageReader::new(input.clone(), chunk, group.num_rows() as usize, None)
-            .context(ErrorKind::Io, INVALID)?;
+        let pages =
+            SerializedPageReader::new(input.clone(), chunk, group.num_rows() as usize, None)
+                .context(ErrorKind::Io, INVALID)?;
         Ok(Self {
             reader: get_column_reader(chunk.column_descr_ptr(), Box::new(pages)),
             progress: Progress {
@@ -87,11 +93,15 @@ impl Decoder {
         let progress = &mut self.progress;
         let converted_type = progress.column.converted_type();
         match &mut self.reader {
-            ColumnReader::BoolColumnReader(reader) => progress.read(reader, rows, width, |&x| x, sink),
+            ColumnReader::BoolColumnReader(reader) => {
+                progress.read(reader, rows, width, |&x| x, sink)
+            }
             ColumnReader::Int32ColumnReader(reader) if converted_type == ConvertedType::UINT_32 => {
                 progress.read(reader, rows, width, |&x| x as u32 as i64, sink)
             }
-            ColumnReader::Int32ColumnReader(reader) => progress.read(reader, rows, width, |&x| x, sink),
+            ColumnReader::Int32ColumnReader(reader) => {
+                progress.read(reader, rows, width, |&x| x, sink)
+            }
             ColumnReader::Int64ColumnReader(reader) if converted_type == ConvertedType::UINT_64 => {
                 let name = progress.name.clone();
                 let mut checked = |values: Array, rows: Range<u64>| {
@@ -100,9 +110,15 @@ impl Decoder {
                 };
                 progress.read(reader, rows, width, |&x| x, &mut checked)
             }
-            ColumnReader::Int64ColumnReader(reader) => progress.read(reader, rows, width, |&x| x, sink),
-            ColumnReader::FloatColumnReader(reader) => progress.read(reader, rows, width, |&x| x, sink),
-            ColumnReader::DoubleColumnReader(reader) => progress.read(reader, rows, width, |&x| x, sink),
+            ColumnReader::Int64ColumnReader(reader) => {
+                progress.read(reader, rows, width, |&x| x, sink)
+            }
+            ColumnReader::FloatColumnReader(reader) => {
+                progress.read(reader, rows, width, |&x| x, sink)
+            }
+            ColumnReader::DoubleColumnReader(reader) => {
+                progress.read(reader, rows, width, |&x| x, sink)
+            }
             ColumnReader::FixedLenByteArrayColumnReader(reader) => progress.read(
                 reader,
                 rows,
@@ -110,7 +126,10 @@ impl Decoder {
                 |x| bytemuck::pod_read_unaligned::<half::f16>(x.data()),
                 sink,
             ),
-            _ => Err(error!(InvalidInput, "the column {:?} holds no numbers", progress.name)),
+            _ => Err(error!(
+                InvalidInput,
+                "the column {:?} holds no numbers", progress.name
+            )),
         }
     }
 }
@@ -139,11 +158,13 @@ impl Progress {
         sink: Sink,
     ) -> Result<()> {
         let invalid = format!("{INVALID}: in the column {:?}", self.name);
-        let skipped =
-            reader.skip_records((rows.start - self.next_row) as usize).context(ErrorKind::Io, &invalid)?;
+        let skipped = reader
+            .skip_records((rows.start - self.next_row) as usize)
+            .context(ErrorKind::Io, &invalid)?;
         self.next_row += skipped as u64;
         while self.next_row < rows.end {
-            let wanted = ((rows.end - self.next_row) as usize).min(BATCH.div_ceil(width.unwrap_or(1)));
+            let wanted =
+                ((rows.end - self.next_row) as usize).min(BATCH.div_ceil(width.unwrap_or(1)));
             let mut present = Vec::new();
             let mut repeats = Vec::new();
             let mut values = Vec::new();
@@ -154,7 +175,10 @@ impl Progress {
             let read = self.next_row..self.next_row + count as u64;
             self.check_levels(read.clone(), &present, &repeats, width)?;
             self.next_row = read.end;
-            sink((&values.iter().map(&convert).collect::<Vec<E>>()).into(), read)?;
+            sink(
+                (&values.iter().map(&convert).collect::<Vec<E>>()).into(),
+                read,
+            )?;
         }
         Ok(())
     }
@@ -168,15 +192,24 @@ impl Progress {
         width: Option<usize>,
     ) -> Result<()> {
         let name = &self.name;
-        let lengths = repeats.chunk_by(|_, &level| level != 0).map(<[i16]>::len).chain(std::iter::repeat(1));
+        let lengths = repeats
+            .chunk_by(|_, &level| level != 0)
+            .map(<[i16]>::len)
+            .chain(std::iter::repeat(1));
         let mut position = 0;
         for (row, len) in rows.zip(lengths) {
             let levels = present.get(position..position + len).unwrap_or_default();
             ensure!(
-                levels.iter().all(|&level| level >= self.column.max_def_level()),
+                levels
+                    .iter()
+                    .all(|&level| level >= self.column.max_def_level()),
                 InvalidInput,
                 "the column {name:?} has a null{} in row {row}",
-                if repeats.is_empty() { "" } else { " or an empty list" }
+                if repeats.is_empty() {
+                    ""
+                } else {
+                    " or an empty list"
+                }
             );
             let width = width.unwrap_or(len);
             ensure!(

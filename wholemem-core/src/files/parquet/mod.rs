@@ -13,7 +13,8 @@ use crate::{Array, DType, ErrorKind, Result};
 use decode::{Decoder, Input};
 use parking_lot::Mutex;
 use parquet::file::metadata::{
-    ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader, ParquetStatisticsPolicy::SkipAll,
+    ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader,
+    ParquetStatisticsPolicy::SkipAll,
 };
 use parquet::file::reader::ChunkReader;
 use schema::{Leaf, Selection};
@@ -55,14 +56,27 @@ struct Share {
 }
 
 impl Columns {
-    pub fn open(file: &Arc<File>, len: u64, names: Option<&[String]>, cast: Option<DType>) -> Result<Header> {
-        let columns = Self { selected: names.map(Vec::from) };
+    pub fn open(
+        file: &Arc<File>,
+        len: u64,
+        names: Option<&[String]>,
+        cast: Option<DType>,
+    ) -> Result<Header> {
+        let columns = Self {
+            selected: names.map(Vec::from),
+        };
         let reader = columns.reader(file, len)?;
         let leaves = &reader.selection.leaves;
-        ensure!(reader.rows() == 0 || !leaves.is_empty(), InvalidInput, "it has no column to read");
+        ensure!(
+            reader.rows() == 0 || !leaves.is_empty(),
+            InvalidInput,
+            "it has no column to read"
+        );
         let names: Vec<&str> = leaves.iter().map(|leaf| leaf.name.as_str()).collect();
-        let start =
-            reader.input.get_bytes(0, len.min(SAMPLE_BYTES) as usize).context(ErrorKind::Io, INVALID)?;
+        let start = reader
+            .input
+            .get_bytes(0, len.min(SAMPLE_BYTES) as usize)
+            .context(ErrorKind::Io, INVALID)?;
         Ok(Header {
             shape: vec![reader.rows(), reader.dim()? as u64],
             dtype: reader.selection.dtype(cast)?,
@@ -73,7 +87,10 @@ impl Columns {
     }
 
     pub fn reader(&self, file: &Arc<File>, len: u64) -> Result<ColumnsReader> {
-        let input = Arc::new(Input { file: file.clone(), len });
+        let input = Arc::new(Input {
+            file: file.clone(),
+            len,
+        });
         let without_statistics = ParquetMetaDataOptions::new()
             .with_column_stats_policy(SkipAll)
             .with_encoding_stats_policy(SkipAll)
@@ -86,8 +103,18 @@ impl Columns {
         for group in metadata.row_groups() {
             starts.push(starts[starts.len() - 1].saturating_add(group.num_rows().max(0) as u64));
         }
-        let selection = Selection::new(&metadata, self.selected.as_deref(), starts.last() == Some(&0))?;
-        Ok(ColumnsReader { input, metadata, selection, starts, kept: Mutex::default() })
+        let selection = Selection::new(
+            &metadata,
+            self.selected.as_deref(),
+            starts.last() == Some(&0),
+        )?;
+        Ok(ColumnsReader {
+            input,
+            metadata,
+            selection,
+            starts,
+            kept: Mutex::default(),
+        })
     }
 }
 
@@ -101,28 +128,44 @@ impl ColumnsReader {
     }
 
     fn decoder(&self, group: usize, leaf: &Leaf) -> Result<Decoder> {
-        Decoder::new(&self.input, self.metadata.row_group(group), self.starts[group], leaf)
+        Decoder::new(
+            &self.input,
+            self.metadata.row_group(group),
+            self.starts[group],
+            leaf,
+        )
     }
 
     /// The number of columns, or the length of the first list.
     fn dim(&self) -> Result<usize> {
         let mut dim = self.selection.leaves.len();
-        if let Some(leaf) = self.selection.leaves.iter().find(|leaf| leaf.lists && self.rows() > 0) {
+        if let Some(leaf) = self
+            .selection
+            .leaves
+            .iter()
+            .find(|leaf| leaf.lists && self.rows() > 0)
+        {
             let group = self.group_of(0);
             self.check_dense(group, std::slice::from_ref(&(0..1)))?;
-            self.decoder(group, leaf)?.read(0..1, None, &mut |values, _| {
-                dim = values.len();
-                Ok(())
-            })?;
+            self.decoder(group, leaf)?
+                .read(0..1, None, &mut |values, _| {
+                    dim = values.len();
+                    Ok(())
+                })?;
         }
         Ok(dim)
     }
 
     /// The values of a sparse vector can have the length of a dense one's, so only its kind tells.
     fn check_dense(&self, group: usize, runs: &[Range<u64>]) -> Result<()> {
-        let Some(leaf) = &self.selection.vector_kinds else { return Ok(()) };
+        let Some(leaf) = &self.selection.vector_kinds else {
+            return Ok(());
+        };
         let mut check = |kinds: Array, rows: Range<u64>| {
-            let sparse = kinds.bytes.cast::<i32>().read(|kinds| kinds.iter().position(|&kind| kind != 1));
+            let sparse = kinds
+                .bytes
+                .cast::<i32>()
+                .read(|kinds| kinds.iter().position(|&kind| kind != 1));
             match sparse.map(|index| rows.start + index as u64) {
                 Some(row) => Err(error!(
                     InvalidInput,
@@ -133,7 +176,8 @@ impl ColumnsReader {
             }
         };
         let mut decoder = self.decoder(group, leaf)?;
-        runs.iter().try_for_each(|run| decoder.read(run.clone(), Some(1), &mut check))
+        runs.iter()
+            .try_for_each(|run| decoder.read(run.clone(), Some(1), &mut check))
     }
 
     fn shares(&self, runs: &[Range<u64>]) -> Vec<Share> {
@@ -148,7 +192,11 @@ impl ColumnsReader {
                 rest.start = run.end;
                 match shares.last_mut() {
                     Some(share) if share.group == group => share.runs.push(run),
-                    _ => shares.push(Share { group, runs: vec![run], first }),
+                    _ => shares.push(Share {
+                        group,
+                        runs: vec![run],
+                        first,
+                    }),
                 }
             }
         }
@@ -158,9 +206,13 @@ impl ColumnsReader {
     /// Reads the ascending `runs` of rows, each of `dim` elements, into `out`.
     pub fn read(&self, runs: &[Range<u64>], dim: usize, out: Array) -> Result<()> {
         let shares = self.shares(runs);
-        shares.iter().try_for_each(|share| self.check_dense(share.group, &share.runs))?;
+        shares
+            .iter()
+            .try_for_each(|share| self.check_dense(share.group, &share.runs))?;
         let columns = self.selection.leaves.len();
-        let tasks = shares.iter().flat_map(|share| (0..columns).map(move |column| (share, column)));
+        let tasks = shares
+            .iter()
+            .flat_map(|share| (0..columns).map(move |column| (share, column)));
         let last_group = shares.last().map(|share| share.group);
         each(tasks.collect(), |(share, column)| {
             let kept = self.kept.lock().remove(&(share.group, column));
@@ -172,7 +224,9 @@ impl ColumnsReader {
             }
             Ok(())
         })?;
-        self.kept.lock().retain(|&(group, _), _| Some(group) == last_group);
+        self.kept
+            .lock()
+            .retain(|&(group, _), _| Some(group) == last_group);
         Ok(())
     }
 
@@ -196,13 +250,27 @@ impl ColumnsReader {
                 return Err(misfit.error(format_args!("row {row} of the column {name:?}")));
             }
             let cast = buffer.room(values.len(), out.dtype)?;
-            values.bytes.read(|from| cast.bytes.write(|to| convert_slice(from, values.dtype, to, out.dtype)));
+            values.bytes.read(|from| {
+                cast.bytes
+                    .write(|to| convert_slice(from, values.dtype, to, out.dtype))
+            });
             let count = (rows.end - rows.start) as usize;
             let whole_rows = out.rows(filled..filled + count, dim).bytes;
             filled += count;
-            let to = Rows::dense(whole_rows.slice(column * width * size..whole_rows.len()), dim * size);
-            Queue::new(None, Default::default()).copy_rows(cast.dense(width), to.of(out.dtype), count, width)
+            let to = Rows::dense(
+                whole_rows.slice(column * width * size..whole_rows.len()),
+                dim * size,
+            );
+            Queue::new(None, Default::default()).copy_rows(
+                cast.dense(width),
+                to.of(out.dtype),
+                count,
+                width,
+            )
         };
-        share.runs.iter().try_for_each(|run| decoder.read(run.clone(), Some(width), &mut place))
+        share
+            .runs
+            .iter()
+            .try_for_each(|run| decoder.read(run.clone(), Some(width), &mut place))
     }
 }

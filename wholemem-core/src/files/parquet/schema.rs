@@ -41,7 +41,9 @@ fn dtype_of(column: &ColumnDescriptor) -> Option<DType> {
         (Type::INT32, NONE) if plain => DType::I32,
         (Type::INT32, UINT_32) | (Type::INT64, INT_64 | UINT_64) => DType::I64,
         (Type::INT64, NONE) if plain => DType::I64,
-        (Type::FIXED_LEN_BYTE_ARRAY, _) if column.logical_type_ref() == Some(&LogicalType::Float16) => {
+        (Type::FIXED_LEN_BYTE_ARRAY, _)
+            if column.logical_type_ref() == Some(&LogicalType::Float16) =>
+        {
             DType::F16
         }
         _ => return None,
@@ -55,7 +57,13 @@ fn path_of(schema: &SchemaDescriptor, leaf: usize) -> Vec<&str> {
     let mut path = vec![parent.name()];
     let mut wraps_an_element = false;
     for name in schema.columns()[leaf].path().parts().iter().skip(1) {
-        let Some(field) = parent.get_fields().iter().find(|field| field.name() == name) else { break };
+        let Some(field) = parent
+            .get_fields()
+            .iter()
+            .find(|field| field.name() == name)
+        else {
+            break;
+        };
         if !is_list(parent) && !wraps_an_element {
             path.push(field.name());
         }
@@ -67,12 +75,24 @@ fn path_of(schema: &SchemaDescriptor, leaf: usize) -> Vec<&str> {
 
 /// The columns in which pandas and Dask keep a frame's index.
 fn index_columns(metadata: &ParquetMetaData) -> Vec<String> {
-    let pandas =
-        metadata.file_metadata().key_value_metadata().into_iter().flatten().find(|pair| pair.key == "pandas");
-    let notes: serde_json::Value =
-        pandas.and_then(|pair| serde_json::from_str(pair.value.as_ref()?).ok()).unwrap_or_default();
-    let listed = notes["index_columns"].as_array().into_iter().flatten().filter_map(|name| name.as_str());
-    listed.chain(["__index_level_0__"]).map(String::from).collect()
+    let pandas = metadata
+        .file_metadata()
+        .key_value_metadata()
+        .into_iter()
+        .flatten()
+        .find(|pair| pair.key == "pandas");
+    let notes: serde_json::Value = pandas
+        .and_then(|pair| serde_json::from_str(pair.value.as_ref()?).ok())
+        .unwrap_or_default();
+    let listed = notes["index_columns"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|name| name.as_str());
+    listed
+        .chain(["__index_level_0__"])
+        .map(String::from)
+        .collect()
 }
 
 /// A file's leaves, by the names that select them.
@@ -87,7 +107,11 @@ struct Names<'a> {
 impl Names<'_> {
     fn leaf(&self, index: usize, name: &str) -> Result<Leaf> {
         let column = &self.schema.columns()[index];
-        ensure!(column.max_rep_level() <= 1, InvalidInput, "the column {name:?} holds lists of lists");
+        ensure!(
+            column.max_rep_level() <= 1,
+            InvalidInput,
+            "the column {name:?} holds lists of lists"
+        );
         // An empty frame's columns often have no type.
         let dtype = dtype_of(column).or(self.is_empty.then_some(DType::F32)).ok_or_else(|| {
             error!(
@@ -95,7 +119,12 @@ impl Names<'_> {
                 "the column {name:?} holds no numbers of a table's dtypes: choose the others with `columns`"
             )
         })?;
-        Ok(Leaf { index, name: name.into(), dtype, lists: column.max_rep_level() == 1 })
+        Ok(Leaf {
+            index,
+            name: name.into(),
+            dtype,
+            lists: column.max_rep_level() == 1,
+        })
     }
 
     /// Adds what `name` stands for.
@@ -107,7 +136,10 @@ impl Names<'_> {
                 values
             }
             Some(_) if self.fields(name).contains(&String::new()) => {
-                return Err(error!(InvalidInput, "it has several columns called {name:?}"));
+                return Err(error!(
+                    InvalidInput,
+                    "it has several columns called {name:?}"
+                ));
             }
             Some(_) => {
                 let fields = self.fields(name);
@@ -127,27 +159,55 @@ impl Names<'_> {
     }
 
     fn fields(&self, column: &str) -> Vec<String> {
-        self.columns[column].iter().map(|&leaf| self.paths[leaf][1..].join(".")).collect()
+        self.columns[column]
+            .iter()
+            .map(|&leaf| self.paths[leaf][1..].join("."))
+            .collect()
     }
 }
 
 impl Selection {
     /// The leaves of `selected`, or else of every column but an index.
-    pub fn new(metadata: &ParquetMetaData, selected: Option<&[String]>, is_empty: bool) -> Result<Self> {
+    pub fn new(
+        metadata: &ParquetMetaData,
+        selected: Option<&[String]>,
+        is_empty: bool,
+    ) -> Result<Self> {
         let schema = metadata.file_metadata().schema_descr();
-        let paths: Vec<_> = (0..schema.num_columns()).map(|leaf| path_of(schema, leaf)).collect();
+        let paths: Vec<_> = (0..schema.num_columns())
+            .map(|leaf| path_of(schema, leaf))
+            .collect();
         let mut columns = HashMap::<_, Vec<_>>::new();
-        paths.iter().enumerate().for_each(|(leaf, path)| columns.entry(path[0]).or_default().push(leaf));
-        let names = Names { schema, paths, columns, is_empty };
+        paths
+            .iter()
+            .enumerate()
+            .for_each(|(leaf, path)| columns.entry(path[0]).or_default().push(leaf));
+        let names = Names {
+            schema,
+            paths,
+            columns,
+            is_empty,
+        };
 
         let index = index_columns(metadata);
-        let all = schema.root_schema().get_fields().iter().map(|field| field.name().to_owned());
+        let all = schema
+            .root_schema()
+            .get_fields()
+            .iter()
+            .map(|field| field.name().to_owned());
         let all: Vec<String> = all.filter(|name| !index.contains(name)).collect();
-        let mut selection = Self { leaves: Vec::new(), vector_kinds: None };
+        let mut selection = Self {
+            leaves: Vec::new(),
+            vector_kinds: None,
+        };
         for name in selected.unwrap_or(&all) {
             names.select(name, &mut selection)?;
         }
-        if let Some(leaf) = selection.leaves.iter().find(|leaf| leaf.lists && selection.leaves.len() > 1) {
+        if let Some(leaf) = selection
+            .leaves
+            .iter()
+            .find(|leaf| leaf.lists && selection.leaves.len() > 1)
+        {
             return Err(error!(
                 InvalidInput,
                 "the column {:?} holds lists: select it alone with `columns`, or only columns of numbers",
@@ -159,7 +219,9 @@ impl Selection {
 
     /// The dtype that all leaves have, or else `cast`.
     pub fn dtype(&self, cast: Option<DType>) -> Result<DType> {
-        let Some(first) = self.leaves.first() else { return Ok(DType::F32) };
+        let Some(first) = self.leaves.first() else {
+            return Ok(DType::F32);
+        };
         let Some(odd) = self.leaves.iter().find(|leaf| leaf.dtype != first.dtype) else {
             return Ok(first.dtype);
         };

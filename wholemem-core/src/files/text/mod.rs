@@ -65,7 +65,11 @@ impl Text {
             default_dtype: dtype.is_none(),
         };
         let mut records = dialect.records(file);
-        ensure!(records.next_after_comments()?, InvalidInput, "it has neither a header nor a row");
+        ensure!(
+            records.next_after_comments()?,
+            InvalidInput,
+            "it has neither a header nor a row"
+        );
         let first = FirstLine::of(&records);
         let second = records.next()?.then_some(&records);
         text.has_header = match files.header {
@@ -80,7 +84,10 @@ impl Text {
             },
         };
         let names: Vec<String>;
-        (text.columns, names) = first.columns(text.has_header, files.names.as_deref())?.into_iter().unzip();
+        (text.columns, names) = first
+            .columns(text.has_header, files.names.as_deref())?
+            .into_iter()
+            .unzip();
         text.width = first.width();
         let column_names = (text.has_header && names.len() > 1).then(|| super::hash_of(&names));
         let scan = text.scan(file)?;
@@ -126,10 +133,14 @@ impl Text {
             );
             for field in self.columns.iter().map(|&column| records.field(column)) {
                 field.hash(&mut scan.content);
-                scan.decimal_comma |= self.dialect.delimiter != b',' && number::has_decimal_comma(field);
+                scan.decimal_comma |=
+                    self.dialect.delimiter != b',' && number::has_decimal_comma(field);
             }
             scan.rows += 1;
-            if scan.rows.is_multiple_of(BATCH_FIELDS.div_ceil(self.width) as u64 * 16) {
+            if scan
+                .rows
+                .is_multiple_of(BATCH_FIELDS.div_ceil(self.width) as u64 * 16)
+            {
                 Deadline::after(Duration::MAX).check_interrupt()?;
             }
         }
@@ -137,8 +148,12 @@ impl Text {
     }
 
     pub fn reader(&self, file: &Arc<File>) -> Result<TextReader<'_>> {
-        let mut reader =
-            TextReader { text: self, records: self.dialect.records(file), started: false, next_row: 0 };
+        let mut reader = TextReader {
+            text: self,
+            records: self.dialect.records(file),
+            started: false,
+            next_row: 0,
+        };
         if self.has_header {
             reader.advance()?;
             reader.next_row = 0;
@@ -217,14 +232,24 @@ impl TextReader<'_> {
                 return Err(misfit.error(format_args!("line {}", lines[misfit.index / dim])));
             }
             let to = out.rows(filled..filled + values.len(), 1).bytes;
-            values.bytes.read(|from| to.write(|to| convert_slice(from, T::DTYPE, to, out.dtype)));
+            values
+                .bytes
+                .read(|from| to.write(|to| convert_slice(from, T::DTYPE, to, out.dtype)));
             filled += values.len();
         }
         Ok(())
     }
 
     fn bad_field(&self, column: usize, cause: &str) -> crate::Error {
-        let shown: String = String::from_utf8_lossy(self.records.field(column)).chars().take(40).collect();
-        error!(InvalidInput, "line {}, field {}: {shown:?} {cause}", self.records.line, column + 1)
+        let shown: String = String::from_utf8_lossy(self.records.field(column))
+            .chars()
+            .take(40)
+            .collect();
+        error!(
+            InvalidInput,
+            "line {}, field {}: {shown:?} {cause}",
+            self.records.line,
+            column + 1
+        )
     }
 }

@@ -25,8 +25,15 @@ pub(super) struct Dialect {
 
 fn text_of(file: &Arc<File>, gzipped: bool) -> impl Read + use<> {
     let bytes = FileCursor::new(file, 0);
-    let bytes: Box<dyn Read> = if gzipped { Box::new(MultiGzDecoder::new(bytes)) } else { Box::new(bytes) };
-    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+    let bytes: Box<dyn Read> = if gzipped {
+        Box::new(MultiGzDecoder::new(bytes))
+    } else {
+        Box::new(bytes)
+    };
+    DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(bytes)
 }
 
 impl Dialect {
@@ -37,8 +44,16 @@ impl Dialect {
             .take(SAMPLE_BYTES)
             .read_to_end(&mut start)
             .context(ErrorKind::Io, "reading")?;
-        let line_end = if start.contains(&b'\r') && !start.contains(&b'\n') { b'\r' } else { b'\n' };
-        let with = |delimiter| Self { gzipped, delimiter, line_end };
+        let line_end = if start.contains(&b'\r') && !start.contains(&b'\n') {
+            b'\r'
+        } else {
+            b'\n'
+        };
+        let with = |delimiter| Self {
+            gzipped,
+            delimiter,
+            line_end,
+        };
         for dialect in [with(b'\t'), with(b';')] {
             let mut records = dialect.records(file);
             if tabs || (records.next_after_comments()? && records.len() > 1) {
@@ -59,7 +74,12 @@ impl Dialect {
             .terminator(Terminator::Any(self.line_end))
             .buffer_capacity(64 << 10)
             .from_reader(text.take(MAX_LINE_BYTES));
-        Records { reader, record: ByteRecord::new(), line: 0, blank_before: None }
+        Records {
+            reader,
+            record: ByteRecord::new(),
+            line: 0,
+            blank_before: None,
+        }
     }
 }
 
@@ -91,7 +111,8 @@ impl Records {
             let lines = after.line() - before.line();
             self.line = (self.line + 1).max(after.line() - 1);
             // A missing value alone on its line is written as "", whose quotes are in no field.
-            let unquoted = |field: &[u8]| after.byte() - before.byte() == field.len() as u64 + lines;
+            let unquoted =
+                |field: &[u8]| after.byte() - before.byte() == field.len() as u64 + lines;
             let blank = self.len() == 1 && self.field(0).is_empty() && unquoted(&self.record[0]);
             self.blank_before = Some(next_line).filter(|&line| line < self.line);
             if !found || !blank {
