@@ -13,41 +13,33 @@
 //! ```
 #![warn(missing_docs)]
 
-mod array;
 mod backend;
-mod background;
-mod checkpoint;
-mod dtype;
+mod base;
 mod exchange;
-mod files;
-mod fit;
 mod group;
-mod limits;
+mod io;
 mod memory;
-mod optimizer;
-mod options;
-mod partition;
-mod system;
+mod storage;
 mod table;
-mod transfer;
+mod train;
 
-pub use array::{Array, ArrayMut, DeviceBuffer};
+pub use backend::array::{Array, ArrayMut, DeviceBuffer};
+pub use backend::system::{System, system};
 pub use backend::{BulkCopy, Staging};
-pub use checkpoint::Checkpoint;
-#[doc(hidden)]
-pub use checkpoint::Snapshot;
-pub use dtype::{DType, Element};
-pub use files::Files;
+pub use base::dtype::{DType, Element};
+pub use base::partition::Partition;
+pub use group::options::Options;
 pub use group::{Group, GroupBuilder, Join};
 pub use half::{bf16, f16};
+pub use io::checkpoint::Checkpoint;
+#[doc(hidden)]
+pub use io::checkpoint::Snapshot;
+pub use io::files::Files;
 pub use memory::{Allocations, allocations};
-pub use optimizer::{Method, Optimizer, Step};
-pub use options::Options;
-pub use partition::Partition;
-pub use system::{System, system};
 pub use table::{
     Cache, DeviceView, Edit, Layout, Location, Prefetch, Stats, Table, TableBuilder, View,
 };
+pub use train::optimizer::{Method, Optimizer, Step};
 pub use wholemem_comm::{Device, Error, ErrorKind, Result};
 
 /// The text of `wholemem.cuh`, through which a CUDA kernel addresses a [`DeviceView`].

@@ -1,7 +1,11 @@
 //! The two back ends behind one type. Algorithms queue operations, and never ask which one runs them.
 
+pub(crate) mod array;
 pub(crate) mod cuda;
+pub(crate) mod fit;
 pub(crate) mod ops;
+pub(crate) mod system;
+pub(crate) mod transfer;
 
 use crate::Result;
 use crate::memory::{Space, Span};
@@ -143,7 +147,7 @@ impl Queue {
     }
 
     pub fn to_vec<T: Pod>(self, from: Span<T>) -> Result<Vec<T>> {
-        let mut values = crate::array::zeroed(from.len())?;
+        let mut values = crate::backend::array::zeroed(from.len())?;
         self.download(from, Span::of_mut(&mut values))?;
         Ok(values)
     }

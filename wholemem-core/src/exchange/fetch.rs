@@ -6,7 +6,7 @@ use super::{Buffers, Target};
 use crate::Result;
 use crate::backend::ops::Rows;
 use crate::backend::{Mark, Queue};
-use crate::background::Background;
+use crate::base::background::Background;
 use crate::memory::Span;
 use std::sync::Arc;
 use wholemem_comm::Call;

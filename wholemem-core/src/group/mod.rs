@@ -2,6 +2,7 @@
 
 mod builder;
 mod join;
+pub(crate) mod options;
 mod turn;
 
 pub use builder::GroupBuilder;
@@ -12,8 +13,8 @@ pub(crate) use turn::{Lane, Turn};
 use crate::backend::Queue;
 use crate::backend::cuda::{GpuQueue, HostWords, Resources};
 use crate::memory::ScratchPool;
-use crate::optimizer::OptimizerCore;
 use crate::table::Core;
+use crate::train::optimizer::OptimizerCore;
 use crate::{Error, Options, Result};
 use builder::Settings;
 use parking_lot::Mutex;

@@ -1,12 +1,12 @@
 //! Writing a table's memory directly, between two collective calls.
 
 use super::{Access, Store, Table};
-use crate::array::windows;
 use crate::backend::Queue;
+use crate::backend::array::windows;
+use crate::backend::fit::Fit;
 use crate::backend::ops::{in_pieces, mix};
-use crate::fit::Fit;
+use crate::backend::transfer::{HostBuffer, WINDOW_BYTES};
 use crate::group::{Request, Turn};
-use crate::transfer::{HostBuffer, WINDOW_BYTES};
 use crate::{Array, DType, Options, Result};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -27,7 +27,7 @@ pub struct Edit {
 
 /// The edits of one table, which may be nested.
 #[derive(Default)]
-pub(super) struct Edits {
+pub(crate) struct Edits {
     open: AtomicU64,
     /// How often the outermost has ended.
     ended: AtomicU64,

@@ -3,12 +3,12 @@
 use super::batch::Staged;
 use super::cache::HotRows;
 use super::{Access, Batch, Held, Store, Table};
-use crate::array::{windows, zeroed};
 use crate::backend::Queue;
+use crate::backend::array::{windows, zeroed};
+use crate::backend::transfer::WINDOW_BYTES;
 use crate::exchange::{Gather, Target, min_capacity};
 use crate::group::{Lane, Request, Turn};
 use crate::memory::Span;
-use crate::transfer::WINDOW_BYTES;
 use crate::{Array, ArrayMut, DType, Element, Options, Result};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -122,7 +122,7 @@ impl Table {
     }
 
     /// The error of a gather that this rank cannot begin, which its peers get too if they take part.
-    pub(super) fn refuse_gather(&self, error: crate::Error) -> crate::Error {
+    pub(crate) fn refuse_gather(&self, error: crate::Error) -> crate::Error {
         if self.core.layout.is_one_sided() {
             error
         } else {
@@ -130,7 +130,7 @@ impl Table {
         }
     }
 
-    pub(super) fn hold_for_reading(&self) -> Result<Held> {
+    pub(crate) fn hold_for_reading(&self) -> Result<Held> {
         let store = self.core.hold(Access::Read)?;
         self.group.0.comm.check()?;
         if self.group.0.comm.forked() {
@@ -139,13 +139,13 @@ impl Table {
         store.take_fault().map(|()| store)
     }
 
-    pub(super) fn cache_of<'s>(&self, store: &'s Store) -> Option<&'s HotRows> {
+    pub(crate) fn cache_of<'s>(&self, store: &'s Store) -> Option<&'s HotRows> {
         store.cache.as_ref().filter(|_| {
             self.at_home() && self.core.edits.current().is_none() && !self.group.0.comm.forked()
         })
     }
 
-    pub(super) fn gather_one_sided(
+    pub(crate) fn gather_one_sided(
         &self,
         store: &Store,
         queue: &Queue,
@@ -214,7 +214,7 @@ impl Table {
         }
     }
 
-    pub(super) fn warm_alone(&self, store: &Store, queue: &Queue) -> Result<()> {
+    pub(crate) fn warm_alone(&self, store: &Store, queue: &Queue) -> Result<()> {
         self.warm(store, queue, |ids, out| {
             self.read_alone(
                 store,
@@ -294,7 +294,7 @@ impl Table {
 
     /// One call of a collective gather. `more` says that this rank has further pieces, and the result
     /// that some rank has.
-    pub(super) fn gather_piece(
+    pub(crate) fn gather_piece(
         turn: &mut Turn,
         tables: &[Table],
         ids: Array,
@@ -321,7 +321,7 @@ impl Table {
 }
 
 /// A collective gather that this rank is ready for.
-pub(super) struct Collective<'a> {
+pub(crate) struct Collective<'a> {
     pub what: String,
     tables: &'a [Table],
     pub stores: Vec<Held>,

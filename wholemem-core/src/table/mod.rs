@@ -1,18 +1,14 @@
 //! Tables. `gather` and `scatter` hold the operations; `store` holds the memory.
 
-mod batch;
+use crate::storage::{batch, cache, layout, store};
+
 mod builder;
-mod cache;
 mod edit;
 mod gather;
-mod layout;
-mod local;
 mod prefetch;
 mod ranges;
 mod scatter;
 mod stats;
-mod store;
-mod uses;
 mod view;
 
 pub(crate) use batch::Batch;
@@ -29,9 +25,9 @@ pub use stats::Stats;
 pub(crate) use store::Store;
 pub use view::{DeviceView, View};
 
+use crate::base::partition::Shards;
 use crate::group::{Request, Turn};
 use crate::memory::await_releases;
-use crate::partition::Shards;
 use crate::{DType, ErrorKind, Group, Partition, Result};
 use edit::Edits;
 use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock, RwLock};

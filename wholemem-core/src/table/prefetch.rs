@@ -2,9 +2,9 @@
 
 use super::Table;
 use super::gather::Collective;
-use crate::array::zeroed;
+use crate::backend::array::zeroed;
 use crate::backend::{Mark, Queue};
-use crate::background::Background;
+use crate::base::background::Background;
 use crate::exchange::Gather;
 use crate::group::Request;
 use crate::{Array, ArrayMut, Element, Group, Options, Result};

@@ -2,12 +2,12 @@
 
 use super::batch::Staged;
 use super::{Access, Store, Table};
-use crate::array::{windows, zeroed};
 use crate::backend::Queue;
+use crate::backend::array::{windows, zeroed};
+use crate::backend::fit::Fit;
 use crate::backend::ops::Piece;
-use crate::fit::Fit;
+use crate::backend::transfer::WINDOW_BYTES;
 use crate::group::Request;
-use crate::transfer::WINDOW_BYTES;
 use crate::{Array, ArrayMut, DType, Element, Location, Options, Result};
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -191,7 +191,7 @@ impl Table {
     }
 
     /// Fills this rank's `shard` of `other`, a new table of the same shape. Collective.
-    pub(super) fn move_into(&self, other: &Table, shard: Array) -> Result<()> {
+    pub(crate) fn move_into(&self, other: &Table, shard: Array) -> Result<()> {
         let queue = self.group.queue();
         // Peers may have written their shards through views.
         self.group.barrier()?;

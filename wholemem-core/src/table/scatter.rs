@@ -2,13 +2,13 @@
 
 use super::batch::Staged;
 use super::{Access, Batch, Held, Store, Table};
-use crate::array::windows;
 use crate::backend::Queue;
+use crate::backend::array::windows;
 use crate::backend::ops::{DedupSpace, Distinct, Formula, Locate, Rows, Update};
+use crate::backend::transfer::WINDOW_BYTES;
 use crate::exchange::{Combine, MergeSpace, RoutedWrite};
 use crate::group::{Lane, Request, Turn};
 use crate::memory::Span;
-use crate::transfer::WINDOW_BYTES;
 use crate::{Array, DType, Options, Result};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;

@@ -27,8 +27,8 @@ pub struct Stats {
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    pub(super) requested: AtomicU64,
-    pub(super) written: AtomicU64,
+    pub(crate) requested: AtomicU64,
+    pub(crate) written: AtomicU64,
     /// Rows and bytes.
     sent: [AtomicU64; 2],
     received: [AtomicU64; 2],

@@ -164,7 +164,7 @@ impl Table {
         self.copy_local(&store, first, out)
     }
 
-    pub(super) fn check_local(&self, first: usize, rows: &Array) -> Result<usize> {
+    pub(crate) fn check_local(&self, first: usize, rows: &Array) -> Result<usize> {
         let (count, held) = (self.whole_rows(rows)?, self.local_rows());
         ensure!(
             first.saturating_add(count) <= held,
@@ -174,7 +174,7 @@ impl Table {
         Ok(count)
     }
 
-    pub(super) fn whole_rows(&self, array: &Array) -> Result<usize> {
+    pub(crate) fn whole_rows(&self, array: &Array) -> Result<usize> {
         let (len, dim) = (array.len(), self.core.dim);
         ensure!(
             len.is_multiple_of(dim),

@@ -2,7 +2,7 @@
 
 use super::GpuQueue;
 use crate::Result;
-use crate::array::windows;
+use crate::backend::array::windows;
 use crate::backend::ops::{Piece, in_pieces};
 use crate::backend::{BulkCopy, Staging};
 use crate::memory::{Block, Space, Span};

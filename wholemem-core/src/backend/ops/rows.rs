@@ -2,8 +2,8 @@
 
 use super::{NO_INDEX, NO_KEY, SKIP, ZEROS, in_pieces};
 use crate::DType;
+use crate::base::partition::place;
 use crate::memory::Span;
-use crate::partition::place;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// A table as kernels see it: `wholemem::Table` of `wholemem.cuh`.

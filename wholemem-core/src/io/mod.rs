@@ -1,0 +1,4 @@
+//! File formats and checkpoints.
+
+pub(crate) mod checkpoint;
+pub(crate) mod files;
