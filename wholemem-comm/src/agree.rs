@@ -37,7 +37,7 @@ pub struct Vote {
 
 /// What a rank learns from an agreement.
 #[derive(Default)]
-pub struct Verdict {
+pub struct Tally {
     /// Each rank's count for this one.
     pub counts: Vec<u64>,
     /// The greatest load.
@@ -161,7 +161,7 @@ impl Call {
     }
 
     /// Agrees with every rank. This is also a barrier.
-    pub fn agree(&self, vote: Result<Vote>) -> Result<Verdict> {
+    pub fn agree(&self, vote: Result<Vote>) -> Result<Tally> {
         let _span = tracing::debug_span!("agree").entered();
         self.cross_nodes(None, &self.meet(vote)?)
     }
@@ -196,7 +196,7 @@ impl Call {
         Ok((target, bytes.into()))
     }
 
-    fn cross_nodes(&self, error: Option<Error>, votes: &[Vote]) -> Result<Verdict> {
+    fn cross_nodes(&self, error: Option<Error>, votes: &[Vote]) -> Result<Tally> {
         let (nodes, me) = (&self.comm.topology().nodes, self.comm.rank());
         let counts = |rank: usize| {
             votes
@@ -240,24 +240,24 @@ impl Call {
         self.attended.store(true, Relaxed);
         self.continues
             .fetch_or(frames.iter().any(|frame| frame.header.continues), Relaxed);
-        let mut verdict = Verdict {
+        let mut tally = Tally {
             counts: vec![0; self.comm.size()],
             notice: leading_notice(frames.iter().map(|frame| &frame.vote)),
-            ..Verdict::default()
+            ..Tally::default()
         };
         for (frame, node) in frames.into_iter().zip(nodes.sets()) {
             node.iter()
                 .zip(frame.vote.counts)
-                .for_each(|(&rank, count)| verdict.counts[rank] = count);
-            verdict.load = verdict.load.max(frame.vote.load);
-            verdict.inflow += frame.inflow;
+                .for_each(|(&rank, count)| tally.counts[rank] = count);
+            tally.load = tally.load.max(frame.vote.load);
+            tally.inflow += frame.inflow;
         }
-        Ok(verdict)
+        Ok(tally)
     }
 
     /// This node has lost a rank. The other nodes would wait out their deadline and not learn which.
     fn warn_other_nodes(&self, error: &Error) {
-        let header = self.header(Some(error.clone().seen_from_afar(self.comm.rank())));
+        let header = self.header(Some(error.clone().into_remote(self.comm.rank())));
         let frame = Frame {
             header,
             vote: Vote::default(),

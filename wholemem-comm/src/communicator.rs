@@ -2,7 +2,7 @@
 
 use crate::channel::Channel;
 use crate::cuda::{Gpu, nccl::Nccl};
-use crate::node::{Board, Doorway, Handles};
+use crate::node::{Board, Handles, Listener};
 use crate::{
     Call, Deadline, Device, Error, Process, Result, Topology, Transport, agree, ensure, error,
 };
@@ -83,25 +83,20 @@ impl Communicator {
             topology.nodes.members(channel.rank),
             topology.nodes.position(channel.rank),
         );
-        let doorway = (ranks.len() > 1 && position == 0)
-            .then(Doorway::open)
+        let listener = (ranks.len() > 1 && position == 0)
+            .then(Listener::open)
             .transpose();
-        let invitation = doorway
+        let token = listener
             .as_ref()
-            .map(|d| d.as_ref().map(|d| d.invitation))
+            .map(|d| d.as_ref().map(|d| d.token))
             .map_err(Error::clone);
-        let invitations: Vec<_> = channel
-            .all_gather(&invitation, &deadline)?
+        let tokens: Vec<_> = channel
+            .all_gather(&token, &deadline)?
             .into_iter()
             .collect::<Result<_>>()?;
-        let handles = match (doorway?, invitations[ranks[0]]) {
-            (Some(doorway), _) => Some(doorway.admit(ranks.len(), &deadline)?),
-            (None, Some(invitation)) => Some(Handles::connect(
-                invitation,
-                position,
-                ranks.len(),
-                &deadline,
-            )?),
+        let handles = match (listener?, tokens[ranks[0]]) {
+            (Some(listener), _) => Some(listener.admit(ranks.len(), &deadline)?),
+            (None, Some(token)) => Some(Handles::connect(token, position, ranks.len(), &deadline)?),
             (None, None) => None,
         };
         let node = handles.map(|handles| {

@@ -88,7 +88,7 @@ impl Error {
     }
 
     /// How the failure of `rank` reads to its peers. One that it blames on another passes through.
-    pub(crate) fn seen_from_afar(self, rank: usize) -> Self {
+    pub(crate) fn into_remote(self, rank: usize) -> Self {
         if self.rank.is_some() {
             self
         } else {

@@ -18,7 +18,7 @@ mod node;
 mod topology;
 pub mod transport;
 
-pub use agree::{Verdict, Vote};
+pub use agree::{Tally, Vote};
 pub use call::Call;
 pub use communicator::{Communicator, MAX_RANKS, Options, any_poisoned};
 pub use deadline::{Deadline, set_interrupt};

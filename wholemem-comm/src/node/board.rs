@@ -180,7 +180,7 @@ impl Board {
                 let bytes = unsafe {
                     std::slice::from_raw_parts(self.at(position, size_of::<Head>()), FAILURE_BYTES)
                 };
-                found = found.or(Some(decode::<Error>(bytes)?.seen_from_afar(rank)));
+                found = found.or(Some(decode::<Error>(bytes)?.into_remote(rank)));
             } else if dead || state == LEFT {
                 // A rank that is gone is the cause of the others' failures, so it comes first.
                 let how = if state == LEFT {

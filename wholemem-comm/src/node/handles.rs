@@ -23,12 +23,12 @@ const MAX_STRANGERS: usize = 64;
 
 /// Where a node's first rank listens, and the secret that it asks for.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Invitation {
+pub(crate) struct Token {
     name: u128,
     secret: u128,
 }
 
-impl Invitation {
+impl Token {
     fn address(&self) -> Result<SocketAddrUnix> {
         os(SocketAddrUnix::new_abstract_name(
             format!("wholemem-{:032x}", self.name).as_bytes(),
@@ -37,9 +37,9 @@ impl Invitation {
 }
 
 /// A socket that listens until the node has assembled.
-pub(crate) struct Doorway {
-    listener: OwnedFd,
-    pub invitation: Invitation,
+pub(crate) struct Listener {
+    listening: OwnedFd,
+    pub token: Token,
 }
 
 fn os<T>(outcome: rustix::io::Result<T>) -> Result<T> {
@@ -75,19 +75,16 @@ fn random() -> Result<u128> {
     Ok(u128::from_le_bytes(bytes))
 }
 
-impl Doorway {
+impl Listener {
     pub fn open() -> Result<Self> {
-        let invitation = Invitation {
+        let token = Token {
             name: random()?,
             secret: random()?,
         };
-        let listener = socket()?;
-        os(net::bind(&listener, &invitation.address()?))?;
-        os(net::listen(&listener, 1024))?;
-        Ok(Self {
-            listener,
-            invitation,
-        })
+        let listening = socket()?;
+        os(net::bind(&listening, &token.address()?))?;
+        os(net::listen(&listening, 1024))?;
+        Ok(Self { listening, token })
     }
 
     /// Lets in the other ranks of a node of `size`, and turns everyone else away.
@@ -95,12 +92,12 @@ impl Doorway {
         let mut members: Vec<Option<OwnedFd>> = (1..size).map(|_| None).collect();
         let mut silent = VecDeque::new();
         deadline.until(|| {
-            silent.extend(attempt(net::accept_with(&self.listener, FLAGS))?);
+            silent.extend(attempt(net::accept_with(&self.listening, FLAGS))?);
             for socket in std::mem::take(&mut silent) {
                 let mut hello = [0; 20];
                 match net::recv(&socket, &mut hello, RecvFlags::empty()) {
                     Err(Errno::AGAIN) => silent.push_back(socket),
-                    Ok((20, _)) if hello[..16] == self.invitation.secret.to_le_bytes() => {
+                    Ok((20, _)) if hello[..16] == self.token.secret.to_le_bytes() => {
                         let position =
                             u32::from_le_bytes([hello[16], hello[17], hello[18], hello[19]])
                                 as usize;
@@ -133,15 +130,15 @@ pub(crate) struct Handles {
 
 impl Handles {
     pub fn connect(
-        invitation: Invitation,
+        token: Token,
         position: usize,
         size: usize,
         deadline: &Deadline,
     ) -> Result<Self> {
-        let (socket, address) = (socket()?, invitation.address()?);
+        let (socket, address) = (socket()?, token.address()?);
         deadline.wait(|| attempt(net::connect(&socket, &address)))?;
         let hello = [
-            &invitation.secret.to_le_bytes()[..],
+            &token.secret.to_le_bytes()[..],
             &(position as u32).to_le_bytes(),
         ]
         .concat();
@@ -235,22 +232,13 @@ mod tests {
     #[test]
     fn a_process_without_the_secret_gets_no_handle_and_stalls_nobody() {
         let deadline = Deadline::after(Duration::from_secs(20));
-        let doorway = Doorway::open().unwrap();
-        let invitation = doorway.invitation;
+        let listener = Listener::open().unwrap();
+        let token = listener.token;
         let silent = socket().unwrap();
-        net::connect(&silent, &invitation.address().unwrap()).unwrap();
-        let outsider = Handles::connect(
-            Invitation {
-                secret: 7,
-                ..invitation
-            },
-            1,
-            2,
-            &deadline,
-        )
-        .unwrap();
-        let member = Handles::connect(invitation, 1, 2, &deadline).unwrap();
-        let first = doorway.admit(2, &deadline).unwrap();
+        net::connect(&silent, &token.address().unwrap()).unwrap();
+        let outsider = Handles::connect(Token { secret: 7, ..token }, 1, 2, &deadline).unwrap();
+        let member = Handles::connect(token, 1, 2, &deadline).unwrap();
+        let first = listener.admit(2, &deadline).unwrap();
         let memory = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| first.share(Some(memory.as_fd()), &deadline).unwrap());
@@ -265,7 +253,7 @@ mod tests {
             ErrorKind::PeerLost
         );
         assert!(
-            Handles::connect(invitation, 1, 2, &deadline).is_err(),
+            Handles::connect(token, 1, 2, &deadline).is_err(),
             "the listener must be closed"
         );
     }

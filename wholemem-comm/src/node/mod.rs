@@ -4,4 +4,4 @@ mod board;
 mod handles;
 
 pub(crate) use board::Board;
-pub(crate) use handles::{Doorway, Handles};
+pub(crate) use handles::{Handles, Listener};

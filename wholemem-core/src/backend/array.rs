@@ -2,7 +2,7 @@
 
 use crate::backend::Queue;
 use crate::backend::ops::{Rows, Typed};
-use crate::memory::{Block, Span, check_available};
+use crate::memory::{Allocation, Span, check_available};
 use crate::{DType, Element, Group, Result};
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -174,7 +174,7 @@ impl<'a> From<&'a mut ArrayMut<'_>> for ArrayMut<'a> {
 
 /// Elements in the memory that a group computes in: its GPU's, or the host's for a group on CPUs.
 pub struct DeviceBuffer<T> {
-    block: Block,
+    block: Allocation,
     len: usize,
     queue: Queue,
     element: PhantomData<T>,
@@ -187,7 +187,7 @@ impl<T: Element> DeviceBuffer<T> {
     }
 
     fn allocate(queue: Queue, len: usize) -> Result<Self> {
-        let block = Block::new(
+        let block = Allocation::new(
             queue.space(),
             len.saturating_mul(size_of::<T>()).min(isize::MAX as usize),
         )?;

@@ -4,7 +4,7 @@ use super::MergeSpace;
 use crate::Result;
 use crate::backend::Queue;
 use crate::backend::ops::{DedupSpace, Distinct, Piece, Segment};
-use crate::memory::{Block, Carver, Region, Span};
+use crate::memory::{Allocation, Carver, Region, Span};
 use std::sync::Arc;
 use wholemem_comm::{Call, Communicator, Grouping};
 
@@ -46,7 +46,7 @@ pub(crate) struct Buffers {
     pub(super) own: Private,
     mapped: Vec<Mapped>,
     comm: Arc<Communicator>,
-    memory: Option<(Region, Block)>,
+    memory: Option<(Region, Allocation)>,
 }
 
 pub(super) fn key_capacity(bytes: usize) -> usize {
@@ -86,7 +86,7 @@ impl Buffers {
             pieces: c.take(fan(islands)),
             segments: c.take(fan(islands)),
         };
-        let block = call.settle(Block::new(queue.space(), Carver::measure(private)))?;
+        let block = call.settle(Allocation::new(queue.space(), Carver::measure(private)))?;
         let region = Region::create(
             call,
             queue,

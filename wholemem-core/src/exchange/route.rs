@@ -345,16 +345,16 @@ impl Route {
             u64::MAX
         };
         let counts = outgoing.counts().map(|count| count as u64).collect();
-        let verdict = self.call.agree(Ok(Vote {
+        let tally = self.call.agree(Ok(Vote {
             counts,
             load,
             notice: None,
         }))?;
-        if verdict.load.max(verdict.inflow) > capacity as u64 {
+        if tally.load.max(tally.inflow) > capacity as u64 {
             return Ok(None);
         }
         asked.keys = asked.keys.first(outgoing.total());
-        let incoming = Parts::of_counts(verdict.counts.into_iter().map(|count| count as usize));
+        let incoming = Parts::of_counts(tally.counts.into_iter().map(|count| count as usize));
         Ok(Some(Round {
             mine,
             posted,

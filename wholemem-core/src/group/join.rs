@@ -106,13 +106,13 @@ impl Turn<'_> {
                 .transpose()
                 .context(ErrorKind::InvalidInput, "a request");
             let finished = vec![request.is_none().into()];
-            let verdict = call.agree(notice.map(|notice| Vote {
+            let tally = call.agree(notice.map(|notice| Vote {
                 notice,
                 load: priority,
                 counts: finished,
             }))?;
-            lane.uneven |= verdict.inflow > 0 && verdict.notice.is_some();
-            verdict
+            lane.uneven |= tally.inflow > 0 && tally.notice.is_some();
+            tally
                 .notice
                 .map(|bytes| postcard::from_bytes(&bytes))
                 .transpose()

@@ -242,7 +242,7 @@ impl Group {
     }
 
     /// `queue`, in the stream that carries prefetches.
-    pub(crate) fn beside(&self, queue: &Queue) -> Queue {
+    pub(crate) fn prefetch_queue(&self, queue: &Queue) -> Queue {
         queue.in_stream(self.0.streams.as_ref().map(|streams| streams[1].get()))
     }
 

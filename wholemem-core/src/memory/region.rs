@@ -2,7 +2,7 @@
 
 use super::device::{DeviceRange, granularity};
 use super::host::HUGE_PAGE;
-use super::{Block, Mapping, Space, Span, check_available};
+use super::{Allocation, Mapping, Space, Span, check_available};
 use crate::Result;
 use crate::backend::Queue;
 use std::ops::Range;
@@ -22,7 +22,7 @@ pub(crate) fn page_bytes(space: Space, len: usize) -> Result<usize> {
 }
 
 pub(crate) struct Region {
-    block: Block,
+    block: Allocation,
     /// By position in the island.
     parts: Vec<Range<usize>>,
 }
@@ -101,9 +101,9 @@ impl Region {
         let files: Vec<_> = files.collect::<Result<_>>()?;
         let mut block = call.settle(space.attempt(len(me), || {
             let block = if shared {
-                Block::of_parts(space, total, &files)?
+                Allocation::of_parts(space, total, &files)?
             } else {
-                Block::unpinned(space, total)?
+                Allocation::unpinned(space, total)?
             };
             if !space.is_host() {
                 queue.fill(block.bytes().slice(own.clone()), 0)?;

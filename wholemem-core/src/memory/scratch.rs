@@ -1,6 +1,6 @@
 //! Working memory that calls borrow. It grows to fit, so steady state allocates nothing.
 
-use super::{Block, Span};
+use super::{Allocation, Span};
 use crate::Result;
 use crate::backend::Queue;
 use bytemuck::Pod;
@@ -49,7 +49,7 @@ impl Carver {
 }
 
 struct Scratch {
-    block: Block,
+    block: Allocation,
     /// On a GPU, the stream that used it last and the end of that use.
     last: Option<(Stream, Event)>,
 }
@@ -103,7 +103,7 @@ impl ScratchPool {
                 let last =
                     stream.map(|stream| Ok::<_, crate::Error>((stream, Event::new(stream.gpu())?)));
                 Scratch {
-                    block: Block::new(queue.space(), roomy)?,
+                    block: Allocation::new(queue.space(), roomy)?,
                     last: last.transpose()?,
                 }
             }

@@ -5,7 +5,7 @@ use super::{Core, Store};
 use crate::backend::array::zeroed;
 use crate::backend::ops::{CacheIndex, Policy, WAYS, Word};
 use crate::backend::{Mark, Queue};
-use crate::memory::{Block, Carver, Region, Span};
+use crate::memory::{Allocation, Carver, Region, Span};
 use crate::{Group, Result};
 use parking_lot::{Mutex, MutexGuard};
 use std::sync::Arc;
@@ -160,7 +160,7 @@ pub(crate) struct HotRows {
     written: AtomicU64,
     /// A learning cache serves one batch at a time: the last one's stream and end.
     user: Mutex<(Option<Stream>, Mark)>,
-    _memory: (Region, Block),
+    _memory: (Region, Allocation),
 }
 
 /// A cache's use by one gather outside the exchange.
@@ -235,7 +235,7 @@ impl HotRows {
             let chosen = chosen.transpose()?.unwrap_or_default();
             let layout =
                 |c: &mut Carver| (c.take(chosen.len()), c.take(members.len()), c.take(ranks));
-            let block = Block::new(queue.space(), Carver::measure(layout))?;
+            let block = Allocation::new(queue.space(), Carver::measure(layout))?;
             let room = Carver::cut(block.bytes(), layout);
             let parts: Vec<u64> = (0..members.len())
                 .map(|position| region.part(position).address())

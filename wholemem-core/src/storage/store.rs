@@ -8,7 +8,7 @@ use crate::backend::Queue;
 use crate::backend::cuda::HostWords;
 use crate::backend::ops::{Rows, TableMap, Typed};
 use crate::io::files::OpenFiles;
-use crate::memory::{Block, Carver, Mapping, Region, Space, Span, page_bytes};
+use crate::memory::{Allocation, Carver, Mapping, Region, Space, Span, page_bytes};
 use crate::{Array, DType, Group, Result};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::*};
@@ -56,7 +56,7 @@ pub(crate) struct Store {
     writes: (Mapping, AtomicU64),
     /// Whether a forked process would see a copy, which later writes leave behind.
     copied_on_fork: bool,
-    memory: (Option<Region>, Vec<Block>),
+    memory: (Option<Region>, Vec<Allocation>),
 }
 
 /// The sets of ranks that map each other's shards.
@@ -140,7 +140,7 @@ impl Store {
                 near: c.take(ranks),
                 hits: c.take(1),
             };
-            let block = Block::new(queue.space(), Carver::measure(layout))?;
+            let block = Allocation::new(queue.space(), Carver::measure(layout))?;
             let lists = Carver::cut(block.bytes(), layout);
             for (values, to) in [
                 (&core.shards.starts[..], lists.starts),

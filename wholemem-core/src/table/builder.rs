@@ -9,7 +9,7 @@ use crate::base::partition::Shards;
 use crate::exchange::min_capacity;
 use crate::group::{Request, Turn};
 use crate::io::checkpoint::{Saved, Snapshot};
-use crate::io::files::{OpenFiles, Parts};
+use crate::io::files::{FileSet, OpenFiles};
 use crate::{Array, DType, Files, Group, Partition, Result};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ enum Content<'a> {
     Zeros,
     Array(Array<'a>),
     Table(&'a Table),
-    Files(Arc<Parts>),
+    Files(Arc<FileSet>),
     Checkpoint(Saved),
 }
 

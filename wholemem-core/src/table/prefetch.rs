@@ -96,7 +96,7 @@ impl Table {
         if !out.is_in(&main) || self.group.0.comm.forked() {
             return self.gather_with(ids, ArrayMut(out), options).map(|()| None);
         }
-        let queue = self.group.beside(&main);
+        let queue = self.group.prefetch_queue(&main);
         queue.follow(&main.mark()?)?;
         if self.core.layout.is_one_sided() {
             let (table, store) = (self.clone(), self.hold_for_reading()?);

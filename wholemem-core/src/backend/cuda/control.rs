@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::backend::Queue;
-use crate::memory::{Block, Space, Span};
+use crate::memory::{Allocation, Space, Span};
 use parking_lot::Mutex;
 use std::ops::Range;
 use wholemem_comm::cuda::Gpu;
@@ -12,13 +12,13 @@ const CELL_WORDS: usize = 8;
 const CELLS: usize = 16 << 10;
 
 pub(super) struct ControlBlock {
-    block: Block,
+    block: Allocation,
     taken: Mutex<Vec<bool>>,
 }
 
 impl ControlBlock {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
-        let block = Block::new(Space::Pinned(gpu), 8 * CELL_WORDS * CELLS)?;
+        let block = Allocation::new(Space::Pinned(gpu), 8 * CELL_WORDS * CELLS)?;
         Ok(Self {
             block,
             taken: Mutex::new(vec![false; CELLS]),

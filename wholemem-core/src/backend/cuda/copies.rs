@@ -5,7 +5,7 @@ use crate::Result;
 use crate::backend::array::windows;
 use crate::backend::ops::{Piece, in_pieces};
 use crate::backend::{BulkCopy, Staging};
-use crate::memory::{Block, Space, Span};
+use crate::memory::{Allocation, Space, Span};
 use parking_lot::{Mutex, MutexGuard};
 use std::collections::VecDeque;
 use wholemem_comm::cuda::{Event, Gpu, OwnedStream, driver_version, sys};
@@ -27,12 +27,12 @@ struct Slot {
 
 pub(super) struct StagingPool {
     slots: Vec<Mutex<Slot>>,
-    _block: Block,
+    _block: Allocation,
 }
 
 impl StagingPool {
     fn new(gpu: &'static Gpu) -> Result<Self> {
-        let block = Block::new(Space::Pinned(gpu), SLOTS * SLOT_BYTES)?;
+        let block = Allocation::new(Space::Pinned(gpu), SLOTS * SLOT_BYTES)?;
         let slot = |i| {
             Ok(Mutex::new(Slot {
                 bytes: block.bytes().rows(i..i + 1, SLOT_BYTES),

@@ -1,8 +1,8 @@
 //! Loading files into a table. Each rank reads its own rows.
 
+use super::file_set::FileSetReader;
 use super::npz::Inflater;
-use super::parts::PartsReader;
-use super::{Files, Part, Parts};
+use super::{FileSet, Files, Part};
 use crate::backend::fit::Fit;
 use crate::group::Request;
 use crate::table::RowSource;
@@ -13,7 +13,7 @@ use wholemem_comm::{Call, ensure};
 /// One rank's rows of some files.
 struct Shard<'a> {
     table: &'a Table,
-    reader: PartsReader<'a>,
+    reader: FileSetReader<'a>,
 }
 
 impl RowSource for Shard<'_> {
@@ -52,9 +52,9 @@ fn verification(part: &Part) -> impl Iterator<Item = Result<u64>> {
     std::iter::from_fn(move || step().map(|more| more.then_some(0)).transpose())
 }
 
-impl Parts {
+impl FileSet {
     /// Checks that all ranks have opened the same files. Collective, after an agreement on
-    /// [`Parts::describe`].
+    /// [`FileSet::describe`].
     pub fn confirm(&self, call: &Call) -> Result<()> {
         call.settle(self.check_names())
     }
@@ -113,7 +113,7 @@ impl Table {
         self.check_files_opened(files).map(drop)
     }
 
-    fn check_files_opened(&self, files: &Files) -> Result<Parts> {
+    fn check_files_opened(&self, files: &Files) -> Result<FileSet> {
         let mut turn = self.group.turn(&Request::Other)?;
         let parts = turn.check("load files", self.open_own_shape(files))?;
         turn.call(
@@ -131,7 +131,7 @@ impl Table {
         Ok(parts)
     }
 
-    fn open_own_shape(&self, files: &Files) -> Result<Parts> {
+    fn open_own_shape(&self, files: &Files) -> Result<FileSet> {
         let parts = files.open(Some(self.dtype()))?;
         let found = parts.shape();
         ensure!(

@@ -1,6 +1,7 @@
 //! Tables from and to the files that users have.
 
 mod export;
+mod file_set;
 mod format;
 mod load;
 mod lock;
@@ -10,7 +11,6 @@ mod open;
 #[cfg(feature = "parquet")]
 mod parquet;
 mod part;
-mod parts;
 mod paths;
 mod plain;
 mod reads;
@@ -18,10 +18,10 @@ mod replace;
 mod source;
 mod text;
 
+pub(crate) use file_set::FileSet;
 pub(crate) use lock::{Lock, LockFile};
 pub(crate) use open::OpenFiles;
 pub(crate) use part::Part;
-pub(crate) use parts::Parts;
 pub(crate) use plain::safetensors_header;
 
 use crate::{DType, Result};
@@ -124,7 +124,7 @@ impl Files {
     }
 
     /// Reads the headers. `cast` is the dtype that the table is to have.
-    pub(crate) fn open(&self, cast: Option<DType>) -> Result<Parts> {
+    pub(crate) fn open(&self, cast: Option<DType>) -> Result<FileSet> {
         let mut parts = Vec::new();
         for found in paths::expand(&self.paths, self.format.as_deref())? {
             let format = if found.in_dataset {
@@ -134,7 +134,7 @@ impl Files {
             };
             parts.push(Part::open(&found.path, format, self, cast)?);
         }
-        Parts::new(parts, self.row.as_deref())
+        FileSet::new(parts, self.row.as_deref())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Parts whose names number them. One that is missing, or out of order, would shift the ids of rows.
+//! FileSet whose names number them. One that is missing, or out of order, would shift the ids of rows.
 
 use crate::{Error, Result};
 use glob::Pattern;

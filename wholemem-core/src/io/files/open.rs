@@ -3,7 +3,7 @@
 use super::part::{Body, Part};
 use super::plain::Plain;
 use super::reads::{Read, read_all};
-use super::{Parts, at};
+use super::{FileSet, at};
 use crate::backend::Queue;
 use crate::backend::array::windows;
 use crate::backend::ops::{NO_KEY, Rows, Typed};
@@ -23,7 +23,7 @@ const MAX_READ_BYTES: usize = 1 << 20;
 const MAX_REOPENED: usize = 32;
 
 pub(crate) struct OpenFiles {
-    parts: Arc<Parts>,
+    parts: Arc<FileSet>,
     shards: Shards,
     dim: usize,
     dtype: DType,
@@ -83,7 +83,7 @@ impl Pending<'_> {
 }
 
 impl OpenFiles {
-    pub fn new(parts: Arc<Parts>, core: &Core, group: &Group) -> Result<Self> {
+    pub fn new(parts: Arc<FileSet>, core: &Core, group: &Group) -> Result<Self> {
         parts
             .parts
             .iter()

@@ -7,7 +7,7 @@ use std::ops::Range;
 use twox_hash::XxHash3_64;
 use wholemem_comm::{ensure, error};
 
-pub(crate) struct Parts {
+pub(crate) struct FileSet {
     /// Those with rows, or else the first.
     pub(super) parts: Vec<Part>,
     empty: Vec<Part>,
@@ -17,7 +17,7 @@ pub(crate) struct Parts {
     row: Vec<u64>,
 }
 
-impl Parts {
+impl FileSet {
     /// `row` is the shape of a row, if the user has given it.
     pub(super) fn new(all: Vec<Part>, row: Option<&[u64]>) -> Result<Self> {
         ensure!(!all.is_empty(), InvalidInput, "no file is given");
@@ -101,8 +101,8 @@ impl Parts {
     }
 
     /// A reader of rows that are to become `dtype`.
-    pub(super) fn reader(&self, dtype: DType) -> PartsReader<'_> {
-        PartsReader {
+    pub(super) fn reader(&self, dtype: DType) -> FileSetReader<'_> {
+        FileSetReader {
             parts: self,
             dtype,
             current: None,
@@ -149,13 +149,13 @@ fn check_alike(parts: &[Part]) -> Result<()> {
 }
 
 /// Reads rows in the order of their ids, with one part open at a time.
-pub(super) struct PartsReader<'a> {
-    parts: &'a Parts,
+pub(super) struct FileSetReader<'a> {
+    parts: &'a FileSet,
     dtype: DType,
     current: Option<(usize, PartReader<'a>)>,
 }
 
-impl<'a> PartsReader<'a> {
+impl<'a> FileSetReader<'a> {
     fn part(&mut self, index: usize) -> Result<&mut PartReader<'a>> {
         let reader = match self.current.take().filter(|(open, _)| *open == index) {
             Some((_, reader)) => reader,

@@ -86,14 +86,14 @@ enum Memory {
     Device(DeviceRange),
 }
 
-pub(crate) struct Block {
+pub(crate) struct Allocation {
     memory: Option<Memory>,
     bytes: Span<u8>,
     space: Space,
     kept: Option<Box<dyn Send + Sync>>,
 }
 
-impl Block {
+impl Allocation {
     /// Memory of this rank alone. On the host it starts as zeros.
     pub fn new(space: Space, len: usize) -> Result<Self> {
         space.attempt(len, || {
@@ -174,7 +174,7 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for Allocation {
     /// Any stream may still use the memory, through a view. Waiting for them all has no deadline, and
     /// may depend on a peer, so a thread does it.
     fn drop(&mut self) {
