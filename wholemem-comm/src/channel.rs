@@ -3,38 +3,66 @@
 use crate::cuda::Stream;
 use crate::transport::TAGS;
 use crate::{Context, Deadline, Error, ErrorKind, Message, Result, Transport, ensure};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-/// Bulk data may move on another thread while the next agreement runs, so each has a tag.
+/// Bulk data may move on another thread while the next agreement runs, so each has its own tag.
 #[derive(Clone, Copy)]
 pub(crate) enum Traffic {
     Control = 0,
     Bulk = 1,
 }
 
+/// One for each kind of [`Traffic`].
+const TAGS_PER_CHANNEL: u32 = 2;
 const MAX_GATHERED_BYTES: u64 = 1 << 30;
+
+struct Member {
+    transport_rank: usize,
+    /// Tags belong to the receiver, so ranks need not agree on the order in which groups are made.
+    first_tag: u32,
+}
+
+impl Member {
+    /// The tag of messages to this member.
+    fn tag(&self, traffic: Traffic) -> u32 {
+        self.first_tag + traffic as u32
+    }
+}
+
+/// What each rank tells the others in a split.
+#[derive(Serialize, Deserialize)]
+struct SplitRequest {
+    colour: u64,
+    key: i64,
+    rank: usize,
+    first_tag: u32,
+}
 
 pub(crate) struct Channel {
     transport: Arc<dyn Transport>,
-    /// Tags belong to the receiver, so ranks need not agree on the order in which groups are made.
-    tags_used: Arc<AtomicU32>,
-    /// Each member's rank in the transport, and the first of its two tags.
-    members: Vec<(usize, u32)>,
+    /// The number of splits that this rank has made of any channel on the transport.
+    splits: Arc<AtomicU32>,
+    members: Vec<Member>,
     pub rank: usize,
     failed: AtomicBool,
 }
 
 impl Channel {
     pub fn new(transport: Arc<dyn Transport>) -> Self {
-        let members = (0..transport.size()).map(|rank| (rank, 0)).collect();
+        let members = (0..transport.size())
+            .map(|transport_rank| Member {
+                transport_rank,
+                first_tag: 0,
+            })
+            .collect();
         Self {
             rank: transport.rank(),
             transport,
-            tags_used: Arc::default(),
+            splits: Arc::default(),
             members,
-            failed: false.into(),
+            failed: AtomicBool::new(false),
         }
     }
 
@@ -46,29 +74,48 @@ impl Channel {
         &*self.transport
     }
 
+    /// Whether the transport may still use the buffers of an exchange that has failed.
     pub fn buffers_abandoned(&self) -> bool {
         self.failed.load(Relaxed) && self.transport.keeps_buffers_on_failure()
     }
 
     /// The ranks of the same `colour`, ordered by `key` and then by rank.
     pub fn split(&self, colour: u64, key: i64, deadline: &Deadline) -> Result<Self> {
-        let tag = 2 + 2 * (self.tags_used.fetch_add(1, Relaxed) % (TAGS / 2 - 1));
-        let mut all = self.all_gather(&(colour, key, self.rank, tag), deadline)?;
-        all.retain(|member| member.0 == colour);
-        all.sort_unstable();
+        let own_request = SplitRequest {
+            colour,
+            key,
+            rank: self.rank,
+            first_tag: self.allocate_tags(),
+        };
+        let mut requests = self.all_gather(&own_request, deadline)?;
+        requests.retain(|request| request.colour == colour);
+        requests.sort_unstable_by_key(|request| (request.key, request.rank));
+
+        let mut members = Vec::new();
+        let mut rank = 0;
+        for request in requests {
+            if request.rank == self.rank {
+                rank = members.len();
+            }
+            members.push(Member {
+                transport_rank: self.members[request.rank].transport_rank,
+                first_tag: request.first_tag,
+            });
+        }
         Ok(Self {
             transport: self.transport.clone(),
-            tags_used: self.tags_used.clone(),
-            members: all
-                .iter()
-                .map(|&(_, _, rank, tag)| (self.members[rank].0, tag))
-                .collect(),
-            rank: all
-                .iter()
-                .take_while(|member| member.2 != self.rank)
-                .count(),
-            failed: false.into(),
+            splits: self.splits.clone(),
+            members,
+            rank,
+            failed: AtomicBool::new(false),
         })
+    }
+
+    /// The first tag of a new channel. Tags wrap around, but skip those of the first channel.
+    fn allocate_tags(&self) -> u32 {
+        let max_splits = TAGS / TAGS_PER_CHANNEL - 1;
+        let index = 1 + self.splits.fetch_add(1, Relaxed) % max_splits;
+        index * TAGS_PER_CHANNEL
     }
 
     /// # Safety
@@ -81,52 +128,53 @@ impl Channel {
         stream: Option<Stream>,
         deadline: &Deadline,
     ) -> Result<()> {
-        let address = |messages: &[Message], sending: bool| -> Vec<Message> {
-            let translate = |m: &Message| {
-                let receiver = if sending { m.peer } else { self.rank };
-                Message {
-                    peer: self.members[m.peer].0,
-                    tag: self.members[receiver].1 + traffic as u32,
-                    ..*m
-                }
-            };
-            messages
-                .iter()
-                .filter(|m| m.len > 0)
-                .map(translate)
-                .collect()
-        };
-        let (sends, receives) = (address(sends, true), address(receives, false));
+        let own_tag = self.members[self.rank].tag(traffic);
+        let sends = self.for_transport(sends, |receiver| receiver.tag(traffic));
+        let receives = self.for_transport(receives, |_sender| own_tag);
         if sends.is_empty() && receives.is_empty() {
             return Ok(());
         }
+        let transport = self.transport();
         // SAFETY: passed on from the caller.
-        let outcome = unsafe {
+        let result = unsafe {
             match stream {
-                Some(stream) => self
-                    .transport
-                    .exchange_device(&sends, &receives, stream, deadline),
-                None => self.transport.exchange(&sends, &receives, deadline),
+                Some(stream) => transport.exchange_device(&sends, &receives, stream, deadline),
+                None => transport.exchange(&sends, &receives, deadline),
             }
         };
-        outcome.map_err(|error| self.explain(error))
+        if let Err(error) = result {
+            self.failed.store(true, Relaxed);
+            return Err(self.blame_member(error));
+        }
+        Ok(())
     }
 
-    fn explain(&self, error: Error) -> Error {
-        self.failed.store(true, Relaxed);
+    /// The messages that are not empty, with their tags and the transport's ranks.
+    fn for_transport(&self, messages: &[Message], tag: impl Fn(&Member) -> u32) -> Vec<Message> {
+        let mut translated = Vec::new();
+        for message in messages.iter().filter(|message| message.len > 0) {
+            let peer = &self.members[message.peer];
+            translated.push(Message {
+                peer: peer.transport_rank,
+                tag: tag(peer),
+                ..*message
+            });
+        }
+        translated
+    }
+
+    /// Turns the transport's rank in `error` into the group's.
+    fn blame_member(&self, error: Error) -> Error {
         if error.from_board {
             return error;
         }
-        match self
-            .members
-            .iter()
-            .position(|member| Some(member.0) == error.rank())
-        {
-            Some(rank) => error
-                .blame(rank)
-                .prefixed(format_args!("waiting for rank {rank}")),
-            None => error,
-        }
+        let is_blamed = |member: &Member| error.rank() == Some(member.transport_rank);
+        let Some(rank) = self.members.iter().position(is_blamed) else {
+            return error;
+        };
+        error
+            .blame(rank)
+            .prefixed(format_args!("waiting for rank {rank}"))
     }
 
     /// Sends each `(peer, bytes)`, and receives each `(peer, len)`.
@@ -136,24 +184,28 @@ impl Channel {
         receives: impl Iterator<Item = (usize, usize)>,
         deadline: &Deadline,
     ) -> Result<Vec<Vec<u8>>> {
-        let (peers, mut inboxes): (Vec<_>, Vec<_>) =
-            receives.map(|(peer, len)| (peer, vec![0u8; len])).unzip();
-        let out: Vec<_> = sends
+        let outgoing: Vec<Message> = sends
             .iter()
-            .map(|(peer, b)| Message::new(*peer, b.as_ptr() as u64, b.len()))
+            .map(|(peer, bytes)| Message::new(*peer, bytes.as_ptr() as u64, bytes.len()))
             .collect();
-        let room =
-            |(&peer, b): (&usize, &mut Vec<u8>)| Message::new(peer, b.as_mut_ptr() as u64, b.len());
-        let into: Vec<_> = peers.iter().zip(&mut inboxes).map(room).collect();
+        let mut incoming = Vec::new();
+        let mut buffers = Vec::new();
+        for (peer, len) in receives {
+            let mut buffer = vec![0u8; len];
+            incoming.push(Message::new(peer, buffer.as_mut_ptr() as u64, len));
+            buffers.push(buffer);
+        }
         // SAFETY: the buffers are ours, and are leaked below if the transport may still use them.
-        if let Err(error) = unsafe { self.exchange(Traffic::Control, &out, &into, None, deadline) }
-        {
+        let result =
+            unsafe { self.exchange(Traffic::Control, &outgoing, &incoming, None, deadline) };
+        if let Err(error) = result {
             if self.buffers_abandoned() {
-                std::mem::forget((sends, inboxes));
+                std::mem::forget(sends);
+                std::mem::forget(buffers);
             }
             return Err(error);
         }
-        Ok(inboxes)
+        Ok(buffers)
     }
 
     /// Every rank's value. Each rank talks to every other, so this is for set-up only.
@@ -162,31 +214,40 @@ impl Channel {
         value: &T,
         deadline: &Deadline,
     ) -> Result<Vec<T>> {
-        let mine: Arc<[u8]> = encode(value)?.into();
-        let peers = || (0..self.size()).filter(|&peer| peer != self.rank);
-        let to_all = |bytes: Arc<[u8]>| peers().map(|peer| (peer, bytes.clone())).collect();
-        let len = (mine.len() as u64).to_le_bytes();
-        let lens = self.swap(
-            to_all(len.into()),
-            peers().map(|peer| (peer, len.len())),
-            deadline,
-        )?;
-        let lens: Vec<u64> = lens
-            .iter()
-            .map(|b| b.first_chunk().map_or(0, |b| u64::from_le_bytes(*b)))
-            .collect();
-        ensure!(
-            lens.iter().all(|&n| n <= MAX_GATHERED_BYTES),
-            Mismatch,
-            "a peer announced an oversized message"
-        );
-        let mut all = self.swap(
-            to_all(mine.clone()),
-            peers().zip(lens.iter().map(|&n| n as usize)),
-            deadline,
-        )?;
-        all.insert(self.rank, mine.to_vec());
-        all.iter().map(|bytes| decode(bytes)).collect()
+        let encoded = encode(value)?;
+        let lens = self.exchange_lens(encoded.len(), deadline)?;
+        let receives = self.peers().zip(lens);
+        let mut values = self.swap(self.sends_to_all(&encoded), receives, deadline)?;
+        values.insert(self.rank, encoded);
+        values.iter().map(|bytes| decode(bytes)).collect()
+    }
+
+    /// Tells every peer the length of our next message, and returns the lengths of theirs.
+    fn exchange_lens(&self, own_len: usize, deadline: &Deadline) -> Result<Vec<usize>> {
+        let sends = self.sends_to_all(&(own_len as u64).to_le_bytes());
+        let receives = self.peers().map(|peer| (peer, size_of::<u64>()));
+        let mut lens = Vec::new();
+        for bytes in self.swap(sends, receives, deadline)? {
+            let len = u64::from_le_bytes(bytes.try_into().unwrap_or_default());
+            ensure!(
+                len <= MAX_GATHERED_BYTES,
+                Mismatch,
+                "a peer announced an oversized message"
+            );
+            lens.push(len as usize);
+        }
+        Ok(lens)
+    }
+
+    /// Every rank but this one.
+    fn peers(&self) -> impl Iterator<Item = usize> {
+        (0..self.size()).filter(|&peer| peer != self.rank)
+    }
+
+    /// The sends that give `bytes` to every peer.
+    fn sends_to_all(&self, bytes: &[u8]) -> Vec<(usize, Arc<[u8]>)> {
+        let shared: Arc<[u8]> = Arc::from(bytes);
+        self.peers().map(|peer| (peer, shared.clone())).collect()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Counts the threads that work in the background, so that a process can let them finish before it exits.
+//! Counts the background threads, so that a process can let them finish before it exits.
 
 use crate::{Deadline, Process, Result};
 use std::sync::atomic::{AtomicUsize, Ordering::*};
@@ -15,7 +15,8 @@ impl Helper {
         Self(())
     }
 
-    /// Waits until no thread works. A forked process has the count of its parent, but not the threads.
+    /// Waits until no background thread works. A forked process does not wait: it has its parent's
+    /// count, but not the threads.
     pub fn await_all(deadline: &Deadline) -> Result<()> {
         deadline.until(|| Ok(Process::any_fork() || RUNNING.load(Acquire) == 0))
     }

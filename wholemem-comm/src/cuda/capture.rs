@@ -1,13 +1,14 @@
-//! Living beside the capture of a CUDA graph.
+//! Working while a CUDA graph is being captured.
 
 use super::{Stream, driver_version, sys};
 use crate::{Result, cu};
 use std::ffi::c_void;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ptr::{null, null_mut};
 
-/// While it lives, this thread may query events and free memory although some thread is capturing a
-/// graph. By default the driver would refuse those calls, and spoil the capture.
+/// While it lives, this thread may query events and free memory although some thread is capturing
+/// a graph. By default the driver would refuse those calls, and invalidate the capture.
 pub struct RelaxedCapture {
     previous: sys::CUstreamCaptureMode,
     _this_thread: PhantomData<*const ()>,
@@ -34,22 +35,25 @@ impl Drop for RelaxedCapture {
 }
 
 /// The first driver with `cuStreamGetCaptureInfo_v3`.
-const CAPTURE_INFO_FROM: i32 = 12_030;
+const MIN_DRIVER_FOR_CAPTURE_INFO: i32 = 12_030;
 
-type Kept = Box<dyn Send>;
+/// A value that a graph owns.
+type GraphValue = Box<dyn Send>;
 
-/// The driver calls this on a thread of its own, where CUDA must not be used.
-extern "C" fn release(kept: *mut c_void) {
+/// The driver calls this on a thread where CUDA must not be used, so a new thread drops the value.
+/// If none can be started, the value is leaked.
+extern "C" fn release(pointer: *mut c_void) {
     // SAFETY: `keep_with_graph` made the pointer from this box, and the driver passes it back once.
-    let kept = std::mem::ManuallyDrop::new(unsafe { Box::from_raw(kept.cast::<Kept>()) });
-    _ = std::thread::Builder::new().spawn(move || drop(std::mem::ManuallyDrop::into_inner(kept)));
+    let value = unsafe { Box::from_raw(pointer.cast::<GraphValue>()) };
+    let value = ManuallyDrop::new(value);
+    _ = std::thread::Builder::new().spawn(move || drop(ManuallyDrop::into_inner(value)));
 }
 
 impl Stream {
     /// Keeps `value` for as long as the graph that this stream is capturing can be replayed.
-    /// A driver for CUDA 12.2 keeps nothing.
+    /// With a driver for CUDA 12.2, the value is dropped at once.
     pub fn keep_with_graph(self, value: impl Send + 'static) -> Result<()> {
-        if driver_version()? < CAPTURE_INFO_FROM {
+        if driver_version()? < MIN_DRIVER_FOR_CAPTURE_INFO {
             return Ok(());
         }
         let _context = self.gpu().enter()?;
@@ -71,20 +75,22 @@ impl Stream {
                 &mut count
             ))
         }?;
-        let kept = Box::into_raw(Box::new(Box::new(value) as Kept));
+
+        let value: GraphValue = Box::new(value);
+        let pointer = Box::into_raw(Box::new(value));
         let mut object = null_mut();
-        let any_thread = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
-        let hand_over = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+        let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        let move_reference = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
         // SAFETY: the object owns the box, and the graph takes over its only reference.
         unsafe {
             cu!(cuUserObjectCreate(
                 &mut object,
-                kept.cast(),
+                pointer.cast(),
                 Some(release),
                 1,
-                any_thread
+                no_sync
             ))?;
-            cu!(cuGraphRetainUserObject(graph, object, 1, hand_over))
+            cu!(cuGraphRetainUserObject(graph, object, 1, move_reference))
         }
     }
 }

@@ -4,6 +4,7 @@ use super::sys::{self, CUdevice_attribute as Attribute};
 use crate::{FORK_ADVICE, Process, Result, cu, ensure};
 use parking_lot::Mutex;
 use std::ffi::CStr;
+use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 /// The oldest driver with every call that we make unconditionally.
@@ -12,8 +13,9 @@ const MIN_DRIVER: i32 = 12_020;
 /// The driver's CUDA version, as 1000 × major + 10 × minor.
 pub fn driver_version() -> Result<i32> {
     // SAFETY: only tries to load the library. cudarc would panic without this check.
+    let has_driver = unsafe { sys::is_culib_present() };
     ensure!(
-        unsafe { sys::is_culib_present() },
+        has_driver,
         Device,
         "the NVIDIA driver (libcuda) was not found"
     );
@@ -35,7 +37,10 @@ pub fn gpu_count() -> Result<usize> {
     );
     let mut count = 0;
     // SAFETY: the library is present, and the call writes one integer.
-    unsafe { cu!(cuInit(0)).and_then(|()| cu!(cuDeviceGetCount(&mut count))) }?;
+    unsafe {
+        cu!(cuInit(0))?;
+        cu!(cuDeviceGetCount(&mut count))?;
+    }
     ensure!(count > 0, Device, "no GPU is visible to this process");
     Ok(count as usize)
 }
@@ -61,7 +66,7 @@ unsafe impl Sync for Gpu {}
 /// Keeps a GPU's context current, and then restores the caller's.
 pub struct Entered {
     pushed: bool,
-    _this_thread: std::marker::PhantomData<*const ()>,
+    _this_thread: PhantomData<*const ()>,
 }
 
 impl Drop for Entered {
@@ -73,17 +78,22 @@ impl Drop for Entered {
     }
 }
 
-fn identify(ordinal: usize) -> Result<(sys::CUdevice, u128)> {
-    let (mut device, mut uuid) = (0, sys::CUuuid { bytes: [0; 16] });
+/// What is known of a GPU without a context.
+struct Identity {
+    device: sys::CUdevice,
+    uuid: u128,
+}
+
+fn identify(ordinal: usize) -> Result<Identity> {
+    let mut device = 0;
+    let mut uuid = sys::CUuuid { bytes: [0; 16] };
     // SAFETY: both calls write to the locals.
     unsafe {
-        cu!(cuDeviceGet(&mut device, ordinal as i32))
-            .and_then(|()| cu!(cuDeviceGetUuid_v2(&mut uuid, device)))
-    }?;
-    Ok((
-        device,
-        u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8)),
-    ))
+        cu!(cuDeviceGet(&mut device, ordinal as i32))?;
+        cu!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+    }
+    let uuid = u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8));
+    Ok(Identity { device, uuid })
 }
 
 impl Gpu {
@@ -95,7 +105,7 @@ impl Gpu {
             return Ok(gpu);
         }
         gpu_count()?;
-        let (device, uuid) = identify(ordinal)?;
+        let Identity { device, uuid } = identify(ordinal)?;
         let mut context = null_mut();
         // SAFETY: writes the handle of a context that we never release.
         unsafe { cu!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
@@ -127,7 +137,7 @@ impl Gpu {
         }
         Ok(Entered {
             pushed,
-            _this_thread: std::marker::PhantomData,
+            _this_thread: PhantomData,
         })
     }
 
@@ -141,55 +151,61 @@ impl Gpu {
 
     /// The product name of the GPU with this ordinal. It needs no context.
     pub fn name(ordinal: usize) -> Result<String> {
-        let (mut name, (device, _)) = ([0u8; 128], identify(ordinal)?);
+        let device = identify(ordinal)?.device;
+        let mut name = [0u8; 128];
         // SAFETY: writes at most the length that it is given.
         unsafe { cu!(cuDeviceGetName(name.as_mut_ptr().cast(), 127, device)) }?;
-        Ok(CStr::from_bytes_until_nul(&name)
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into())
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        Ok(name.to_string_lossy().into_owned())
     }
 
     /// Free and total memory, in bytes.
     pub fn memory(&self) -> Result<(usize, usize)> {
-        let (_context, mut free, mut total) = (self.enter()?, 0, 0);
+        let _context = self.enter()?;
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: writes the two locals.
         unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
         Ok((free, total))
     }
 
-    /// The NUMA node that the GPU hangs on, where the system has several.
+    /// The NUMA node that the GPU is attached to, where the system has several.
     pub fn numa_node(&self) -> Option<usize> {
-        let mut bus = [0u8; 32];
+        let path = format!("/sys/bus/pci/devices/{}/numa_node", self.pci_bus_id()?);
+        let text = std::fs::read_to_string(path).ok()?;
+        text.trim().parse().ok()
+    }
+
+    /// In lower case, as sysfs writes it.
+    fn pci_bus_id(&self) -> Option<String> {
+        let mut id = [0u8; 32];
+        let buffer = id.as_mut_ptr().cast();
         // SAFETY: writes at most the length that it is given.
-        unsafe {
-            cu!(cuDeviceGetPCIBusId(
-                bus.as_mut_ptr().cast(),
-                31,
-                self.device
-            ))
-        }
-        .ok()?;
-        let bus = CStr::from_bytes_until_nul(&bus)
-            .ok()?
-            .to_str()
-            .ok()?
-            .to_lowercase();
-        std::fs::read_to_string(format!("/sys/bus/pci/devices/{bus}/numa_node"))
-            .ok()?
-            .trim()
-            .parse()
-            .ok()
+        unsafe { cu!(cuDeviceGetPCIBusId(buffer, 31, self.device)) }.ok()?;
+        let id = CStr::from_bytes_until_nul(&id).ok()?;
+        Some(id.to_str().ok()?.to_lowercase())
     }
 
     /// The UUIDs of the visible GPUs whose memory this one can access.
     pub(crate) fn peers(&self) -> Result<Vec<u128>> {
         let mut peers = Vec::new();
-        for ordinal in (0..gpu_count()?).filter(|&ordinal| ordinal != self.ordinal) {
-            let ((device, uuid), mut can) = (identify(ordinal)?, 0);
+        for ordinal in 0..gpu_count()? {
+            if ordinal == self.ordinal {
+                continue;
+            }
+            let peer = identify(ordinal)?;
+            let mut has_access = 0;
             // SAFETY: writes one integer.
-            unsafe { cu!(cuDeviceCanAccessPeer(&mut can, self.device, device)) }?;
-            peers.extend((can != 0).then_some(uuid));
+            unsafe {
+                cu!(cuDeviceCanAccessPeer(
+                    &mut has_access,
+                    self.device,
+                    peer.device
+                ))
+            }?;
+            if has_access != 0 {
+                peers.push(peer.uuid);
+            }
         }
         Ok(peers)
     }

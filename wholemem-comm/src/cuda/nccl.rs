@@ -1,7 +1,8 @@
 //! Device rows over NCCL.
 //!
-//! The calls are resolved by hand: torch ships the library only as `libnccl.so.2`, a name that cudarc
-//! does not try. Communicators are non-blocking, which gives every wait a deadline and makes abort safe.
+//! The calls are resolved by hand: torch ships the library only as `libnccl.so.2`, a name that
+//! cudarc does not try. Communicators are non-blocking, which gives every wait a deadline and makes
+//! abort safe.
 
 use super::{Gpu, Stream};
 use crate::{Call, Context, Deadline, Error, ErrorKind, Message, Result, ensure, error};
@@ -11,8 +12,11 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 const MIN_VERSION: c_int = 21_800;
+const SUCCESS: c_int = ncclResult_t::ncclSuccess as c_int;
 const IN_PROGRESS: c_int = ncclResult_t::ncclInProgress as c_int;
-const FLUSH_FOR: Duration = Duration::from_secs(2);
+const REMOTE_ERROR: c_int = ncclResult_t::ncclRemoteError as c_int;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// `ncclConfig_t` as of NCCL 2.14. Later versions read `size` bytes and default the rest.
 #[repr(C)]
@@ -25,10 +29,26 @@ struct Config {
     undefined: c_int,
 }
 
+impl Config {
+    fn non_blocking() -> Self {
+        Self {
+            size: size_of::<Self>(),
+            magic: 0xcafe_beef,
+            version: 21_400,
+            blocking: 0,
+            undefined: c_int::MIN,
+        }
+    }
+}
+
+/// Defines `Api`, with a pointer to each of the listed functions.
 macro_rules! api {
     ($($name:ident($($argument:ty),*) -> $output:ty;)*) => {
         #[allow(non_snake_case)]
-        struct Api { $($name: unsafe extern "C" fn($($argument),*) -> $output,)* _library: libloading::Library }
+        struct Api {
+            $($name: unsafe extern "C" fn($($argument),*) -> $output,)*
+            _library: libloading::Library,
+        }
 
         impl Api {
             fn load() -> Result<Self, libloading::Error> {
@@ -36,7 +56,10 @@ macro_rules! api {
                 // loader returns the copy that the process has already, if there is one.
                 unsafe {
                     let library = libloading::Library::new("libnccl.so.2")?;
-                    Ok(Self { $($name: *library.get(stringify!($name))?,)* _library: library })
+                    Ok(Self {
+                        $($name: *library.get(stringify!($name))?,)*
+                        _library: library,
+                    })
                 }
             }
         }
@@ -68,50 +91,62 @@ impl Api {
         Ok(API.get_or_init(|| api))
     }
 
-    /// Whether the operation that returned `code` has finished.
-    fn check(&self, code: c_int) -> Result<bool> {
-        if code == 0 || code == IN_PROGRESS {
-            return Ok(code == 0);
-        }
+    /// Fails unless the operation that returned `code` has succeeded or is in progress.
+    fn check(&self, code: c_int) -> Result<()> {
+        let kind = match code {
+            SUCCESS | IN_PROGRESS => return Ok(()),
+            REMOTE_ERROR => ErrorKind::PeerLost,
+            _ => ErrorKind::Device,
+        };
         // SAFETY: NCCL returns a static string for any code.
-        let text = unsafe { CStr::from_ptr((self.ncclGetErrorString)(code)) }.to_string_lossy();
-        let remote = code == ncclResult_t::ncclRemoteError as c_int;
-        Err(Error::new(
-            if remote {
-                ErrorKind::PeerLost
-            } else {
-                ErrorKind::Device
-            },
-            format!("NCCL: {text}"),
-        ))
+        let text = unsafe { CStr::from_ptr((self.ncclGetErrorString)(code)) };
+        let text = text.to_string_lossy();
+        Err(Error::new(kind, format!("NCCL: {text}")))
     }
 }
 
 /// The version of the NCCL library, as 10000 × major + 100 × minor + patch.
 pub fn version() -> Result<i32> {
-    let (api, mut version) = (Api::get()?, 0);
+    let api = Api::get()?;
+    let mut version = 0;
     // SAFETY: writes one integer.
     api.check(unsafe { (api.ncclGetVersion)(&mut version) })?;
     Ok(version)
 }
 
+/// Loads the library and checks its version. Rank 0 also fills in the `id` of a new communicator.
+fn prepare(rank: usize, id: &mut ncclUniqueId) -> Result<&'static Api> {
+    let api = Api::get()?;
+    let version = version()?;
+    ensure!(
+        version >= MIN_VERSION,
+        Device,
+        "NCCL {version} is too old; 2.18 is needed"
+    );
+    if rank == 0 {
+        // SAFETY: writes the id.
+        api.check(unsafe { (api.ncclGetUniqueId)(id) })?;
+    }
+    Ok(api)
+}
+
 /// NCCL refuses two ranks on one GPU unless they claim to be on different hosts.
 fn pose_as_separate_hosts(one_machine: bool) {
-    let host = format!(
-        "wholemem-{}-{}",
-        rustix::system::uname().nodename().to_string_lossy(),
-        std::process::id()
-    );
-    let mut settings = vec![("NCCL_HOSTID", host.as_str())];
+    let system = rustix::system::uname();
+    let machine = system.nodename().to_string_lossy();
+    let host_id = format!("wholemem-{machine}-{}", std::process::id());
+    set_env_default("NCCL_HOSTID", &host_id);
     if one_machine {
-        settings.extend([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
+        set_env_default("NCCL_SOCKET_IFNAME", "lo");
+        set_env_default("NCCL_IB_DISABLE", "1");
     }
-    for (name, value) in settings
-        .into_iter()
-        .filter(|(name, _)| std::env::var_os(name).is_none())
-    {
-        // SAFETY: Rust's own readers take the same lock. A C thread reading the environment just now
-        // could race, but NCCL has no other way to be told; launchers avoid this by setting the three.
+}
+
+fn set_env_default(name: &str, value: &str) {
+    if std::env::var_os(name).is_none() {
+        // SAFETY: Rust's own readers take the same lock. A C thread that reads the environment just
+        // now could race, but NCCL takes these settings in no other way. A launcher avoids the race
+        // by setting the variables itself.
         unsafe { std::env::set_var(name, value) };
     }
 }
@@ -127,63 +162,46 @@ unsafe impl Send for Nccl {}
 
 impl Nccl {
     pub fn connect(call: &Call, gpu: &'static Gpu) -> Result<Self> {
-        let (comm, _context) = (call.comm(), gpu.enter()?);
+        let comm = call.comm();
+        let _context = gpu.enter()?;
         if comm.topology().gpu_shared {
             pose_as_separate_hosts(comm.topology().machines.sets().len() == 1);
         }
         let mut id = ncclUniqueId { internal: [0; 128] };
-        let api = call.settle(Api::get().and_then(|api| {
-            let version = version()?;
-            ensure!(
-                version >= MIN_VERSION,
-                Device,
-                "NCCL {version} is too old; 2.18 is needed"
-            );
-            if comm.rank() == 0 {
-                // SAFETY: writes the id.
-                api.check(unsafe { (api.ncclGetUniqueId)(&mut id) })?;
-            }
-            Ok(api)
-        }))?;
+        let api = call.settle(prepare(comm.rank(), &mut id))?;
+        // Every rank takes the id of rank 0.
         let ids = call.all_gather(&id.internal.to_vec())?;
-        id.internal
-            .iter_mut()
-            .zip(&ids[0])
-            .for_each(|(ours, first)| *ours = *first);
+        for (byte, received) in id.internal.iter_mut().zip(&ids[0]) {
+            *byte = *received;
+        }
 
-        let mut config = Config {
-            size: size_of::<Config>(),
-            magic: 0xcafe_beef,
-            version: 21_400,
-            blocking: 0,
-            undefined: c_int::MIN,
-        };
+        let mut config = Config::non_blocking();
         let mut nccl = Self {
             api,
             gpu,
             communicator: std::ptr::null_mut(),
         };
-        let (size, rank) = (comm.size() as c_int, comm.rank() as c_int);
+        let size = comm.size() as c_int;
+        let rank = comm.rank() as c_int;
         // SAFETY: the handle is written, and the configuration copied, before the call returns.
         api.check(unsafe {
             (api.ncclCommInitRankConfig)(&mut nccl.communicator, size, id, rank, &mut config)
         })?;
-        match call.deadline().until(|| nccl.ready()) {
-            Ok(()) => Ok(nccl),
-            Err(error) => {
-                nccl.abort();
-                Err(error.prefixed("starting NCCL"))
-            }
+        if let Err(error) = call.deadline().until(|| nccl.ready()) {
+            nccl.abort();
+            return Err(error.prefixed("starting NCCL"));
         }
+        Ok(nccl)
     }
 
     /// Whether the last call has been issued in full. It also reports errors of running transfers.
     pub fn ready(&self) -> Result<bool> {
         let mut state = 0;
         // SAFETY: the communicator is live, and the call writes one integer.
-        self.api
-            .check(unsafe { (self.api.ncclCommGetAsyncError)(self.communicator, &mut state) })?;
-        self.api.check(state)
+        let code = unsafe { (self.api.ncclCommGetAsyncError)(self.communicator, &mut state) };
+        self.api.check(code)?;
+        self.api.check(state)?;
+        Ok(state == SUCCESS)
     }
 
     /// Queues one all-to-all on `stream`, and returns once its kernel is in the stream.
@@ -197,78 +215,78 @@ impl Nccl {
         stream: Stream,
         deadline: &Deadline,
     ) -> Result<()> {
-        let (api, bytes, _context) = (self.api, ncclDataType_t::ncclUint8, self.gpu.enter()?);
-        let (communicator, stream) = (self.communicator, stream.raw().cast());
+        let _context = self.gpu.enter()?;
         if sends.iter().chain(receives).all(|message| message.len == 0) {
             return Ok(());
         }
+        let api = self.api;
+        let comm = self.communicator;
+        let stream = stream.raw().cast();
+        let byte = ncclDataType_t::ncclUint8;
+        // The codes are checked afterwards, so that the group is closed whatever fails inside it.
         let mut codes = Vec::new();
-        // SAFETY: the caller vouches for the memory. The group is closed whatever fails inside it.
+        // SAFETY: the caller vouches for the memory, and the group is always closed.
         unsafe {
             api.check((api.ncclGroupStart)())?;
-            for (at, len, peer) in parts(sends) {
-                codes.push((api.ncclSend)(
-                    at as _,
-                    len,
-                    bytes,
-                    peer,
-                    communicator,
-                    stream,
-                ));
+            for send in sends.iter().filter(|send| send.len > 0) {
+                let buffer = send.address as *const c_void;
+                let peer = send.peer as c_int;
+                codes.push((api.ncclSend)(buffer, send.len, byte, peer, comm, stream));
             }
-            for (at, len, peer) in parts(receives) {
+            for receive in receives.iter().filter(|receive| receive.len > 0) {
+                let buffer = receive.address as *mut c_void;
+                let peer = receive.peer as c_int;
                 codes.push((api.ncclRecv)(
-                    at as _,
-                    len,
-                    bytes,
+                    buffer,
+                    receive.len,
+                    byte,
                     peer,
-                    communicator,
+                    comm,
                     stream,
                 ));
             }
             codes.push((api.ncclGroupEnd)());
         }
-        codes
-            .into_iter()
-            .try_for_each(|code| api.check(code).map(drop))?;
+        for code in codes {
+            api.check(code)?;
+        }
         deadline.until(|| self.ready())
     }
 
-    /// A finished send may still sit in NCCL's buffers, and an abort would lose it.
+    /// A finished send may still sit in NCCL's buffers, and an abort alone would lose it.
     pub fn flush_and_close(self) {
-        if let Ok(_context) = self.gpu.enter() {
-            // SAFETY: the communicator is live.
-            let started = self
-                .api
-                .check(unsafe { (self.api.ncclCommFinalize)(self.communicator) });
-            _ = started.and_then(|_| Deadline::after(FLUSH_FOR).until(|| self.ready()));
-        }
+        _ = self.flush();
         self.abort();
     }
 
-    /// Ends running kernels and frees the communicator. The abort itself waits for the whole GPU, which
-    /// another library's kernel may hold, so it runs on a thread that we can leave behind.
+    fn flush(&self) -> Result<()> {
+        let _context = self.gpu.enter()?;
+        // SAFETY: the communicator is live.
+        let code = unsafe { (self.api.ncclCommFinalize)(self.communicator) };
+        self.api.check(code)?;
+        Deadline::after(FLUSH_TIMEOUT).until(|| self.ready())
+    }
+
+    /// Ends running kernels and frees the communicator.
     pub fn abort(self) {
-        let worker = std::thread::Builder::new().spawn(move || {
-            let nccl = self;
-            if let Ok(_context) = nccl.gpu.enter() {
-                // SAFETY: the communicator is live, and this is its last use.
-                unsafe { (nccl.api.ncclCommAbort)(nccl.communicator) };
-            }
-        });
-        let outcome = worker.map_err(|cause| error!(Io, "{cause}"));
-        if let Err(error) =
-            outcome.and_then(|w| Deadline::after(5 * FLUSH_FOR).until(|| Ok(w.is_finished())))
-        {
+        if let Err(error) = self.abort_on_new_thread() {
             tracing::warn!(%error, "NCCL did not shut down");
         }
     }
-}
 
-/// The address, length and peer of each message that is not empty.
-fn parts(messages: &[Message]) -> impl Iterator<Item = (u64, usize, c_int)> {
-    messages
-        .iter()
-        .filter(|m| m.len > 0)
-        .map(|m| (m.address, m.len, m.peer as c_int))
+    /// An abort waits for the whole GPU, which another library's kernel may hold. So it runs on a
+    /// thread that we can leave behind.
+    fn abort_on_new_thread(self) -> Result<()> {
+        let thread = std::thread::Builder::new()
+            .spawn(move || self.abort_on_this_thread())
+            .map_err(|cause| error!(Io, "{cause}"))?;
+        Deadline::after(ABORT_TIMEOUT).until(|| Ok(thread.is_finished()))
+    }
+
+    fn abort_on_this_thread(self) {
+        if let Ok(_context) = self.gpu.enter() {
+            // SAFETY: the communicator is live, and this is its last use.
+            unsafe { (self.api.ncclCommAbort)(self.communicator) };
+        }
+    }
 }

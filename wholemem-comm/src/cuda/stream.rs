@@ -4,6 +4,9 @@ use super::{Gpu, RelaxedCapture, check, sys};
 use crate::{Deadline, Result, cu};
 use std::ptr::null_mut;
 
+/// The second handle of the legacy default stream, whose first is 0.
+const CU_STREAM_LEGACY: usize = 1;
+
 /// A stream that someone else owns.
 #[derive(Clone, Copy, Debug)]
 pub struct Stream {
@@ -13,15 +16,7 @@ pub struct Stream {
 
 impl PartialEq for Stream {
     fn eq(&self, other: &Self) -> bool {
-        (self.gpu.ordinal, self.handle) == (other.gpu.ordinal, other.handle)
-    }
-}
-
-fn finished(name: &str, code: sys::CUresult) -> Result<bool> {
-    if code == sys::CUresult::CUDA_ERROR_NOT_READY {
-        Ok(false)
-    } else {
-        check(name, code).map(|()| true)
+        self.gpu.ordinal == other.gpu.ordinal && self.handle == other.handle
     }
 }
 
@@ -34,11 +29,10 @@ impl Stream {
     /// # Safety
     /// `handle` is a stream of the GPU's primary context, and outlives the value.
     pub unsafe fn from_raw(gpu: &'static Gpu, handle: usize) -> Self {
-        // 1 is CU_STREAM_LEGACY, the other name of the default stream.
-        Self {
-            gpu,
-            handle: if handle == 1 { 0 } else { handle },
+        if handle == CU_STREAM_LEGACY {
+            return Self::legacy(gpu);
         }
+        Self { gpu, handle }
     }
 
     /// The GPU that it runs on.
@@ -58,16 +52,17 @@ impl Stream {
 
     /// Whether a CUDA graph is being captured from it.
     pub fn is_capturing(self) -> Result<bool> {
-        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        if !self.is_legacy() {
-            let _context = self.gpu.enter()?;
-            // SAFETY: the stream is live, and the call writes one value.
-            unsafe { cu!(cuStreamIsCapturing(self.raw(), &mut status)) }?;
+        if self.is_legacy() {
+            return Ok(false);
         }
+        let _context = self.gpu.enter()?;
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is live, and the call writes one value.
+        unsafe { cu!(cuStreamIsCapturing(self.raw(), &mut status)) }?;
         Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
-    /// Moves `event` behind the work queued so far.
+    /// Records `event` after the work queued so far.
     pub fn record(self, event: &Event) -> Result<()> {
         let _context = self.gpu.enter()?;
         // SAFETY: both handles are live.
@@ -94,18 +89,18 @@ impl Stream {
     /// Both ranges stay valid until the copy has run.
     pub(crate) unsafe fn copy_from_peer(
         self,
-        to: u64,
+        destination: u64,
         peer: &Gpu,
-        from: u64,
+        source: u64,
         len: usize,
     ) -> Result<()> {
         let _context = self.gpu.enter()?;
         // SAFETY: passed on from the caller.
         unsafe {
             cu!(cuMemcpyPeerAsync(
-                to,
+                destination,
                 self.gpu.context,
-                from,
+                source,
                 peer.context,
                 len,
                 self.raw()
@@ -118,14 +113,17 @@ impl Stream {
 pub struct OwnedStream(Stream);
 
 impl OwnedStream {
-    /// A stream of the highest priority, so that its short kernels slip in beside long compute.
+    /// A stream of the highest priority, so that its short kernels need not wait for long ones.
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
-        let (_context, mut stream, mut least, mut greatest) = (gpu.enter()?, null_mut(), 0, 0);
+        let _context = gpu.enter()?;
+        let mut stream = null_mut();
+        let mut lowest = 0;
+        let mut highest = 0;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: both calls write to the locals.
         unsafe {
-            cu!(cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
-            cu!(cuStreamCreateWithPriority(&mut stream, flags, greatest))?;
+            cu!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
+            cu!(cuStreamCreateWithPriority(&mut stream, flags, highest))?;
         }
         Ok(Self(Stream {
             gpu,
@@ -157,14 +155,11 @@ pub struct Event {
 impl Event {
     /// A new event, without timing.
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
-        let (_context, mut event) = (gpu.enter()?, null_mut());
+        let _context = gpu.enter()?;
+        let mut event = null_mut();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: writes one handle.
-        unsafe {
-            cu!(cuEventCreate(
-                &mut event,
-                sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32
-            ))
-        }?;
+        unsafe { cu!(cuEventCreate(&mut event, flags)) }?;
         Ok(Self {
             gpu,
             handle: event as usize,
@@ -180,14 +175,19 @@ impl Event {
         let _context = self.gpu.enter()?;
         let _relaxed = RelaxedCapture::enter()?;
         // SAFETY: the handle is live.
-        finished("cuEventQuery", unsafe { sys::cuEventQuery(self.raw()) })
+        let code = unsafe { sys::cuEventQuery(self.raw()) };
+        if code == sys::CUresult::CUDA_ERROR_NOT_READY {
+            return Ok(false);
+        }
+        check("cuEventQuery", code)?;
+        Ok(true)
     }
 
     /// Waits on the host for the work before it.
     pub fn wait(&self, deadline: &Deadline) -> Result<()> {
         deadline
             .until(|| self.is_done())
-            .map_err(|e| e.prefixed("waiting for the GPU"))
+            .map_err(|error| error.prefixed("waiting for the GPU"))
     }
 }
 

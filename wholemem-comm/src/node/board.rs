@@ -1,4 +1,8 @@
 //! A block of shared memory on which the ranks of a node post notes and see each other fail.
+//!
+//! Each rank writes only to its own slot, which holds a header, its failure and two notes. Its
+//! notes use the two buffers in turn, so a fast rank can post the next note while a slow one still
+//! reads the last.
 
 use super::Handles;
 use crate::channel::{decode, encode};
@@ -12,85 +16,100 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
 const FAILURE_BYTES: usize = MAX_SHARED_MESSAGE + 64;
+
+// The states of a rank.
+const RUNNING: u64 = 0;
 const LEFT: u64 = 1;
 const FAILED: u64 = 2;
 
-/// The head of a rank's slot. Its last failure and two notes follow it; notes alternate, so that a
-/// fast rank can post the next while a slow one still reads the last.
+/// The start of a rank's slot.
 #[repr(C, align(128))]
-struct Head {
+struct Header {
     notes_posted: AtomicU64,
     note_lens: [AtomicU64; 2],
     calls_finished: AtomicU64,
     state: AtomicU64,
 }
 
+fn slot_bytes(note_bytes: usize) -> usize {
+    let used = size_of::<Header>() + FAILURE_BYTES + 2 * note_bytes;
+    used.next_multiple_of(align_of::<Header>())
+}
+
+fn create_shared_memory(bytes: usize) -> rustix::io::Result<OwnedFd> {
+    let file = memfd_create("wholemem-board", MemfdFlags::CLOEXEC)?;
+    ftruncate(&file, bytes as u64)?;
+    Ok(file)
+}
+
 pub(crate) struct Board {
     memory: MmapRaw,
     note_bytes: usize,
-    /// The group's ranks in this node, and our position among them.
+    /// The group's ranks in this node. A rank's index here is its position.
     ranks: Vec<usize>,
-    position: usize,
-    /// A descriptor per peer that becomes readable when its process ends.
-    lifelines: Vec<Option<OwnedFd>>,
+    own_position: usize,
+    /// For each position, a descriptor that becomes readable when that process ends.
+    pidfds: Vec<Option<OwnedFd>>,
 }
 
 impl Board {
     pub fn new(
         handles: &Handles,
         ranks: Vec<usize>,
-        position: usize,
+        own_position: usize,
         note_bytes: usize,
         in_process: bool,
         deadline: &Deadline,
     ) -> Result<Self> {
-        let create = || -> rustix::io::Result<OwnedFd> {
-            let file = memfd_create("wholemem-board", MemfdFlags::CLOEXEC)?;
-            ftruncate(&file, (ranks.len() * slot_bytes(note_bytes)) as u64)?;
-            Ok(file)
+        let own_file = if own_position == 0 {
+            let bytes = ranks.len() * slot_bytes(note_bytes);
+            Some(create_shared_memory(bytes).context(ErrorKind::Io, "creating shared memory")?)
+        } else {
+            None
         };
-        let mine = (position == 0)
-            .then(create)
-            .transpose()
-            .context(ErrorKind::Io, "creating shared memory")?;
-        let file = handles
-            .share(mine.as_ref().map(AsFd::as_fd), deadline)?
-            .swap_remove(0);
-        let file =
-            file.ok_or_else(|| error!(PeerLost, "rank {} sent no shared memory", ranks[0]))?;
-        let memory = MmapRaw::map_raw(&file).context(ErrorKind::Io, "mapping shared memory")?;
-        // Kernels without pidfd leave a dead peer to the deadline.
-        let lifeline = if in_process {
+        let files = handles.share(own_file.as_ref().map(AsFd::as_fd), deadline)?;
+        let Some(file) = &files[0] else {
+            return Err(error!(PeerLost, "rank {} sent no shared memory", ranks[0]));
+        };
+        let memory = MmapRaw::map_raw(file).context(ErrorKind::Io, "mapping shared memory")?;
+
+        // On a kernel without pidfds, only the deadline reveals a dead peer.
+        let own_pidfd = if in_process {
             None
         } else {
             pidfd_open(getpid(), PidfdFlags::empty()).ok()
         };
-        let lifelines = handles.share(lifeline.as_ref().map(AsFd::as_fd), deadline)?;
+        let pidfds = handles.share(own_pidfd.as_ref().map(AsFd::as_fd), deadline)?;
         Ok(Self {
             memory,
             note_bytes,
             ranks,
-            position,
-            lifelines,
+            own_position,
+            pidfds,
         })
     }
 
-    fn at(&self, position: usize, offset: usize) -> *mut u8 {
-        self.memory
-            .as_mut_ptr()
-            .wrapping_add(position * slot_bytes(self.note_bytes) + offset)
+    fn slot(&self, position: usize) -> *mut u8 {
+        let offset = position * slot_bytes(self.note_bytes);
+        self.memory.as_mut_ptr().wrapping_add(offset)
     }
 
-    fn head(&self, position: usize) -> &Head {
-        // SAFETY: slots are aligned, lie inside the mapping, and a head holds only atomics.
-        unsafe { &*self.at(position, 0).cast() }
+    fn header(&self, position: usize) -> &Header {
+        // SAFETY: slots are aligned, lie inside the mapping, and a header holds only atomics.
+        unsafe { &*self.slot(position).cast() }
     }
 
-    fn note(&self, position: usize, parity: usize) -> *mut u8 {
-        self.at(
-            position,
-            size_of::<Head>() + FAILURE_BYTES + parity * self.note_bytes,
-        )
+    fn own_header(&self) -> &Header {
+        self.header(self.own_position)
+    }
+
+    fn failure_buffer(&self, position: usize) -> *mut u8 {
+        self.slot(position).wrapping_add(size_of::<Header>())
+    }
+
+    fn note_buffer(&self, position: usize, parity: usize) -> *mut u8 {
+        let offset = size_of::<Header>() + FAILURE_BYTES + parity * self.note_bytes;
+        self.slot(position).wrapping_add(offset)
     }
 
     /// Posts a note and returns every rank's, by position. This is also a barrier.
@@ -101,104 +120,116 @@ impl Board {
             "a note of {} bytes is too long",
             note.len()
         );
-        let mine = self.head(self.position);
-        let number = mine.notes_posted.load(Relaxed) + 1;
+        let header = self.own_header();
+        let number = header.notes_posted.load(Relaxed) + 1;
         let parity = number as usize % 2;
-        // SAFETY: the note fits, and peers finished reading this half before they posted the last note.
-        unsafe {
-            self.note(self.position, parity)
-                .copy_from_nonoverlapping(note.as_ptr(), note.len())
-        };
-        mine.note_lens[parity].store(note.len() as u64, Relaxed);
-        mine.notes_posted.store(number, Release);
+        let buffer = self.note_buffer(self.own_position, parity);
+        // SAFETY: the note fits, and peers finished reading this buffer before they posted their
+        // last notes.
+        unsafe { buffer.copy_from_nonoverlapping(note.as_ptr(), note.len()) };
+        header.note_lens[parity].store(note.len() as u64, Relaxed);
+        header.notes_posted.store(number, Release);
 
-        let positions = || 0..self.ranks.len();
-        let absent = || positions().filter(|&p| self.head(p).notes_posted.load(Acquire) < number);
         deadline
-            .until(|| Ok(absent().next().is_none()))
-            .map_err(|error| {
-                let ranks: Vec<usize> = absent().map(|p| self.ranks[p]).collect();
-                match ranks[..] {
-                    _ if error.kind() != ErrorKind::Timeout || error.from_board => error,
-                    [] => error,
-                    [rank] => error
-                        .blame(rank)
-                        .prefixed(format_args!("waiting for rank {rank}")),
-                    [rank, ..] => error
-                        .blame(rank)
-                        .prefixed(format_args!("waiting for ranks {ranks:?}")),
-                }
-            })?;
-        let read = |p: usize| {
-            let len = (self.head(p).note_lens[parity].load(Relaxed) as usize).min(self.note_bytes);
-            // SAFETY: its writer has posted it, and cannot overwrite it before we post our next note.
-            unsafe { std::slice::from_raw_parts(self.note(p, parity), len) }.to_vec()
+            .until(|| Ok(self.late_ranks(number).next().is_none()))
+            .map_err(|error| self.blame_late_ranks(error, number))?;
+
+        let mut notes = Vec::with_capacity(self.ranks.len());
+        for position in 0..self.ranks.len() {
+            let buffer = self.note_buffer(position, parity);
+            let len = self.header(position).note_lens[parity].load(Relaxed) as usize;
+            // SAFETY: its writer has posted it, and cannot overwrite it before we post our next
+            // note.
+            let note = unsafe { std::slice::from_raw_parts(buffer, len.min(self.note_bytes)) };
+            notes.push(note.to_vec());
+        }
+        Ok(notes)
+    }
+
+    /// The ranks that have not yet posted their note of this `number`.
+    fn late_ranks(&self, number: u64) -> impl Iterator<Item = usize> {
+        (0..self.ranks.len())
+            .filter(move |&position| self.header(position).notes_posted.load(Acquire) < number)
+            .map(|position| self.ranks[position])
+    }
+
+    /// Adds to a timeout the ranks that it was waiting for.
+    fn blame_late_ranks(&self, error: Error, number: u64) -> Error {
+        if error.kind() != ErrorKind::Timeout || error.from_board {
+            return error;
+        }
+        let ranks: Vec<usize> = self.late_ranks(number).collect();
+        let context = match ranks[..] {
+            [] => return error,
+            [rank] => format!("waiting for rank {rank}"),
+            _ => format!("waiting for ranks {ranks:?}"),
         };
-        Ok(positions().map(read).collect())
+        error.blame(ranks[0]).prefixed(context)
     }
 
     pub fn finish_call(&self, call: u64) {
-        self.head(self.position).calls_finished.store(call, Release);
+        self.own_header().calls_finished.store(call, Release);
     }
 
+    /// Tells the node that this rank has left, unless it has failed already.
     pub fn leave(&self) {
-        _ = self
-            .head(self.position)
-            .state
-            .compare_exchange(0, LEFT, Release, Relaxed);
+        let state = &self.own_header().state;
+        _ = state.compare_exchange(RUNNING, LEFT, Release, Relaxed);
     }
 
-    /// Tells the node of this rank's failure. The caller sees to it that this happens once.
+    /// Tells the node of this rank's failure. It must be called at most once.
     pub fn fail(&self, error: &Error) {
         let bytes = encode(&error.brief()).unwrap_or_default();
         let len = bytes.len().min(FAILURE_BYTES);
+        let buffer = self.failure_buffer(self.own_position);
         // SAFETY: it fits, and peers read it only after the store below.
-        unsafe {
-            self.at(self.position, size_of::<Head>())
-                .copy_from_nonoverlapping(bytes.as_ptr(), len)
-        };
-        self.head(self.position).state.store(FAILED, Release);
+        unsafe { buffer.copy_from_nonoverlapping(bytes.as_ptr(), len) };
+        self.own_header().state.store(FAILED, Release);
     }
 
-    /// Fails if a rank of the node will never finish `call`. One that finished it may come and go.
+    /// Fails if a rank of the node will never finish `call`. A rank that has finished it is free to
+    /// leave.
     pub fn check_peers(&self, call: u64) -> Result<()> {
-        let mut found = None;
+        let Some(mut error) = self.find_failure(call)? else {
+            return Ok(());
+        };
+        error.from_board = true;
+        Err(error)
+    }
+
+    /// A rank that is gone causes the failures of the others, so it is reported in their place.
+    fn find_failure(&self, call: u64) -> Result<Option<Error>> {
+        let mut first_failure = None;
         for (position, &rank) in self.ranks.iter().enumerate() {
-            let dead = self.lifelines[position].as_ref().is_some_and(|lifeline| {
-                poll(
-                    &mut [PollFd::new(lifeline, PollFlags::IN)],
-                    Some(&Timespec::default()),
-                ) == Ok(1)
-            });
-            let head = self.head(position);
-            let state = head.state.load(Acquire);
-            if head.calls_finished.load(Acquire) >= call {
+            // The call count is read last, or a rank could finish and go between the reads.
+            let has_died = self.has_died(position);
+            let header = self.header(position);
+            let state = header.state.load(Acquire);
+            if header.calls_finished.load(Acquire) >= call {
                 continue;
             }
             if state == FAILED {
+                let buffer = self.failure_buffer(position);
                 // SAFETY: the failure was written once, before the state that we have seen.
-                let bytes = unsafe {
-                    std::slice::from_raw_parts(self.at(position, size_of::<Head>()), FAILURE_BYTES)
-                };
-                found = found.or(Some(decode::<Error>(bytes)?.into_remote(rank)));
-            } else if dead || state == LEFT {
-                // A rank that is gone is the cause of the others' failures, so it comes first.
-                let how = if state == LEFT {
-                    "has left the group"
-                } else {
-                    "has died"
-                };
-                found = Some(error!(PeerLost, "rank {rank} {how}").blame(rank));
-                break;
+                let bytes = unsafe { std::slice::from_raw_parts(buffer, FAILURE_BYTES) };
+                let failure: Error = decode(bytes)?;
+                first_failure.get_or_insert(failure.into_remote(rank));
+            } else if state == LEFT {
+                let error = error!(PeerLost, "rank {rank} has left the group");
+                return Ok(Some(error.blame(rank)));
+            } else if has_died {
+                let error = error!(PeerLost, "rank {rank} has died");
+                return Ok(Some(error.blame(rank)));
             }
         }
-        found.map_or(Ok(()), |mut error| {
-            error.from_board = true;
-            Err(error)
-        })
+        Ok(first_failure)
     }
-}
 
-fn slot_bytes(note_bytes: usize) -> usize {
-    (size_of::<Head>() + FAILURE_BYTES + 2 * note_bytes).next_multiple_of(align_of::<Head>())
+    fn has_died(&self, position: usize) -> bool {
+        let Some(pidfd) = &self.pidfds[position] else {
+            return false;
+        };
+        let no_wait = Timespec::default();
+        poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&no_wait)) == Ok(1)
+    }
 }

@@ -6,11 +6,10 @@
 use crate::{Context, Deadline, ErrorKind, Result, ensure, error};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage,
-};
+use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
@@ -18,8 +17,11 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// Silent connections that may wait at once, beyond the node's own.
-const MAX_STRANGERS: usize = 64;
+const BACKLOG: i32 = 1024;
+/// How many connections may wait without a hello at once, beyond those of the node's ranks.
+const MAX_EXTRA_PENDING: usize = 64;
+/// A rank's first message holds the secret and its position in the node.
+const HELLO_BYTES: usize = size_of::<u128>() + size_of::<u32>();
 
 /// Where a node's first rank listens, and the secret that it asks for.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -30,86 +32,54 @@ pub(crate) struct Token {
 
 impl Token {
     fn address(&self) -> Result<SocketAddrUnix> {
-        os(SocketAddrUnix::new_abstract_name(
-            format!("wholemem-{:032x}", self.name).as_bytes(),
-        ))
+        let name = format!("wholemem-{:032x}", self.name);
+        check(SocketAddrUnix::new_abstract_name(name.as_bytes()))
+    }
+
+    fn hello(&self, position: usize) -> Vec<u8> {
+        let mut hello = self.secret.to_le_bytes().to_vec();
+        hello.extend((position as u32).to_le_bytes());
+        hello
+    }
+
+    /// The position in a hello, if it is complete and has the secret.
+    fn position_in(&self, hello: &[u8]) -> Option<usize> {
+        let position = hello.strip_prefix(&self.secret.to_le_bytes())?;
+        Some(u32::from_le_bytes(position.try_into().ok()?) as usize)
     }
 }
 
-/// A socket that listens until the node has assembled.
+/// A socket that listens until every rank of the node has connected.
 pub(crate) struct Listener {
-    listening: OwnedFd,
+    socket: OwnedFd,
     pub token: Token,
-}
-
-fn os<T>(outcome: rustix::io::Result<T>) -> Result<T> {
-    outcome.context(ErrorKind::Io, "passing memory handles inside the node")
-}
-
-/// `None` where the call would have blocked.
-fn attempt<T>(outcome: rustix::io::Result<T>) -> Result<Option<T>> {
-    match outcome {
-        Err(Errno::AGAIN | Errno::INTR) => Ok(None),
-        Err(Errno::PIPE | Errno::CONNRESET) => {
-            Err(error!(PeerLost, "a rank of this node has gone"))
-        }
-        other => os(other).map(Some),
-    }
-}
-
-fn socket() -> Result<OwnedFd> {
-    os(net::socket_with(
-        AddressFamily::UNIX,
-        SocketType::SEQPACKET,
-        FLAGS,
-        None,
-    ))
-}
-
-fn random() -> Result<u128> {
-    let mut bytes = [0; 16];
-    os(rustix::rand::getrandom(
-        &mut bytes,
-        rustix::rand::GetRandomFlags::empty(),
-    ))?;
-    Ok(u128::from_le_bytes(bytes))
 }
 
 impl Listener {
     pub fn open() -> Result<Self> {
         let token = Token {
-            name: random()?,
-            secret: random()?,
+            name: random_u128()?,
+            secret: random_u128()?,
         };
-        let listening = socket()?;
-        os(net::bind(&listening, &token.address()?))?;
-        os(net::listen(&listening, 1024))?;
-        Ok(Self { listening, token })
+        let socket = new_socket()?;
+        check(net::bind(&socket, &token.address()?))?;
+        check(net::listen(&socket, BACKLOG))?;
+        Ok(Self { socket, token })
     }
 
-    /// Lets in the other ranks of a node of `size`, and turns everyone else away.
+    /// Accepts the other ranks of a node of `size`, and closes every other connection.
     pub fn admit(self, size: usize, deadline: &Deadline) -> Result<Handles> {
+        // The sockets of the positions from 1 on.
         let mut members: Vec<Option<OwnedFd>> = (1..size).map(|_| None).collect();
-        let mut silent = VecDeque::new();
+        // Connections that have sent no hello yet.
+        let mut pending = VecDeque::new();
         deadline.until(|| {
-            silent.extend(attempt(net::accept_with(&self.listening, FLAGS))?);
-            for socket in std::mem::take(&mut silent) {
-                let mut hello = [0; 20];
-                match net::recv(&socket, &mut hello, RecvFlags::empty()) {
-                    Err(Errno::AGAIN) => silent.push_back(socket),
-                    Ok((20, _)) if hello[..16] == self.token.secret.to_le_bytes() => {
-                        let position =
-                            u32::from_le_bytes([hello[16], hello[17], hello[18], hello[19]])
-                                as usize;
-                        if let Some(seat) = members.get_mut(position.wrapping_sub(1)) {
-                            *seat = Some(socket);
-                        }
-                    }
-                    _ => {}
-                }
+            if let Some(socket) = check_nonblocking(net::accept_with(&self.socket, FLAGS))? {
+                pending.push_back(socket);
             }
-            if silent.len() > size + MAX_STRANGERS {
-                silent.pop_front();
+            self.read_hellos(&mut pending, &mut members);
+            if pending.len() > size + MAX_EXTRA_PENDING {
+                pending.pop_front();
             }
             Ok(members.iter().all(Option::is_some))
         })?;
@@ -119,10 +89,29 @@ impl Listener {
             size,
         })
     }
+
+    /// Moves each pending connection with a valid hello to `members`, and closes each with another.
+    fn read_hellos(&self, pending: &mut VecDeque<OwnedFd>, members: &mut [Option<OwnedFd>]) {
+        for socket in std::mem::take(pending) {
+            let mut hello = [0; HELLO_BYTES];
+            match net::recv(&socket, &mut hello, RecvFlags::empty()) {
+                Ok((len, _)) => {
+                    if let Some(position) = self.token.position_in(&hello[..len])
+                        && (1..=members.len()).contains(&position)
+                    {
+                        members[position - 1] = Some(socket);
+                    }
+                }
+                Err(Errno::AGAIN) => pending.push_back(socket),
+                Err(_) => {}
+            }
+        }
+    }
 }
 
-/// One rank's connections: to every other rank of the node for the first, and to the first for the rest.
+/// One rank's connections inside its node.
 pub(crate) struct Handles {
+    /// The first rank has a socket to each other rank. The others have one, to the first.
     sockets: Vec<OwnedFd>,
     position: usize,
     size: usize,
@@ -135,14 +124,11 @@ impl Handles {
         size: usize,
         deadline: &Deadline,
     ) -> Result<Self> {
-        let (socket, address) = (socket()?, token.address()?);
-        deadline.wait(|| attempt(net::connect(&socket, &address)))?;
-        let hello = [
-            &token.secret.to_le_bytes()[..],
-            &(position as u32).to_le_bytes(),
-        ]
-        .concat();
-        deadline.wait(|| attempt(net::send(&socket, &hello, SendFlags::NOSIGNAL)))?;
+        let socket = new_socket()?;
+        let address = token.address()?;
+        deadline.wait(|| check_nonblocking(net::connect(&socket, &address)))?;
+        let hello = token.hello(position);
+        deadline.wait(|| check_nonblocking(net::send(&socket, &hello, SendFlags::NOSIGNAL)))?;
         Ok(Self {
             sockets: vec![socket],
             position,
@@ -153,44 +139,47 @@ impl Handles {
     /// Gives every rank of the node the descriptor of every rank that has one, by position.
     pub fn share(
         &self,
-        mine: Option<BorrowedFd>,
+        own: Option<BorrowedFd>,
         deadline: &Deadline,
     ) -> Result<Vec<Option<OwnedFd>>> {
+        let mut descriptors = Vec::with_capacity(self.size);
         if self.position != 0 {
-            send(&self.sockets[0], mine, deadline)?;
-            return (0..self.size)
-                .map(|_| receive(&self.sockets[0], deadline))
-                .collect();
+            let first_rank = &self.sockets[0];
+            send(first_rank, own, deadline)?;
+            for _ in 0..self.size {
+                descriptors.push(receive(first_rank, deadline)?);
+            }
+            return Ok(descriptors);
         }
-        let mut all = vec![
-            mine.map(|fd| os(rustix::io::fcntl_dupfd_cloexec(fd, 0)))
-                .transpose()?,
-        ];
+
+        descriptors.push(match own {
+            Some(own) => Some(check(rustix::io::fcntl_dupfd_cloexec(own, 0))?),
+            None => None,
+        });
         for socket in &self.sockets {
-            all.push(receive(socket, deadline)?);
+            descriptors.push(receive(socket, deadline)?);
         }
         for socket in &self.sockets {
-            all.iter()
-                .try_for_each(|fd| send(socket, fd.as_ref().map(AsFd::as_fd), deadline))?;
+            for descriptor in &descriptors {
+                send(socket, descriptor.as_ref().map(AsFd::as_fd), deadline)?;
+            }
         }
-        Ok(all)
+        Ok(descriptors)
     }
 }
 
+/// Sends one byte that says whether a descriptor comes with it.
 fn send(socket: &OwnedFd, descriptor: Option<BorrowedFd>, deadline: &Deadline) -> Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if descriptor.is_some() {
         control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
     }
-    let flag = [descriptor.is_some() as u8];
+    let has_descriptor = [descriptor.is_some() as u8];
+    let data = [IoSlice::new(&has_descriptor)];
     deadline.wait(|| {
-        attempt(net::sendmsg(
-            socket,
-            &[IoSlice::new(&flag)],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        ))
+        let sent = net::sendmsg(socket, &data, &mut control, SendFlags::NOSIGNAL);
+        check_nonblocking(sent)
     })?;
     Ok(())
 }
@@ -198,14 +187,11 @@ fn send(socket: &OwnedFd, descriptor: Option<BorrowedFd>, deadline: &Deadline) -
 fn receive(socket: &OwnedFd, deadline: &Deadline) -> Result<Option<OwnedFd>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let mut flag = [0];
+    let mut has_descriptor = [0];
+    let mut data = [IoSliceMut::new(&mut has_descriptor)];
     let received = deadline.wait(|| {
-        attempt(net::recvmsg(
-            socket,
-            &mut [IoSliceMut::new(&mut flag)],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        ))
+        let received = net::recvmsg(socket, &mut data, &mut control, RecvFlags::CMSG_CLOEXEC);
+        check_nonblocking(received)
     })?;
     ensure!(
         received.bytes == 1,
@@ -216,17 +202,45 @@ fn receive(socket: &OwnedFd, deadline: &Deadline) -> Result<Option<OwnedFd>> {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
+    // The kernel drops a descriptor that would pass the process's limit.
     ensure!(
-        descriptor.is_some() == (flag[0] == 1),
+        descriptor.is_some() == (has_descriptor[0] == 1),
         Io,
         "too many open files to receive a memory handle"
     );
     Ok(descriptor)
 }
 
+fn new_socket() -> Result<OwnedFd> {
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
+    check(socket)
+}
+
+fn random_u128() -> Result<u128> {
+    let mut bytes = [0; 16];
+    check(getrandom(&mut bytes, GetRandomFlags::empty()))?;
+    Ok(u128::from_le_bytes(bytes))
+}
+
+fn check<T>(result: rustix::io::Result<T>) -> Result<T> {
+    result.context(ErrorKind::Io, "passing memory handles inside the node")
+}
+
+/// As [`check`], but returns `None` if the call would have blocked.
+fn check_nonblocking<T>(result: rustix::io::Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+        Err(Errno::PIPE | Errno::CONNRESET) => {
+            Err(error!(PeerLost, "a rank of this node has gone"))
+        }
+        other => Ok(Some(check(other)?)),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use rustix::fs::{MemfdFlags, memfd_create};
     use std::time::Duration;
 
     #[test]
@@ -234,27 +248,25 @@ mod tests {
         let deadline = Deadline::after(Duration::from_secs(20));
         let listener = Listener::open().unwrap();
         let token = listener.token;
-        let silent = socket().unwrap();
+
+        let silent = new_socket().unwrap();
         net::connect(&silent, &token.address().unwrap()).unwrap();
-        let outsider = Handles::connect(Token { secret: 7, ..token }, 1, 2, &deadline).unwrap();
+        let wrong_token = Token { secret: 7, ..token };
+        let outsider = Handles::connect(wrong_token, 1, 2, &deadline).unwrap();
         let member = Handles::connect(token, 1, 2, &deadline).unwrap();
         let first = listener.admit(2, &deadline).unwrap();
-        let memory = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+
+        let memory = memfd_create("test", MemfdFlags::CLOEXEC).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| first.share(Some(memory.as_fd()), &deadline).unwrap());
             assert!(member.share(None, &deadline).unwrap()[0].is_some());
         });
-        assert_eq!(
-            outsider.share(None, &deadline).unwrap_err().kind(),
-            ErrorKind::PeerLost
-        );
-        assert_eq!(
-            receive(&silent, &deadline).unwrap_err().kind(),
-            ErrorKind::PeerLost
-        );
-        assert!(
-            Handles::connect(token, 1, 2, &deadline).is_err(),
-            "the listener must be closed"
-        );
+
+        let error = outsider.share(None, &deadline).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PeerLost);
+        let error = receive(&silent, &deadline).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PeerLost);
+        let latecomer = Handles::connect(token, 1, 2, &deadline);
+        assert!(latecomer.is_err(), "the listener must be closed");
     }
 }

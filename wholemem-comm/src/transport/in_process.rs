@@ -1,24 +1,37 @@
 //! Ranks that are threads. A receiver copies straight from the sender's memory.
 
-use super::{Message, Transport};
+use super::{Message, Transport, blame_if_unknown};
 use crate::cuda::{Gpu, Stream};
 use crate::{Deadline, Result, ensure, error};
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::*};
 
-/// A send that waits for its receiver, who takes the message and holds the lock while it copies.
-struct Offer {
-    from: usize,
+/// A send that waits for its receiver.
+struct PostedSend {
+    sender: usize,
+    receiver: usize,
     tag: u32,
+    /// The sender's GPU, for device memory.
     gpu: Option<&'static Gpu>,
+    /// The receiver takes it, and holds the lock while it copies. A sender that gives up clears it.
     message: Mutex<Option<Message>>,
+}
+
+impl PostedSend {
+    fn is_delivered(&self) -> bool {
+        match self.message.try_lock() {
+            Some(message) => message.is_none(),
+            None => false,
+        }
+    }
 }
 
 #[derive(Default)]
 struct Mailbox {
-    offers: Mutex<Vec<Arc<Offer>>>,
-    gone: AtomicBool,
+    /// The sends to this rank, in order.
+    sends: Mutex<Vec<Arc<PostedSend>>>,
+    has_left: AtomicBool,
 }
 
 /// One rank's end of the in-process transport.
@@ -39,96 +52,144 @@ impl InProcess {
             .collect()
     }
 
-    fn take_offer(&self, wanted: &Message) -> Option<Arc<Offer>> {
-        let mut offers = self.mailboxes[self.rank].offers.lock();
-        let at = offers
-            .iter()
-            .position(|offer| (offer.from, offer.tag) == (wanted.peer, wanted.tag))?;
-        Some(offers.remove(at))
+    fn post(&self, message: Message, gpu: Option<&'static Gpu>) -> Arc<PostedSend> {
+        let send = Arc::new(PostedSend {
+            sender: self.rank,
+            receiver: message.peer,
+            tag: message.tag,
+            gpu,
+            message: Mutex::new(Some(message)),
+        });
+        self.mailboxes[message.peer].sends.lock().push(send.clone());
+        send
     }
 
-    fn run(
+    /// Takes the first send that matches `receive` out of this rank's mailbox.
+    fn take_match(&self, receive: &Message) -> Option<Arc<PostedSend>> {
+        let mut sends = self.mailboxes[self.rank].sends.lock();
+        let index = sends
+            .iter()
+            .position(|send| send.sender == receive.peer && send.tag == receive.tag)?;
+        Some(sends.remove(index))
+    }
+
+    fn has_left(&self, peer: usize) -> bool {
+        self.mailboxes[peer].has_left.load(Acquire)
+    }
+
+    /// # Safety
+    /// As for [`Transport::exchange`]. With a stream, the memory is device memory.
+    unsafe fn start_and_wait(
         &self,
         sends: &[Message],
         receives: &[Message],
-        gpu: Option<&'static Gpu>,
+        stream: Option<Stream>,
         deadline: &Deadline,
-        copy: impl Fn(&Message, &Message, Option<&'static Gpu>) -> Result<()>,
     ) -> Result<()> {
-        let offer = |&send: &Message| {
-            let offer = Arc::new(Offer {
-                from: self.rank,
-                tag: send.tag,
-                gpu,
-                message: Mutex::new(Some(send)),
-            });
-            self.mailboxes[send.peer].offers.lock().push(offer.clone());
-            (send.peer, offer)
+        let mut exchange = Exchange {
+            transport: self,
+            stream,
+            deadline,
+            sends: Vec::with_capacity(sends.len()),
+            receives: receives.to_vec(),
+            awaited_peer: 0,
         };
-        let mut offers: Vec<_> = sends.iter().map(offer).collect();
-        let mut receives = receives.to_vec();
-        let mut waiting_for = 0;
-        let outcome = deadline.until(|| {
-            // Read first: a peer that is seen gone has finished all that it will ever do.
-            let mut peers = receives
-                .iter()
-                .map(|m| m.peer)
-                .chain(offers.iter().map(|o| o.0));
-            let gone = peers.find(|&peer| self.mailboxes[peer].gone.load(Acquire));
-            let mut unmatched: Vec<Message> = Vec::new();
-            for wanted in receives.drain(..) {
-                let in_order = unmatched.iter().all(|earlier| earlier.peer != wanted.peer);
-                let Some(offer) = in_order.then(|| self.take_offer(&wanted)).flatten() else {
-                    unmatched.push(wanted);
-                    continue;
-                };
-                waiting_for = wanted.peer;
-                let mut held = offer.message.lock();
-                let sent = held
-                    .take()
-                    .ok_or_else(|| error!(PeerLost, "it gave up on this call"))?;
-                ensure!(
-                    sent.len == wanted.len,
-                    Mismatch,
-                    "it sent {} bytes, not {}",
-                    sent.len,
-                    wanted.len
-                );
-                copy(&sent, &wanted, offer.gpu)?;
-            }
-            receives = unmatched;
-            offers.retain(|(_, offer)| offer.message.try_lock().is_none_or(|held| held.is_some()));
-            let pending = || {
-                receives
-                    .iter()
-                    .map(|m| m.peer)
-                    .chain(offers.iter().map(|o| o.0))
-            };
-            if let Some(peer) = gone.filter(|&peer| pending().any(|p| p == peer)) {
-                waiting_for = peer;
-                return Err(error!(PeerLost, "it has left the group"));
-            }
-            Ok(pending()
-                .next()
-                .inspect(|&peer| waiting_for = peer)
-                .is_none())
-        });
-        for (_, offer) in offers {
-            *offer.message.lock() = None;
+        let gpu = stream.map(Stream::gpu);
+        for &message in sends {
+            exchange.sends.push(self.post(message, gpu));
         }
-        outcome.map_err(|e| {
-            if e.rank().is_some() {
-                e
+        let result = deadline.until(|| exchange.poll());
+        // After a failure, no receiver may start to read our memory. The lock waits for any that
+        // has started.
+        for send in &exchange.sends {
+            *send.message.lock() = None;
+        }
+        result.map_err(|error| blame_if_unknown(error, exchange.awaited_peer))
+    }
+}
+
+/// The unfinished messages of one exchange.
+struct Exchange<'a> {
+    transport: &'a InProcess,
+    stream: Option<Stream>,
+    deadline: &'a Deadline,
+    sends: Vec<Arc<PostedSend>>,
+    receives: Vec<Message>,
+    /// The rank to blame for an error.
+    awaited_peer: usize,
+}
+
+impl Exchange<'_> {
+    /// Receives what has been posted, and says whether the exchange has finished.
+    fn poll(&mut self) -> Result<bool> {
+        // Read this first: a peer that has left by now has done all that it will ever do.
+        let departed = self.peers().find(|&peer| self.transport.has_left(peer));
+        self.receive_posted()?;
+        self.sends.retain(|send| !send.is_delivered());
+
+        if let Some(departed) = departed
+            && self.peers().any(|peer| peer == departed)
+        {
+            self.awaited_peer = departed;
+            return Err(error!(PeerLost, "it has left the group"));
+        }
+        let Some(peer) = self.peers().next() else {
+            return Ok(true);
+        };
+        self.awaited_peer = peer;
+        Ok(false)
+    }
+
+    /// The peer of each unfinished message.
+    fn peers(&self) -> impl Iterator<Item = usize> {
+        let senders = self.receives.iter().map(|receive| receive.peer);
+        let receivers = self.sends.iter().map(|send| send.receiver);
+        senders.chain(receivers)
+    }
+
+    fn receive_posted(&mut self) -> Result<()> {
+        for receive in std::mem::take(&mut self.receives) {
+            // The messages of one peer match in order.
+            let is_next = self.receives.iter().all(|other| other.peer != receive.peer);
+            if is_next && let Some(send) = self.transport.take_match(&receive) {
+                self.awaited_peer = receive.peer;
+                self.copy(&send, &receive)?;
             } else {
-                e.blame(waiting_for)
+                self.receives.push(receive);
             }
-        })
+        }
+        Ok(())
+    }
+
+    fn copy(&self, send: &PostedSend, receive: &Message) -> Result<()> {
+        let mut locked = send.message.lock();
+        let Some(sent) = locked.take() else {
+            return Err(error!(PeerLost, "it gave up on this call"));
+        };
+        ensure!(
+            sent.len == receive.len,
+            Mismatch,
+            "it sent {} bytes, not {}",
+            sent.len,
+            receive.len
+        );
+        let Some(stream) = self.stream else {
+            let source = sent.address as *const u8;
+            let destination = receive.address as *mut u8;
+            // SAFETY: the sender cannot return while we hold the lock, and the lengths are equal.
+            unsafe { std::ptr::copy_nonoverlapping(source, destination, receive.len) };
+            return Ok(());
+        };
+        let source_gpu = send.gpu.unwrap_or(stream.gpu());
+        // SAFETY: as above, and the copy has ended before the lock is released.
+        unsafe { stream.copy_from_peer(receive.address, source_gpu, sent.address, receive.len) }?;
+        stream.drain(&Deadline::after(self.deadline.limit()))
     }
 }
 
 impl Drop for InProcess {
     fn drop(&mut self) {
-        self.mailboxes[self.rank].gone.store(true, Release);
+        self.mailboxes[self.rank].has_left.store(true, Release);
     }
 }
 
@@ -155,17 +216,8 @@ impl Transport for InProcess {
         receives: &[Message],
         deadline: &Deadline,
     ) -> Result<()> {
-        self.run(sends, receives, None, deadline, |from, to, _| {
-            // SAFETY: the sender cannot return while we hold its offer, and the lengths are equal.
-            unsafe {
-                std::ptr::copy_nonoverlapping(
-                    from.address as *const u8,
-                    to.address as *mut u8,
-                    to.len,
-                )
-            };
-            Ok(())
-        })
+        // SAFETY: passed on from the caller.
+        unsafe { self.start_and_wait(sends, receives, None, deadline) }
     }
 
     unsafe fn exchange_device(
@@ -176,23 +228,7 @@ impl Transport for InProcess {
         deadline: &Deadline,
     ) -> Result<()> {
         stream.drain(deadline)?;
-        self.run(
-            sends,
-            receives,
-            Some(stream.gpu()),
-            deadline,
-            |from, to, gpu| {
-                // SAFETY: as above, and the copy has ended before the offer is let go.
-                unsafe {
-                    stream.copy_from_peer(
-                        to.address,
-                        gpu.unwrap_or(stream.gpu()),
-                        from.address,
-                        to.len,
-                    )
-                }?;
-                stream.drain(&Deadline::after(deadline.limit()))
-            },
-        )
+        // SAFETY: passed on from the caller.
+        unsafe { self.start_and_wait(sends, receives, Some(stream), deadline) }
     }
 }

@@ -9,21 +9,21 @@ pub use self::mpi::Mpi;
 pub use in_process::InProcess;
 
 use crate::cuda::Stream;
-use crate::{Deadline, Result, error};
+use crate::{Deadline, Error, Result, error};
 
-/// Tags stay below the least upper bound that MPI guarantees.
+/// Tags stay below this limit, which every MPI library supports.
 pub(crate) const TAGS: u32 = 32_767;
 
-/// Bytes to send to a peer, or room for bytes from it.
+/// Bytes to send to a peer, or a buffer for bytes from it.
 #[derive(Clone, Copy, Debug)]
 pub struct Message {
     /// The other rank.
     pub peer: usize,
     /// Messages between two ranks with the same tag match in order.
     pub tag: u32,
-    /// Where the bytes lie.
+    /// The address of the bytes.
     pub address: u64,
-    /// Their count, on which both sides agree. Below 2 GiB.
+    /// The number of bytes, below 2 GiB. Both sides give the same.
     pub len: usize,
 }
 
@@ -54,8 +54,8 @@ pub trait Transport: Send + Sync {
     /// that was waited for, if there is one.
     ///
     /// # Safety
-    /// The messages' memory is valid and not otherwise used until this returns. After an error it
-    /// stays valid for good if [`Transport::keeps_buffers_on_failure`] says so.
+    /// The messages' memory must stay valid, and otherwise unused, until this returns. After an
+    /// error it must stay valid for good if [`Transport::keeps_buffers_on_failure`] is true.
     unsafe fn exchange(
         &self,
         sends: &[Message],
@@ -79,15 +79,23 @@ pub trait Transport: Send + Sync {
     /// As for [`Transport::exchange`].
     unsafe fn exchange_device(
         &self,
-        _: &[Message],
-        _: &[Message],
-        _: Stream,
-        _: &Deadline,
+        _sends: &[Message],
+        _receives: &[Message],
+        _stream: Stream,
+        _deadline: &Deadline,
     ) -> Result<()> {
+        let name = self.name();
         Err(error!(
             Unsupported,
-            "the {} transport moves no device memory",
-            self.name()
+            "the {name} transport moves no device memory"
         ))
+    }
+}
+
+/// Blames `peer`, unless the error blames a rank already.
+fn blame_if_unknown(error: Error, peer: usize) -> Error {
+    match error.rank() {
+        Some(_) => error,
+        None => error.blame(peer),
     }
 }

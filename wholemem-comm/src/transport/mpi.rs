@@ -1,6 +1,6 @@
 //! Host bytes over MPI. Only non-blocking calls are used, so that every wait has a deadline.
 
-use super::{Message, Transport};
+use super::{Message, Transport, blame_if_unknown};
 use crate::{Deadline, Helper, Process, Result, ensure, error};
 use mpi::ffi;
 use parking_lot::Mutex;
@@ -11,10 +11,19 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// MPI runs at the level "serialized": any thread may call, one at a time.
 static LIBRARY: Mutex<()> = Mutex::new(());
-/// Requests were abandoned, so finalizing could wait for ever.
+/// Set once a request has been abandoned, after which finalizing could wait for ever.
 static ABANDONED: AtomicBool = AtomicBool::new(false);
-/// Set when we, not the program, initialized MPI.
-static OWNER: OnceLock<(Process, Deadline)> = OnceLock::new();
+/// Set if this library initialized MPI, and so has to finalize it.
+static OWNER: OnceLock<Owner> = OnceLock::new();
+
+struct Owner {
+    process: Process,
+    /// The deadline of the waits at exit.
+    deadline: Deadline,
+}
+
+/// A test moves only a fragment of a large message, so there are several between two sleeps.
+const TESTS_PER_POLL: usize = 8;
 
 unsafe extern "C" {
     fn on_exit(hook: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
@@ -22,13 +31,18 @@ unsafe extern "C" {
 
 /// Makes one MPI call under the lock, and checks its code.
 macro_rules! call {
-    ($name:ident($($argument:expr),*)) => {{
+    ($name:ident($($argument:expr),* $(,)?)) => {{
         let _serialized = LIBRARY.lock();
         // SAFETY: every use passes live handles and out-parameters, and buffers that
         // `Transport::exchange`'s caller vouches for.
         let code = unsafe { ffi::$name($($argument),*) };
-        if code == 0 { Ok(()) } else { Err(error!(PeerLost, "{} failed with code {code}", stringify!($name))) }
+        check(stringify!($name), code)
     }};
+}
+
+fn check(name: &str, code: c_int) -> Result<()> {
+    ensure!(code == 0, PeerLost, "{name} failed with code {code}");
+    Ok(())
 }
 
 /// A duplicate of `MPI_COMM_WORLD`.
@@ -43,45 +57,61 @@ unsafe impl Send for Mpi {}
 // SAFETY: as above.
 unsafe impl Sync for Mpi {}
 
+#[derive(Clone, Copy)]
+enum Direction {
+    Send,
+    Receive,
+}
+
+/// A send or receive that has been started.
+struct Transfer {
+    peer: usize,
+    request: ffi::MPI_Request,
+}
+
 impl Mpi {
-    /// Joins the world, initializing MPI unless the program has. If it does, it finalizes MPI at exit.
+    /// Joins the world. If the program has not initialized MPI, this does, and finalizes it at
+    /// exit.
     pub fn world(deadline: &Deadline) -> Result<Self> {
         initialize(deadline)?;
-        let (mut rank, mut size) = (0, 0);
+        let mut rank = 0;
+        let mut size = 0;
         call!(MPI_Comm_rank(ffi::RSMPI_COMM_WORLD, &mut rank))?;
         call!(MPI_Comm_size(ffi::RSMPI_COMM_WORLD, &mut size))?;
-        for variable in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"] {
-            let launched = std::env::var(variable)
-                .ok()
-                .and_then(|n| n.parse().ok())
-                .unwrap_or(size);
-            ensure!(
-                launched == size,
-                Unsupported,
-                "the launcher started {launched} ranks ({variable}) but MPI sees {size}: \
-                 use the mpirun of the MPI library that this program was built with"
-            );
-        }
-        // MPI may write the handle until the request completes, so it is leaked on failure.
-        // SAFETY: reads a constant of the library.
-        let duplicate = Box::leak(Box::new(unsafe { ffi::RSMPI_COMM_NULL }));
-        let mut request = null_request();
-        call!(MPI_Comm_idup(
-            ffi::RSMPI_COMM_WORLD,
-            duplicate,
-            &mut request
-        ))?;
-        deadline
-            .until(|| finished(&mut request))
-            .inspect_err(|_| ABANDONED.store(true, Relaxed))?;
+        check_launcher(size)?;
+        let communicator = duplicate_world(deadline)?;
         call!(MPI_Comm_set_errhandler(
-            *duplicate,
+            communicator,
             ffi::RSMPI_ERRORS_RETURN
         ))?;
         Ok(Self {
-            communicator: *duplicate,
+            communicator,
             rank: rank as usize,
             size: size as usize,
+        })
+    }
+
+    fn start(&self, message: &Message, direction: Direction) -> Result<Transfer> {
+        let Ok(len) = c_int::try_from(message.len) else {
+            return Err(error!(InvalidInput, "a message exceeds 2 GiB"));
+        };
+        let buffer = message.address as *mut c_void;
+        let peer = message.peer as c_int;
+        let tag = message.tag as c_int;
+        let comm = self.communicator;
+        // SAFETY: reads a constant of the library.
+        let byte = unsafe { ffi::RSMPI_UINT8_T };
+        let mut request = null_request();
+        let started = match direction {
+            Direction::Send => call!(MPI_Isend(buffer, len, byte, peer, tag, comm, &mut request)),
+            Direction::Receive => {
+                call!(MPI_Irecv(buffer, len, byte, peer, tag, comm, &mut request))
+            }
+        };
+        started.map_err(|error| error.blame(message.peer))?;
+        Ok(Transfer {
+            peer: message.peer,
+            request,
         })
     }
 
@@ -91,55 +121,55 @@ impl Mpi {
         receives: &[Message],
         deadline: &Deadline,
     ) -> Result<()> {
-        let mut requests = Vec::with_capacity(sends.len() + receives.len());
-        for (message, sending) in receives
-            .iter()
-            .map(|m| (m, false))
-            .chain(sends.iter().map(|m| (m, true)))
-        {
-            let len = c_int::try_from(message.len)
-                .map_err(|_| error!(InvalidInput, "a message exceeds 2 GiB"))?;
-            let (peer, tag, bytes) = (
-                message.peer as c_int,
-                message.tag as c_int,
-                message.address as *mut c_void,
-            );
-            let mut request = null_request();
-            if sending {
-                call!(MPI_Isend(
-                    bytes,
-                    len,
-                    ffi::RSMPI_UINT8_T,
-                    peer,
-                    tag,
-                    self.communicator,
-                    &mut request
-                ))
-            } else {
-                call!(MPI_Irecv(
-                    bytes,
-                    len,
-                    ffi::RSMPI_UINT8_T,
-                    peer,
-                    tag,
-                    self.communicator,
-                    &mut request
-                ))
-            }
-            .map_err(|e| e.blame(message.peer))?;
-            requests.push((message.peer, request));
+        let mut transfers = Vec::with_capacity(sends.len() + receives.len());
+        for message in receives {
+            transfers.push(self.start(message, Direction::Receive)?);
+        }
+        for message in sends {
+            transfers.push(self.start(message, Direction::Send)?);
         }
         // Testing one request drives all of them.
-        requests.iter_mut().try_for_each(|(peer, request)| {
-            deadline.until(|| finished(request)).map_err(|e| {
-                if e.rank().is_some() {
-                    e
-                } else {
-                    e.blame(*peer)
-                }
-            })
-        })
+        for mut transfer in transfers {
+            wait(&mut transfer.request, deadline)
+                .map_err(|error| blame_if_unknown(error, transfer.peer))?;
+        }
+        Ok(())
     }
+}
+
+/// Under the launcher of another MPI library, each process would form a world of its own.
+fn check_launcher(size: c_int) -> Result<()> {
+    for variable in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"] {
+        if let Ok(value) = std::env::var(variable)
+            && let Ok(launched) = value.parse::<c_int>()
+        {
+            ensure!(
+                launched == size,
+                Unsupported,
+                "the launcher started {launched} ranks ({variable}) but MPI sees {size}: \
+                 use the mpirun of the MPI library that this program was built with"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn duplicate_world(deadline: &Deadline) -> Result<ffi::MPI_Comm> {
+    // SAFETY: reads a constant of the library.
+    let null = unsafe { ffi::RSMPI_COMM_NULL };
+    // MPI may write the handle until the request completes, even after we give up. So it is leaked.
+    let duplicate = Box::leak(Box::new(null));
+    let mut request = null_request();
+    call!(MPI_Comm_idup(
+        ffi::RSMPI_COMM_WORLD,
+        duplicate,
+        &mut request
+    ))?;
+    if let Err(error) = wait(&mut request, deadline) {
+        ABANDONED.store(true, Relaxed);
+        return Err(error);
+    }
+    Ok(*duplicate)
 }
 
 fn null_request() -> ffi::MPI_Request {
@@ -147,39 +177,48 @@ fn null_request() -> ffi::MPI_Request {
     unsafe { ffi::RSMPI_REQUEST_NULL }
 }
 
-fn finished(request: &mut ffi::MPI_Request) -> Result<bool> {
-    let mut flag = 0;
-    // Each test moves only a fragment of a large message, so test often between two sleeps.
-    for _ in 0..8 {
-        call!(MPI_Test(request, &mut flag, ffi::RSMPI_STATUS_IGNORE))?;
-        if flag != 0 {
-            break;
+fn wait(request: &mut ffi::MPI_Request, deadline: &Deadline) -> Result<()> {
+    deadline.until(|| has_finished(request))
+}
+
+fn has_finished(request: &mut ffi::MPI_Request) -> Result<bool> {
+    for _ in 0..TESTS_PER_POLL {
+        let mut finished = 0;
+        call!(MPI_Test(request, &mut finished, ffi::RSMPI_STATUS_IGNORE))?;
+        if finished != 0 {
+            return Ok(true);
         }
     }
-    Ok(flag != 0)
+    Ok(false)
 }
 
 fn initialize(deadline: &Deadline) -> Result<()> {
-    // SAFETY: reads constants of the library.
-    let (serialized, multiple) =
-        unsafe { (ffi::RSMPI_THREAD_SERIALIZED, ffi::RSMPI_THREAD_MULTIPLE) };
-    let (mut initialized, mut finalized, mut level) = (0, 0, 0);
+    let mut finalized = 0;
     call!(MPI_Finalized(&mut finalized))?;
     ensure!(finalized == 0, Unsupported, "MPI has been finalized");
+
+    let mut initialized = 0;
+    let mut level = 0;
     call!(MPI_Initialized(&mut initialized))?;
     if initialized == 0 {
-        // A prefetch polls on a thread of its own, beside any MPI calls of the program.
+        // A prefetch polls on a thread of its own, while the program may make MPI calls too.
         call!(MPI_Init_thread(
             null_mut(),
             null_mut(),
-            multiple,
+            ffi::RSMPI_THREAD_MULTIPLE,
             &mut level
         ))?;
-        OWNER.get_or_init(|| (Process::current(), deadline.clone()));
+        OWNER.get_or_init(|| Owner {
+            process: Process::current(),
+            deadline: deadline.clone(),
+        });
         // SAFETY: the hook is a plain function that ignores its argument.
-        unsafe { on_exit(finalize, null_mut()) };
+        unsafe { on_exit(finalize_at_exit, null_mut()) };
     }
+
     call!(MPI_Query_thread(&mut level))?;
+    // SAFETY: reads a constant of the library.
+    let serialized = unsafe { ffi::RSMPI_THREAD_SERIALIZED };
     ensure!(
         level >= serialized,
         Unsupported,
@@ -188,28 +227,28 @@ fn initialize(deadline: &Deadline) -> Result<()> {
     Ok(())
 }
 
-/// `MPI_Finalize` has no deadline, so it runs only once every rank is known to be about to call it.
-/// A rank that exits without it makes the launcher end the job.
-extern "C" fn finalize(status: c_int, _: *mut c_void) {
-    let Some((process, deadline)) = OWNER.get() else {
-        return;
-    };
-    // A prefetch that nobody waited for still calls MPI.
-    if status != 0
-        || process.forked()
-        || Helper::await_all(deadline).is_err()
-        || ABANDONED.load(Relaxed)
+/// A rank that exits without finalizing makes the launcher end the job, as it should after a
+/// failure.
+extern "C" fn finalize_at_exit(status: c_int, _: *mut c_void) {
+    if let Some(owner) = OWNER.get()
+        && status == 0
+        && !owner.process.forked()
     {
-        return;
+        _ = finalize(&owner.deadline);
+    }
+}
+
+/// `MPI_Finalize` has no deadline, so it runs only once every rank is known to be about to call it.
+fn finalize(deadline: &Deadline) -> Result<()> {
+    // A prefetch that nobody waited for still calls MPI.
+    Helper::await_all(deadline)?;
+    if ABANDONED.load(Relaxed) {
+        return Ok(());
     }
     let mut request = null_request();
-    let arrived = call!(MPI_Ibarrier(ffi::RSMPI_COMM_WORLD, &mut request));
-    if arrived
-        .and_then(|()| deadline.until(|| finished(&mut request)))
-        .is_ok()
-    {
-        _ = call!(MPI_Finalize());
-    }
+    call!(MPI_Ibarrier(ffi::RSMPI_COMM_WORLD, &mut request))?;
+    wait(&mut request, deadline)?;
+    call!(MPI_Finalize())
 }
 
 impl Transport for Mpi {
@@ -231,8 +270,11 @@ impl Transport for Mpi {
         receives: &[Message],
         deadline: &Deadline,
     ) -> Result<()> {
-        self.start_and_wait(sends, receives, deadline)
-            .inspect_err(|_| ABANDONED.store(true, Relaxed))
+        let result = self.start_and_wait(sends, receives, deadline);
+        if result.is_err() {
+            ABANDONED.store(true, Relaxed);
+        }
+        result
     }
 
     /// A transfer that has begun cannot be cancelled.
