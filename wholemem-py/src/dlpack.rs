@@ -1,6 +1,8 @@
 //! DLPack: a table's memory out, and other libraries' arrays in.
 
+use crate::array::DTYPES;
 use crate::call::{detached, exception};
+use dlpark::allocation::dynamic::Initialized;
 use dlpark::ffi::{
     DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned,
 };
@@ -11,18 +13,30 @@ use pyo3::prelude::*;
 use wholemem_comm::error;
 use wholemem_core::DType;
 
-const TYPES: [(DType, DLDataTypeCode); 10] = [
-    (DType::F16, DLDataTypeCode::FLOAT),
-    (DType::BF16, DLDataTypeCode::BFLOAT),
-    (DType::F32, DLDataTypeCode::FLOAT),
-    (DType::F64, DLDataTypeCode::FLOAT),
-    (DType::I8, DLDataTypeCode::INT),
-    (DType::U8, DLDataTypeCode::UINT),
-    (DType::I16, DLDataTypeCode::INT),
-    (DType::I32, DLDataTypeCode::INT),
-    (DType::I64, DLDataTypeCode::INT),
-    (DType::Bool, DLDataTypeCode::BOOL),
-];
+/// DLPack's code for the kind of number that `dtype` is.
+fn type_code(dtype: DType) -> DLDataTypeCode {
+    match dtype {
+        DType::F16 | DType::F32 | DType::F64 => DLDataTypeCode::FLOAT,
+        DType::BF16 => DLDataTypeCode::BFLOAT,
+        DType::I8 | DType::I16 | DType::I32 | DType::I64 => DLDataTypeCode::INT,
+        DType::Bool => DLDataTypeCode::BOOL,
+        _ => DLDataTypeCode::UINT,
+    }
+}
+
+fn to_dlpack_type(dtype: DType) -> DLDataType {
+    DLDataType::scalar(type_code(dtype), 8 * dtype.size() as u8)
+}
+
+/// `None` for a type that no table has.
+fn from_dlpack_type(foreign: DLDataType) -> Option<DType> {
+    if foreign.lanes != 1 {
+        return None;
+    }
+    DTYPES.into_iter().find(|&dtype| {
+        foreign.code == type_code(dtype) && foreign.bits as usize == 8 * dtype.size()
+    })
+}
 
 fn buffer_error(cause: impl ToString) -> PyErr {
     PyBufferError::new_err(cause.to_string())
@@ -38,53 +52,46 @@ pub struct View {
     shape: Vec<i64>,
     #[pyo3(get)]
     gpu: Option<usize>,
-    /// Whether to leave out the read-only flag.
-    unflagged: bool,
+    /// Whether exports never say that they are read-only.
+    omit_read_only_flag: bool,
 }
 
 impl View {
     pub fn new(table: &wholemem_core::Table, view: wholemem_core::View) -> Self {
-        let shape = std::iter::once(view.rows() as i64)
-            .chain(table.shape()[1..].iter().map(|&n| n as i64))
-            .collect();
+        let mut shape: Vec<i64> = table.shape().iter().map(|&len| len as i64).collect();
+        shape[0] = view.rows() as i64;
         Self {
             dtype: table.dtype(),
             shape,
             gpu: view.gpu(),
-            unflagged: false,
+            omit_read_only_flag: false,
             view,
         }
     }
 
-    fn export<M: ManagedTensorBase>(
-        &self,
-        flag: impl FnOnce(&mut dlpark::allocation::dynamic::Initialized<M>) -> PyResult<()>,
-    ) -> PyResult<Managed<M>> {
-        let code = TYPES
-            .iter()
-            .find(|known| known.0 == self.dtype)
-            .map_or(DLDataTypeCode::UINT, |known| known.1);
+    /// A tensor that describes the view's rows, and owns a clone of the view.
+    fn tensor<M: ManagedTensorBase>(&self) -> PyResult<Initialized<M>> {
+        let owner = Box::new(self.view.clone());
         let mut tensor = Dynamic::compact(&self.shape[..])
-            .initialize_as::<M>(Box::new(self.view.clone()))
+            .initialize_as::<M>(owner)
             .map_err(buffer_error)?;
-        tensor
-            .set_data(self.view.address() as _)
-            .set_device(self.device());
-        tensor.set_dtype(DLDataType::scalar(code, 8 * self.dtype.size() as u8));
-        flag(&mut tensor)?;
-        // SAFETY: the tensor describes the view's rows, and owns a clone of the view, which keeps them mapped.
-        Ok(unsafe { tensor.finish() })
+        tensor.set_data(self.view.address() as _);
+        tensor.set_device(self.device());
+        tensor.set_dtype(to_dlpack_type(self.dtype));
+        Ok(tensor)
     }
 }
 
 impl DlpackExporter for View {
     fn device(&self) -> DLDevice {
-        self.gpu
-            .map_or(DLDevice::CPU, |gpu| DLDevice::cuda(gpu as i32))
+        match self.gpu {
+            Some(gpu) => DLDevice::cuda(gpu as i32),
+            None => DLDevice::CPU,
+        }
     }
 
     fn flags(&self) -> DlpackFlags {
-        if self.unflagged || self.writable() {
+        if self.omit_read_only_flag || self.writable() {
             DlpackFlags::empty()
         } else {
             DlpackFlags::READ_ONLY
@@ -97,16 +104,17 @@ impl DlpackExporter for View {
     }
 
     fn export_legacy(&self, _: Python) -> PyResult<Managed<DLManagedTensor>> {
-        self.export(|_| Ok(()))
+        let tensor = self.tensor()?;
+        // SAFETY: the tensor describes the view's rows, which its clone of the view keeps
+        // mapped.
+        Ok(unsafe { tensor.finish() })
     }
 
     fn export_versioned(&self, _: Python) -> PyResult<Managed<DLManagedTensorVersioned>> {
-        self.export(|tensor| {
-            tensor
-                .set_flags(self.flags())
-                .map(drop)
-                .map_err(buffer_error)
-        })
+        let mut tensor = self.tensor::<DLManagedTensorVersioned>()?;
+        tensor.set_flags(self.flags()).map_err(buffer_error)?;
+        // SAFETY: as above.
+        Ok(unsafe { tensor.finish() })
     }
 }
 
@@ -122,21 +130,19 @@ impl View {
         self.view.is_writable()
     }
 
-    /// For torch, which has no read-only tensors. Pinned host rows may pass as those of the GPU `gpu`.
+    /// For torch, which has no read-only tensors. Pinned host rows may pass as those of the GPU
+    /// `gpu`.
     fn for_torch(&self, gpu: Option<usize>) -> Self {
         Self {
             gpu: self.gpu.or(gpu),
-            unflagged: true,
+            omit_read_only_flag: true,
             ..self.clone()
         }
     }
 
     fn __dlpack_device__(&self) -> (u32, i32) {
-        let DLDevice {
-            device_type,
-            device_id,
-        } = self.device();
-        (device_type.0, device_id)
+        let device = self.device();
+        (device.device_type.0, device.device_id)
     }
 
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
@@ -148,11 +154,8 @@ impl View {
         dl_device: Option<(u32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Py<PyAny>> {
-        export_dlpack(
-            self,
-            py,
-            ExportRequest::parse(stream, max_version, dl_device, copy)?,
-        )
+        let request = ExportRequest::parse(stream, max_version, dl_device, copy)?;
+        export_dlpack(self, py, request)
     }
 }
 
@@ -182,36 +185,29 @@ unsafe impl Send for Owner {}
 // SAFETY: as above.
 unsafe impl Sync for Owner {}
 
+/// The ordinal of the GPU that `device` names, or `None` for host memory.
+fn gpu_of(device: DLDevice) -> PyResult<Option<usize>> {
+    match device.device_type {
+        DLDeviceType::CPU | DLDeviceType::CUDAHOST => Ok(None),
+        DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Ok(Some(device.device_id as usize)),
+        other => {
+            let error = error!(Unsupported, "the array lies on a device of type {other:?}");
+            Err(exception(error))
+        }
+    }
+}
+
 #[pymethods]
 impl Foreign {
     #[new]
     fn new(array: &Bound<PyAny>) -> PyResult<Self> {
         let owner = from_dlpack(array.as_borrowed(), None, None)?;
         let tensor = owner.validate().map_err(buffer_error)?;
-        let (
-            DLDevice {
-                device_type,
-                device_id,
-            },
-            kind,
-        ) = (tensor.device(), tensor.dtype());
-        let gpu = match device_type {
-            DLDeviceType::CPU | DLDeviceType::CUDAHOST => None,
-            DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Some(device_id as usize),
-            other => {
-                return Err(exception(error!(
-                    Unsupported,
-                    "the array lies on a device of type {other:?}"
-                )));
-            }
-        };
-        let known = TYPES.iter().find(|(dtype, code)| {
-            (kind.code, kind.bits as usize, kind.lanes) == (*code, 8 * dtype.size(), 1)
-        });
+        let gpu = gpu_of(tensor.device())?;
         Ok(Self {
             address: tensor.data_ptr() as u64 + tensor.byte_offset(),
             shape: tensor.shape().into(),
-            dtype: known.map(|known| known.0.to_string()),
+            dtype: from_dlpack_type(tensor.dtype()).map(|dtype| dtype.to_string()),
             gpu,
             compact: tensor.is_compact().map_err(buffer_error)?,
             writable: !owner.flags().contains(DlpackFlags::READ_ONLY),

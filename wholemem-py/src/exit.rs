@@ -1,63 +1,70 @@
-//! The end of the interpreter. Python ends a thread that asks for the GIL after that by unwinding its
-//! stack, which aborts the process if Rust is on it. So no thread may be left in our code by then.
+//! The end of the interpreter.
+//!
+//! If a thread asks for the GIL after the interpreter has ended, Python unwinds its stack. That
+//! aborts the process if the stack has Rust frames, so no thread may be in our code by then.
 
+use crate::{call, waiters};
 use pyo3::prelude::*;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
-use std::thread::ThreadId;
+use std::thread::{self, ThreadId};
 use std::time::Duration;
-use wholemem_comm::{Deadline, Helper, Process};
+use wholemem_comm::{Deadline, Helper, Process, Result};
 
 /// An interrupted call ends within milliseconds, unless it is in the middle of long work.
-const PATIENCE_WITH_CALLS: Duration = Duration::from_secs(30);
-/// With no call left, a wait has just ended or was aborted. gloo never wakes an aborted one whose message
-/// had partly arrived, and such a thread does no harm.
-const PATIENCE_WITH_WAITS: Duration = Duration::from_secs(3);
+const CALLS_TIMEOUT: Duration = Duration::from_secs(30);
+/// Once no call is left, each wait has just ended or was aborted. gloo never wakes an aborted wait
+/// whose message had partly arrived, and such a thread does no harm.
+const WAITS_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The thread that ends the interpreter, once it has begun to.
 static EXITING: OnceLock<ThreadId> = OnceLock::new();
-/// Python threads that are inside a call.
+/// The number of Python threads that are inside a call.
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether this is a daemon thread of an interpreter that is ending.
 pub fn left_behind() -> bool {
-    EXITING
-        .get()
-        .is_some_and(|&thread| thread != std::thread::current().id())
+    match EXITING.get() {
+        Some(&exiting) => exiting != thread::current().id(),
+        None => false,
+    }
+}
+
+fn park_if_left_behind() {
+    if left_behind() {
+        CALLS.fetch_sub(1, AcqRel);
+        loop {
+            thread::park();
+        }
+    }
 }
 
 /// Runs `work` without the GIL. A thread that is left behind never returns.
 pub fn detach<T: Send>(py: Python, work: impl FnOnce() -> T + Send) -> T {
-    let stop_if_left_behind = || {
-        if left_behind() {
-            CALLS.fetch_sub(1, AcqRel);
-            loop {
-                std::thread::park();
-            }
-        }
-    };
     CALLS.fetch_add(1, AcqRel);
-    let outcome = py.detach(|| {
-        stop_if_left_behind();
-        let outcome = work();
-        stop_if_left_behind();
-        outcome
+    let result = py.detach(|| {
+        park_if_left_behind();
+        let result = work();
+        park_if_left_behind();
+        result
     });
     CALLS.fetch_sub(1, AcqRel);
-    outcome
+    result
+}
+
+fn wait_for_other_threads() -> Result<()> {
+    // This wait is itself a call.
+    Deadline::after(CALLS_TIMEOUT).until(|| Ok(CALLS.load(Acquire) == 1))?;
+    // Helpers have deadlines of their own, and Ctrl-C ends this wait.
+    Helper::await_all(&Deadline::after(Duration::MAX))?;
+    Deadline::after(WAITS_TIMEOUT).until(|| Ok(Process::any_fork() || waiters::all_idle()))
 }
 
 /// Ends the calls of daemon threads, and lets prefetches finish, since other ranks need their rows.
 #[pyfunction]
 pub fn prepare_exit(py: Python) {
-    EXITING.get_or_init(|| std::thread::current().id());
-    // Helpers have deadlines of their own, and Ctrl-C ends this wait.
-    _ = crate::call::detached(py, || {
-        Deadline::after(PATIENCE_WITH_CALLS).until(|| Ok(CALLS.load(Acquire) == 1))?;
-        Helper::await_all(&Deadline::after(Duration::MAX))?;
-        Deadline::after(PATIENCE_WITH_WAITS)
-            .until(|| Ok(Process::any_fork() || crate::waiters::all_idle()))
-    });
+    EXITING.get_or_init(|| thread::current().id());
+    _ = call::detached(py, wait_for_other_threads);
 }
 
 /// Whether a group of this process has failed.

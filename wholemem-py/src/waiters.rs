@@ -1,66 +1,77 @@
-//! Threads that run Python's blocking waits. Python starts none of its own once the main thread has
-//! returned, and a program may still save then.
+//! Threads that run Python's blocking waits.
+//!
+//! Python starts no threads once the main thread has returned, but a program may still save then.
 
 use parking_lot::Mutex;
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
-use std::sync::mpsc::{Sender, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Weak};
 
-static WAITING: AtomicUsize = AtomicUsize::new(0);
+static PENDING_WAITS: AtomicUsize = AtomicUsize::new(0);
 
 /// Counts a wait for as long as it lives.
-struct Counted(());
+///
+/// A wait must not count as a [`wholemem_comm::Helper`]. The process waits for helpers at exit with
+/// no time limit, and an aborted wait may never end.
+struct PendingWait(());
 
-impl Counted {
+impl PendingWait {
     fn new() -> Self {
-        WAITING.fetch_add(1, AcqRel);
+        PENDING_WAITS.fetch_add(1, AcqRel);
         Self(())
     }
 }
 
-impl Drop for Counted {
+impl Drop for PendingWait {
     fn drop(&mut self) {
-        WAITING.fetch_sub(1, AcqRel);
+        PENDING_WAITS.fetch_sub(1, AcqRel);
     }
 }
 
 /// Whether every wait of this process has ended.
 pub fn all_idle() -> bool {
-    WAITING.load(Acquire) == 0
+    PENDING_WAITS.load(Acquire) == 0
 }
 
 struct Job {
     work: Py<PyAny>,
-    /// The way to the thread that runs it.
+    /// The queue of the thread that runs this job. It joins the idle threads afterwards.
     thread: Sender<Job>,
-    _counted: Counted,
+    pending: PendingWait,
+}
+
+type IdleThreads = Mutex<Vec<Sender<Job>>>;
+
+/// The body of a waiting thread.
+fn run_jobs(jobs: Receiver<Job>, idle: Weak<IdleThreads>) {
+    for job in jobs {
+        let work = job.work;
+        Python::try_attach(move |py| {
+            _ = work.into_bound(py).call0();
+        });
+        if let Some(idle) = idle.upgrade() {
+            idle.lock().push(job.thread);
+        }
+        drop(job.pending);
+    }
 }
 
 /// Its threads end with it.
 #[pyclass(frozen)]
 #[derive(Default)]
 pub struct Waiters {
-    idle: Arc<Mutex<Vec<Sender<Job>>>>,
+    idle: Arc<IdleThreads>,
 }
 
 impl Waiters {
     fn spawn(&self) -> std::io::Result<Sender<Job>> {
-        let (sender, jobs) = channel::<Job>();
+        let (sender, jobs) = channel();
         let idle = Arc::downgrade(&self.idle);
         std::thread::Builder::new()
             .name("wholemem-wait".into())
-            .spawn(move || {
-                for Job {
-                    work,
-                    thread,
-                    _counted,
-                } in jobs
-                {
-                    Python::try_attach(move |py| drop(work.into_bound(py).call0()));
-                    idle.upgrade().inspect(|idle| idle.lock().push(thread));
-                }
-            })?;
+            .spawn(move || run_jobs(jobs, idle))?;
         Ok(sender)
     }
 }
@@ -75,14 +86,17 @@ impl Waiters {
     /// Calls `work` on another thread. It must catch what it raises.
     fn run(&self, work: Py<PyAny>) -> PyResult<()> {
         let idle = self.idle.lock().pop();
-        let thread = idle.map_or_else(|| self.spawn(), Ok)?;
+        let thread = match idle {
+            Some(thread) => thread,
+            None => self.spawn()?,
+        };
         let job = Job {
             work,
             thread: thread.clone(),
-            _counted: Counted::new(),
+            pending: PendingWait::new(),
         };
         thread
             .send(job)
-            .map_err(|_| pyo3::exceptions::PyRuntimeError::new_err("a waiting thread has ended"))
+            .map_err(|_| PyRuntimeError::new_err("a waiting thread has ended"))
     }
 }
