@@ -1,15 +1,30 @@
 //! The flags of `gather`, `scatter` and `step`, and the cases that they list.
 
 use crate::cluster::Cluster;
-use crate::measure::Run;
+use crate::measure::Case;
 use crate::report::{Report, Row};
 use crate::workload::Workload;
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use std::num::NonZeroUsize;
-use wholemem_core::{
-    Cache, DType, Group, Layout, Location, Method, Table, TableBuilder, bf16, f16,
-};
+use wholemem_core::{Cache, DType, Group, Layout, Location, Method, Table, TableBuilder};
+
+const COLUMNS: &[&str] = &[
+    "layout",
+    "dedup",
+    "device",
+    "location",
+    "ids",
+    "dim",
+    "median_ms",
+    "gb_per_s",
+    "rows_crossing_nodes",
+    "graph_share",
+    "hidden_share",
+    "interface_bytes",
+    "stages",
+    "verified",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
@@ -18,8 +33,9 @@ pub enum Operation {
     Step,
 }
 
+/// A value of `--layout`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Arm {
+pub enum LayoutChoice {
     Auto,
     Continuous,
     Chunked,
@@ -29,21 +45,20 @@ pub enum Arm {
     Plain,
 }
 
-impl Arm {
+impl LayoutChoice {
+    pub fn dedups(self) -> bool {
+        self != Self::Plain
+    }
+
     pub fn apply(self, builder: TableBuilder) -> TableBuilder {
-        use Layout::*;
-        builder
-            .layout(
-                [
-                    Auto,
-                    Continuous,
-                    Chunked,
-                    Distributed,
-                    Hierarchy,
-                    Distributed,
-                ][self as usize],
-            )
-            .dedup(self != Self::Plain)
+        let layout = match self {
+            Self::Auto => Layout::Auto,
+            Self::Continuous => Layout::Continuous,
+            Self::Chunked => Layout::Chunked,
+            Self::Distributed | Self::Plain => Layout::Distributed,
+            Self::Hierarchy => Layout::Hierarchy,
+        };
+        builder.layout(layout).dedup(self.dedups())
     }
 }
 
@@ -56,7 +71,7 @@ pub struct Cases {
         value_delimiter = ',',
         ignore_case = true
     )]
-    layout: Vec<Arm>,
+    layout: Vec<LayoutChoice>,
     /// The plain all-to-all, for the distributed layout
     #[arg(long)]
     no_dedup: bool,
@@ -110,91 +125,80 @@ pub struct Cases {
 }
 
 impl Cases {
-    /// The rows of the report, on rank 0.
+    /// Measures every case, prints the report, and returns its rows.
     pub fn run(&self, operation: Operation) -> Result<Vec<Row>> {
         ensure!(
-            !self.no_dedup || self.layout.contains(&Arm::Distributed),
+            !self.no_dedup || self.layout.contains(&LayoutChoice::Distributed),
             "--no-dedup goes with --layout distributed"
         );
         ensure!(
             operation != Operation::Step || self.dtype == DType::F32,
             "steps are verified in f32 only"
         );
-        let workloads: Vec<Workload> = self
-            .ids
-            .iter()
-            .map(|name| Workload::new(name, self.rows, self.batch))
-            .collect::<Result<_>>()?;
+        let mut workloads = Vec::new();
+        for name in &self.ids {
+            workloads.push(Workload::new(name, self.rows, self.batch)?);
+        }
         if self.stages {
             crate::stages::install()?;
         }
-        self.cluster.run(|group| {
-            let mut report = Report::new(group, self.json);
-            for (workload, &dim) in workloads
-                .iter()
-                .flat_map(|workload| self.dim.iter().map(move |dim| (workload, dim)))
-            {
-                for &arm in &self.layout {
-                    let arm = if arm == Arm::Distributed && self.no_dedup {
-                        Arm::Plain
-                    } else {
-                        arm
-                    };
-                    let table = self.build(group, arm, workload, dim)?;
-                    let run = Run {
-                        cases: self,
+        self.cluster
+            .run(|group| self.run_on_rank(group, operation, &workloads))
+    }
+
+    fn run_on_rank(
+        &self,
+        group: &Group,
+        operation: Operation,
+        workloads: &[Workload],
+    ) -> Result<Vec<Row>> {
+        let mut report = Report::new(group, self.json);
+        for workload in workloads {
+            for &dim in &self.dim {
+                for layout in self.layouts() {
+                    let table = self.build_table(group, layout, workload, dim)?;
+                    let case = Case {
+                        flags: self,
                         operation,
                         workload,
                         table: &table,
-                        dedup: arm != Arm::Plain,
+                        dedup: layout.dedups(),
                     };
-                    report.add(match self.dtype {
-                        DType::F16 => run.measure::<f16>(),
-                        DType::BF16 => run.measure::<bf16>(),
-                        DType::F64 => run.measure::<f64>(),
-                        DType::I8 => run.measure::<i8>(),
-                        DType::U8 => run.measure::<u8>(),
-                        DType::I16 => run.measure::<i16>(),
-                        DType::I32 => run.measure::<i32>(),
-                        DType::I64 => run.measure::<i64>(),
-                        DType::Bool => run.measure::<bool>(),
-                        _ => run.measure::<f32>(),
-                    }?)?;
+                    report.add(case.measure()?)?;
                     table.close()?;
                 }
             }
-            report.finish(&[
-                "layout",
-                "dedup",
-                "device",
-                "location",
-                "ids",
-                "dim",
-                "median_ms",
-                "gb_per_s",
-                "rows_crossing_nodes",
-                "graph_share",
-                "hidden_share",
-                "interface_bytes",
-                "stages",
-                "verified",
-            ])
+        }
+        report.finish(COLUMNS)
+    }
+
+    /// The values of `--layout`, with `--no-dedup` applied.
+    fn layouts(&self) -> impl Iterator<Item = LayoutChoice> {
+        self.layout.iter().map(|&layout| match layout {
+            LayoutChoice::Distributed if self.no_dedup => LayoutChoice::Plain,
+            other => other,
         })
     }
 
-    fn build(&self, group: &Group, arm: Arm, workload: &Workload, dim: u64) -> Result<Table> {
-        let mut builder = arm
-            .apply(TableBuilder::new(&[workload.rows, dim], self.dtype))
-            .wire(self.wire.unwrap_or(self.dtype));
+    fn build_table(
+        &self,
+        group: &Group,
+        layout: LayoutChoice,
+        workload: &Workload,
+        dim: u64,
+    ) -> Result<Table> {
+        let mut builder = TableBuilder::new(&[workload.rows, dim], self.dtype);
+        builder = layout.apply(builder);
+        builder = builder.wire(self.wire.unwrap_or(self.dtype));
         if let Some(location) = self.location {
             builder = builder.location(location);
         }
-        if let Some(cache) = self.cache.map(Cache::ratio) {
-            builder = builder.cache(if self.hotness {
-                cache.hotness(workload.hotness()?)
-            } else {
-                cache
-            });
+        if let Some(ratio) = self.cache {
+            let mut cache = Cache::ratio(ratio);
+            if self.hotness {
+                cache = cache.hotness(workload.hotness()?);
+            }
+            builder = builder.cache(cache);
         }
         Ok(builder.build(group)?)
     }

@@ -1,21 +1,31 @@
-//! `check`: mixed operations on every layout against a plain array, and the speed of each kind of link.
+//! `check`: mixed operations on every layout against a plain array, and then the speed of each kind
+//! of link.
 
-use crate::cluster::{Cluster, gather};
-use crate::report::{Report, Row, median, progress, rounded};
+use crate::cluster::{Cluster, all_gather};
+use crate::links::links;
+use crate::report::{Report, Row, progress};
+use crate::sample::allocation_count;
 use anyhow::Result;
 use clap::Args;
 use fastrand::Rng;
 use serde_json::json;
-use std::time::Instant;
 use wholemem_core::{
     Cache, DType, DeviceBuffer, Group, Layout, Location, Method, Optimizer, Options, Step, Table,
-    TableBuilder, allocations,
+    TableBuilder,
 };
 
 const ROWS: u64 = 20_000;
 const DIM: usize = 12;
 const MAX_BATCH: usize = 256;
-const LINK_ROW: usize = 1024;
+const COLUMNS: &[&str] = &[
+    "check",
+    "operations",
+    "kib_gained",
+    "descriptors_gained",
+    "allocations",
+    "gb_per_s",
+    "verified",
+];
 
 #[derive(Args)]
 pub struct Check {
@@ -32,244 +42,225 @@ pub struct Check {
     cluster: Cluster,
 }
 
-/// This process's resident KiB, open descriptors, and device and pinned allocations.
-fn footprint() -> Result<[i64; 3]> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let resident = status.lines().find_map(|line| {
-        line.strip_prefix("VmRSS:")?
-            .split_whitespace()
-            .next()?
-            .parse()
-            .ok()
-    });
-    Ok([
-        resident.unwrap_or(0),
-        std::fs::read_dir("/proc/self/fd")?.count() as i64,
-        (allocations().device + allocations().pinned) as i64,
-    ])
-}
-
-/// One random operation. Every rank draws all ranks' batches. Says whether what it read was right.
-fn operate(optimizer: &Optimizer, plain: &mut [f32], random: &mut Rng) -> Result<bool> {
-    let (table, kind) = (optimizer.table(), random.u8(..6));
-    let (group, mut mine) = (table.group(), Default::default());
-    for rank in 0..group.size() {
-        let ids: Vec<i64> = (0..random.usize(..=MAX_BATCH))
-            .map(|_| (ROWS as f64).powf(random.f64()) as i64 * 7919 % ROWS as i64)
-            .collect();
-        let values: Vec<f32> = (0..if kind < 3 { ids.len() * DIM } else { 0 })
-            .map(|_| random.i8(..) as f32)
-            .collect();
-        for (&id, row) in ids.iter().zip(values.chunks(DIM)) {
-            plain[id as usize * DIM..]
-                .iter_mut()
-                .zip(row)
-                .for_each(|(old, &new)| *old = [new, *old + new, *old - new][kind as usize]);
-        }
-        if rank == group.rank() {
-            mine = (ids, values);
-        }
-    }
-    let (ids, values) = &mine;
-    let rows = match kind {
-        0 => return Ok(table.scatter(ids, values).map(|()| true)?),
-        1 => return Ok(table.scatter_add(ids, values).map(|()| true)?),
-        2 => {
-            return Ok(optimizer
-                .step(ids, values, &Step::new(1.0))
-                .map(|()| true)?);
-        }
-        3 => table.prefetch::<f32>(ids)?.wait()?,
-        _ => table.gather(ids)?,
-    };
-    Ok(rows.iter().eq(ids
-        .iter()
-        .flat_map(|&id| &plain[id as usize * DIM..][..DIM])))
-}
-
-fn check_table(table: &Table, operations: usize, cache: &str) -> Result<Row> {
-    let (group, optimizer) = (table.group(), Optimizer::new(table, Method::Sgd)?);
-    let (mut plain, mut random, mut verified, mut early) = (
-        vec![0f32; ROWS as usize * DIM],
-        Rng::with_seed(1),
-        true,
-        footprint()?,
-    );
-    for operation in
-        progress(group, &table.layout().to_string(), operations).wrap_iter(0..operations)
-    {
-        verified &= operate(&optimizer, &mut plain, &mut random)?;
-        if operation == operations / 4 {
-            early = footprint()?;
-        }
-    }
-    group.barrier()?;
-    let late = footprint()?;
-    // All rows at once, through device arrays.
-    let (ids, out) = (
-        DeviceBuffer::from_slice(group, &(0..ROWS as i64).collect::<Vec<_>>())?,
-        DeviceBuffer::<f32>::zeros(group, plain.len())?,
-    );
-    verified &= table
-        .prefetch_with(ids, out, &Options::default())?
-        .wait()?
-        .to_vec()?
-        == plain;
-    let growth = |i: usize| anyhow::Ok(gather(group, &(late[i] - early[i]))?.into_iter().max());
-    Ok(json!({
-        "check": format!("{} in {} memory, {cache}", table.layout(), table.location()),
-        "operations": operations,
-        "kib_gained": growth(0)?,
-        "descriptors_gained": growth(1)?,
-        "allocations": growth(2)?,
-        "verified": !gather(group, &verified)?.contains(&false),
-    }))
-}
-
-/// All ranks at once read the whole shard of their `source`.
-fn measure_link(
-    group: &Group,
-    name: &str,
-    builder: impl Fn(TableBuilder) -> TableBuilder,
-    source: usize,
-    each: usize,
-) -> Result<Row> {
-    let table = builder(TableBuilder::new(
-        &[(each * group.size()) as u64, LINK_ROW as u64],
-        DType::F32,
-    ))
-    .build(group)?;
-    crate::values::fill(&table, &indicatif::ProgressBar::hidden())?;
-    let ids: Vec<i64> = (source * each..(source + 1) * each)
-        .map(|id| id as i64)
-        .collect();
-    let (on_device, mut out, mut seconds) = (
-        DeviceBuffer::from_slice(group, &ids)?,
-        DeviceBuffer::<f32>::zeros(group, each * LINK_ROW)?,
-        Vec::new(),
-    );
-    for _ in 0..5 {
-        group.barrier()?;
-        let start = Instant::now();
-        table
-            .gather_into(&on_device, &mut out)
-            .and_then(|()| table.synchronize())?;
-        seconds.push(start.elapsed().as_secs_f64());
-    }
-    let ranks = gather(
-        group,
-        &(
-            median(seconds.into_iter()),
-            out.to_vec()? == crate::values::rows::<f32>(&ids, LINK_ROW, 0),
-        ),
-    )?;
-    let slowest = ranks.iter().map(|rank| rank.0).fold(0.0, f64::max);
-    Ok(
-        json!({"check": name, "gb_per_s": rounded((4 * each * LINK_ROW) as f64 / slowest / 1e9), "verified": ranks.iter().all(|rank| rank.1)}),
-    )
-}
-
 impl Check {
     pub fn run(&self) -> Result<()> {
         self.cluster.run(|group| {
-            let (mut report, me) = (Report::new(group, self.json), group.rank());
-            let layouts = [
-                Layout::Continuous,
-                Layout::Chunked,
-                Layout::Distributed,
-                Layout::Hierarchy,
-            ];
-            let placements = layouts
-                .into_iter()
-                .flat_map(|layout| [(layout, Location::Device), (layout, Location::Host)]);
-            let placements: Vec<_> = placements
-                .filter(|(layout, location)| layout.check(group, *location).is_ok())
-                .collect();
-            let hotness: Vec<f32> = (0..ROWS).map(|id| (id % 7) as f32).collect();
-            let caches = [
-                ("no cache", None),
-                ("learning cache", Some(Cache::ratio(0.1))),
-                ("fixed cache", Some(Cache::ratio(0.1).hotness(hotness))),
-            ];
-            for (&(layout, location), (name, cache)) in placements
-                .iter()
-                .flat_map(|placement| caches.iter().map(move |cache| (placement, cache)))
-            {
-                let builder = TableBuilder::new(&[ROWS, DIM as u64], DType::F32)
-                    .layout(layout)
-                    .location(location);
-                let table = cache
-                    .clone()
-                    .into_iter()
-                    .fold(builder, TableBuilder::cache)
-                    .build(group)?;
-                report.add(check_table(
-                    &table,
-                    self.operations.div_ceil(placements.len() * caches.len()),
-                    name,
-                )?)?;
-            }
-
-            let each = ((self.link_mib as usize) << 20)
-                .div_ceil(4 * LINK_ROW)
-                .max(1);
-            let (index, island) = group
-                .islands()
-                .iter()
-                .enumerate()
-                .find(|(_, island)| island.contains(&me))
-                .unwrap_or((0, &group.islands()[0]));
-            let (position, next) = (
-                island.partition_point(|&rank| rank < me),
-                &group.islands()[(index + 1) % group.islands().len()],
-            );
-            let links = [
-                ("link to the rank's own shard", true, None, me),
-                (
-                    "link to host memory",
-                    group.gpu().is_some(),
-                    Some(Location::Host),
-                    me,
-                ),
-                (
-                    "link inside an island",
-                    group.islands().len() < group.size(),
-                    None,
-                    island[(position + 1) % island.len()],
-                ),
-                (
-                    "link between islands",
-                    group.islands().len() > 1,
-                    None,
-                    next[position % next.len()],
-                ),
-            ];
-            for (name, _, location, source) in links.into_iter().filter(|link| link.1) {
-                let mut row = measure_link(
-                    group,
-                    name,
-                    |builder| {
-                        location
-                            .into_iter()
-                            .fold(builder.layout(Layout::Hierarchy), TableBuilder::location)
-                    },
-                    source,
-                    each,
-                )?;
+            let mut report = Report::new(group, self.json);
+            self.check_tables(group, &mut report)?;
+            for link in links(group) {
+                let mut row = link.measure(group, (self.link_mib as usize) << 20)?;
                 row["emulated_nodes"] = self.cluster.emulates(group).into();
                 report.add(row)?;
             }
-            report
-                .finish(&[
-                    "check",
-                    "operations",
-                    "kib_gained",
-                    "descriptors_gained",
-                    "allocations",
-                    "gb_per_s",
-                    "verified",
-                ])
-                .map(drop)
+            report.finish(COLUMNS)?;
+            Ok(())
         })
     }
+
+    fn check_tables(&self, group: &Group, report: &mut Report) -> Result<()> {
+        let placements = placements(group);
+        let hotness: Vec<f32> = (0..ROWS).map(|id| (id % 7) as f32).collect();
+        let caches = [
+            ("no cache", None),
+            ("learning cache", Some(Cache::ratio(0.1))),
+            ("fixed cache", Some(Cache::ratio(0.1).hotness(hotness))),
+        ];
+        let table_count = placements.len() * caches.len();
+        for (layout, location) in placements {
+            for (cache_name, cache) in &caches {
+                let mut builder = TableBuilder::new(&[ROWS, DIM as u64], DType::F32)
+                    .layout(layout)
+                    .location(location);
+                if let Some(cache) = cache {
+                    builder = builder.cache(cache.clone());
+                }
+                let table = builder.build(group)?;
+                let operations = self.operations.div_ceil(table_count);
+                report.add(check_table(&table, operations, cache_name)?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Every layout that the group allows, in device and host memory.
+fn placements(group: &Group) -> Vec<(Layout, Location)> {
+    let mut placements = Vec::new();
+    for layout in [
+        Layout::Continuous,
+        Layout::Chunked,
+        Layout::Distributed,
+        Layout::Hierarchy,
+    ] {
+        for location in [Location::Device, Location::Host] {
+            if layout.check(group, location).is_ok() {
+                placements.push((layout, location));
+            }
+        }
+    }
+    placements
+}
+
+fn check_table(table: &Table, operations: usize, cache_name: &str) -> Result<Row> {
+    let group = table.group();
+    let optimizer = Optimizer::new(table, Method::Sgd)?;
+    let mut reference = vec![0f32; ROWS as usize * DIM];
+    let mut random = Rng::with_seed(1);
+    let mut verified = true;
+    let mut early = Footprint::now()?;
+    for index in progress(group, &table.layout().to_string(), operations).wrap_iter(0..operations) {
+        verified &= run_random_operation(&optimizer, &mut reference, &mut random)?;
+        // The first quarter is a warm-up.
+        if index == operations / 4 {
+            early = Footprint::now()?;
+        }
+    }
+    group.barrier()?;
+    let late = Footprint::now()?;
+    verified &= read_all_rows(table)? == reference;
+
+    Ok(json!({
+        "check": format!("{} in {} memory, {cache_name}", table.layout(), table.location()),
+        "operations": operations,
+        "kib_gained": max_of_ranks(group, late.resident_kib - early.resident_kib)?,
+        "descriptors_gained": max_of_ranks(group, late.descriptors - early.descriptors)?,
+        "allocations": max_of_ranks(group, late.allocations - early.allocations)?,
+        "verified": !all_gather(group, &verified)?.contains(&false),
+    }))
+}
+
+fn max_of_ranks(group: &Group, value: i64) -> Result<i64> {
+    let values = all_gather(group, &value)?;
+    Ok(values.into_iter().max().unwrap_or(value))
+}
+
+/// Reads the table in one prefetch, through device arrays.
+fn read_all_rows(table: &Table) -> Result<Vec<f32>> {
+    let ids: Vec<i64> = (0..ROWS as i64).collect();
+    let device_ids = DeviceBuffer::from_slice(table.group(), &ids)?;
+    let output = DeviceBuffer::<f32>::zeros(table.group(), ids.len() * DIM)?;
+    let prefetch = table.prefetch_with(device_ids, output, &Options::default())?;
+    Ok(prefetch.wait()?.to_vec()?)
+}
+
+/// What this process holds, which a leak would make grow.
+struct Footprint {
+    resident_kib: i64,
+    descriptors: i64,
+    allocations: i64,
+}
+
+impl Footprint {
+    fn now() -> Result<Self> {
+        let status = std::fs::read_to_string("/proc/self/status")?;
+        Ok(Self {
+            resident_kib: resident_kib(&status).unwrap_or(0),
+            descriptors: std::fs::read_dir("/proc/self/fd")?.count() as i64,
+            allocations: allocation_count() as i64,
+        })
+    }
+}
+
+fn resident_kib(status: &str) -> Option<i64> {
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmRSS:"))?;
+    line.split_whitespace().next()?.parse().ok()
+}
+
+#[derive(Clone, Copy)]
+enum Call {
+    Scatter,
+    ScatterAdd,
+    Step,
+    Prefetch,
+    Gather,
+}
+
+impl Call {
+    fn random(random: &mut Rng) -> Self {
+        match random.u8(..6) {
+            0 => Self::Scatter,
+            1 => Self::ScatterAdd,
+            2 => Self::Step,
+            3 => Self::Prefetch,
+            _ => Self::Gather,
+        }
+    }
+
+    fn writes(self) -> bool {
+        matches!(self, Self::Scatter | Self::ScatterAdd | Self::Step)
+    }
+}
+
+/// One rank's arguments to a call.
+struct Batch {
+    ids: Vec<i64>,
+    /// A row for each id in a write, and nothing in a read.
+    values: Vec<f32>,
+}
+
+impl Batch {
+    fn random(call: Call, random: &mut Rng) -> Self {
+        let mut ids = Vec::new();
+        for _ in 0..random.usize(..=MAX_BATCH) {
+            // A power law, whose hot ids a prime spreads over the table.
+            let popularity_rank = (ROWS as f64).powf(random.f64()) as i64;
+            ids.push(popularity_rank * 7919 % ROWS as i64);
+        }
+        let mut values = Vec::new();
+        if call.writes() {
+            values.resize_with(ids.len() * DIM, || random.i8(..) as f32);
+        }
+        Self { ids, values }
+    }
+
+    fn apply_to(&self, reference: &mut [f32], call: Call) {
+        for (&id, row) in self.ids.iter().zip(self.values.chunks(DIM)) {
+            let reference_row = &mut reference[id as usize * DIM..][..DIM];
+            for (element, &value) in reference_row.iter_mut().zip(row) {
+                match call {
+                    Call::Scatter => *element = value,
+                    Call::ScatterAdd => *element += value,
+                    // SGD with a learning rate of 1.
+                    Call::Step => *element -= value,
+                    Call::Prefetch | Call::Gather => {}
+                }
+            }
+        }
+    }
+}
+
+/// Makes one random call on the table and on the reference. Returns false if it read a wrong row.
+fn run_random_operation(
+    optimizer: &Optimizer,
+    reference: &mut [f32],
+    random: &mut Rng,
+) -> Result<bool> {
+    let table = optimizer.table();
+    let call = Call::random(random);
+    // Every rank draws the batches of all ranks, so each has the whole reference.
+    let mut batches = Vec::new();
+    for _ in 0..table.group().size() {
+        let batch = Batch::random(call, random);
+        batch.apply_to(reference, call);
+        batches.push(batch);
+    }
+
+    let Batch { ids, values } = &batches[table.group().rank()];
+    let mut rows_read = Vec::new();
+    match call {
+        Call::Scatter => table.scatter(ids, values)?,
+        Call::ScatterAdd => table.scatter_add(ids, values)?,
+        Call::Step => optimizer.step(ids, values, &Step::new(1.0))?,
+        Call::Prefetch => rows_read = table.prefetch::<f32>(ids)?.wait()?,
+        Call::Gather => rows_read = table.gather(ids)?,
+    }
+    if call.writes() {
+        return Ok(true);
+    }
+    let expected = ids
+        .iter()
+        .flat_map(|&id| &reference[id as usize * DIM..][..DIM]);
+    Ok(rows_read.iter().eq(expected))
 }

@@ -5,7 +5,7 @@ use clap::{Args, ValueEnum};
 use serde::{Serialize, de::DeserializeOwned};
 use std::num::NonZeroUsize;
 use std::time::Duration;
-use wholemem_core::{Device, ErrorKind, Group};
+use wholemem_core::{Device, ErrorKind, Group, GroupBuilder};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Backend {
@@ -32,52 +32,82 @@ pub struct Cluster {
     buffer_mib: u16,
 }
 
-/// The number of ranks that a launcher has started.
-fn launched() -> Option<usize> {
-    ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"]
-        .iter()
-        .find_map(|name| std::env::var(name).ok()?.parse().ok())
+/// The number of ranks, if a launcher has started this process.
+fn launched_ranks() -> Option<usize> {
+    for variable in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
+        if let Ok(value) = std::env::var(variable)
+            && let Ok(ranks) = value.parse()
+        {
+            return Some(ranks);
+        }
+    }
+    None
 }
 
 /// Every rank's value.
-pub fn gather<T: Serialize + DeserializeOwned>(group: &Group, value: &T) -> Result<Vec<T>> {
-    group
-        .all_gather(&serde_json::to_vec(value)?)?
-        .iter()
-        .map(|bytes| Ok(serde_json::from_slice(bytes)?))
-        .collect()
+pub fn all_gather<T: Serialize + DeserializeOwned>(group: &Group, value: &T) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    for bytes in group.all_gather(&serde_json::to_vec(value)?)? {
+        values.push(serde_json::from_slice(&bytes)?);
+    }
+    Ok(values)
 }
 
-/// Runs `body` on a thread for each rank, and gives the outcome of rank 0.
+/// Runs `body` on a thread for each rank. Returns the result of rank 0, unless a rank failed.
 pub fn on_threads<T: Send>(
     groups: Vec<Group>,
     body: impl Fn(&Group) -> Result<T> + Sync,
 ) -> Result<T> {
-    let outcomes: Vec<Result<T>> = std::thread::scope(|scope| {
-        let threads: Vec<_> = groups
-            .into_iter()
-            .map(|group| scope.spawn(|| body(&{ group })))
-            .collect();
-        threads
-            .into_iter()
-            .map(|thread| {
-                thread
-                    .join()
-                    .unwrap_or_else(|_| Err(anyhow!("a rank panicked")))
-            })
-            .collect()
+    let body = &body;
+    let mut results = Vec::new();
+    std::thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for group in groups {
+            // The thread owns its group, so the peers see it leave if it fails.
+            threads.push(scope.spawn(move || body(&group)));
+        }
+        for thread in threads {
+            let joined = thread.join();
+            results.push(joined.unwrap_or_else(|_| Err(anyhow!("a rank panicked"))));
+        }
     });
-    // The rank that failed first knows the cause; the others only saw it leave.
-    let rank = |outcome: &Result<T>| match outcome {
-        Err(error) => error
-            .downcast_ref::<wholemem_core::Error>()
-            .is_some_and(|error| error.kind() == ErrorKind::PeerLost) as u8,
-        Ok(_) => 2,
-    };
-    outcomes
-        .into_iter()
-        .min_by_key(rank)
-        .context("there are no ranks")?
+
+    // The rank that failed first knows the cause. The others only saw it leave.
+    let mut peer_lost = None;
+    let mut values = Vec::new();
+    for result in results {
+        match result {
+            Ok(value) => values.push(value),
+            Err(error) if is_peer_lost(&error) => {
+                peer_lost.get_or_insert(error);
+            }
+            Err(cause) => return Err(cause),
+        }
+    }
+    if let Some(error) = peer_lost {
+        return Err(error);
+    }
+    values.into_iter().next().context("there are no ranks")
+}
+
+fn is_peer_lost(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<wholemem_core::Error>()
+        .is_some_and(|error| error.kind() == ErrorKind::PeerLost)
+}
+
+#[cfg(feature = "mpi")]
+fn join_launched(builder: GroupBuilder, _ranks: usize) -> Result<Group> {
+    Ok(builder.mpi()?)
+}
+
+#[cfg(not(feature = "mpi"))]
+fn join_launched(builder: GroupBuilder, ranks: usize) -> Result<Group> {
+    ensure!(
+        ranks == 1,
+        "the launcher started {ranks} ranks, but this build has no MPI: build with --features mpi"
+    );
+    Ok(builder.solo()?)
 }
 
 impl Cluster {
@@ -89,42 +119,49 @@ impl Cluster {
         labelled && group.nodes().len() > 1
     }
 
+    /// Runs `body` on each rank of this process.
     pub fn run<T: Send>(&self, body: impl Fn(&Group) -> Result<T> + Sync) -> Result<T> {
-        let device = [Device::Auto, Device::Cpu, Device::Cuda][self.device as usize];
-        let builder = Group::builder()
+        match launched_ranks() {
+            Some(ranks) => body(&self.launched_group(ranks)?),
+            None => on_threads(self.thread_groups()?, body),
+        }
+    }
+
+    fn builder(&self) -> GroupBuilder {
+        let device = match self.device {
+            Backend::Auto => Device::Auto,
+            Backend::Cpu => Device::Cpu,
+            Backend::Cuda => Device::Cuda,
+        };
+        Group::builder()
             .device(device)
             .timeout(Duration::from_secs(self.timeout))
-            .buffer_bytes((self.buffer_mib as usize) << 20);
-        let [nodes, each] =
-            [self.nodes, self.ranks_per_node].map(|count| count.map(NonZeroUsize::get));
-        let Some(size) = launched() else {
-            let each = each.unwrap_or(1);
-            return on_threads(
-                builder
-                    .emulate_nodes(move |rank| rank / each)
-                    .threads(nodes.unwrap_or(1).saturating_mul(each))?,
-                body,
-            );
-        };
-        let each = each.or(nodes.map(|nodes| size.div_ceil(nodes)));
-        ensure!(
-            nodes
-                .zip(each)
-                .is_none_or(|(nodes, each)| size.div_ceil(each) == nodes),
-            "the launcher's {size} ranks do not fit --nodes and --ranks-per-node"
-        );
-        let builder = each.into_iter().fold(builder, |builder, each| {
-            builder.emulate_nodes(move |rank| rank / each)
-        });
-        #[cfg(feature = "mpi")]
-        return body(&builder.mpi()?);
-        #[cfg(not(feature = "mpi"))]
-        {
+            .buffer_bytes((self.buffer_mib as usize) << 20)
+    }
+
+    fn thread_groups(&self) -> Result<Vec<Group>> {
+        let nodes = self.nodes.map_or(1, NonZeroUsize::get);
+        let ranks_per_node = self.ranks_per_node.map_or(1, NonZeroUsize::get);
+        let builder = self
+            .builder()
+            .emulate_nodes(move |rank| rank / ranks_per_node);
+        Ok(builder.threads(nodes.saturating_mul(ranks_per_node))?)
+    }
+
+    fn launched_group(&self, ranks: usize) -> Result<Group> {
+        let mut ranks_per_node = self.ranks_per_node.map(NonZeroUsize::get);
+        if let Some(nodes) = self.nodes {
+            let node_size = ranks_per_node.unwrap_or(ranks.div_ceil(nodes.get()));
             ensure!(
-                size == 1,
-                "the launcher started {size} ranks, but this build has no MPI: build with --features mpi"
+                ranks.div_ceil(node_size) == nodes.get(),
+                "the launcher's {ranks} ranks do not fit --nodes and --ranks-per-node"
             );
-            body(&builder.solo()?)
+            ranks_per_node = Some(node_size);
         }
+        let mut builder = self.builder();
+        if let Some(ranks_per_node) = ranks_per_node {
+            builder = builder.emulate_nodes(move |rank| rank / ranks_per_node);
+        }
+        join_launched(builder, ranks)
     }
 }

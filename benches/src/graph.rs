@@ -1,11 +1,13 @@
 //! A graph, and the batches that a neighbour sampler draws from it.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use std::collections::HashSet;
 use std::path::Path;
 
+/// The nodes that a batch starts from.
 const SEEDS: usize = 512;
+/// The neighbours that are sampled for each node, hop by hop.
 const FAN_OUT: [usize; 2] = [15, 10];
 /// Each generated node adds this many edges, for a mean degree of twice as many.
 const EDGES_PER_NODE: usize = 8;
@@ -18,14 +20,21 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// `ends` holds the two nodes of each edge in turn.
-    fn new(ends: &[u32], nodes: usize) -> Self {
-        let (mut offsets, mut neighbours) = (vec![0; nodes + 1], vec![0; ends.len()]);
-        ends.iter().for_each(|&node| offsets[node as usize] += 1);
-        (1..=nodes).for_each(|node| offsets[node] += offsets[node - 1]);
-        for (i, &node) in ends.iter().enumerate() {
+    /// `endpoints` holds the two nodes of each edge in turn.
+    fn new(endpoints: &[u32], nodes: usize) -> Self {
+        // Each offset starts at the end of its node's list, and moves to the start as that fills.
+        let mut offsets = vec![0; nodes + 1];
+        for &node in endpoints {
+            offsets[node as usize] += 1;
+        }
+        for node in 1..=nodes {
+            offsets[node] += offsets[node - 1];
+        }
+        let mut neighbours = vec![0; endpoints.len()];
+        for (index, &node) in endpoints.iter().enumerate() {
+            let other_endpoint = endpoints[index ^ 1];
             offsets[node as usize] -= 1;
-            neighbours[offsets[node as usize]] = ends[i ^ 1];
+            neighbours[offsets[node as usize]] = other_endpoint;
         }
         Self {
             offsets,
@@ -33,46 +42,38 @@ impl Graph {
         }
     }
 
-    /// Reads two node ids from each line, parted by a comma, semicolon or blanks. The first line may name them.
+    /// Reads two node ids from each line, separated by a comma, a semicolon or blanks. The first
+    /// line may be a header.
     pub fn read(path: &Path) -> Result<Self> {
         let mut reader = csv::ReaderBuilder::new()
             .has_headers(false)
             .flexible(true)
             .comment(Some(b'#'))
             .from_path(path)?;
-        let mut ends = Vec::new();
+        let mut endpoints = Vec::new();
         for (index, record) in reader.records().enumerate() {
             let record = record?;
             let line = record.position().map_or(0, csv::Position::line);
-            let cells = || record.iter().flat_map(|field| field.split(['\t', ';']));
-            let fields: Vec<&str> = cells().flat_map(str::split_whitespace).collect();
-            let is_number = |cell: &str| {
-                cell.split_whitespace()
-                    .next()
-                    .is_some_and(|word| word.parse::<f64>().is_ok())
-            };
-            if fields.is_empty() || (index == 0 && !cells().any(is_number)) {
+            let words: Vec<&str> = cells(&record).flat_map(str::split_whitespace).collect();
+            let is_header = index == 0 && !cells(&record).any(starts_with_number);
+            if words.is_empty() || is_header {
                 continue;
             }
-            // Further fields are not ignored: pandas writes its index first, which would pass for a node.
+            // A third column is refused: pandas writes its index first, which would pass for a
+            // node.
             ensure!(
-                fields.len() == 2,
-                "line {line} should hold two node ids and nothing else, not {fields:?}"
+                words.len() == 2,
+                "line {line} should hold two node ids and nothing else, not {words:?}"
             );
-            for field in fields {
-                let node = field
-                    .parse()
-                    .ok()
-                    .filter(|&node: &u32| (node as u64) < MAX_NODES);
-                ends.push(node.with_context(|| {
-                    format!("line {line}: {field:?} is no node id from 0 to {MAX_NODES}")
-                })?);
+            for word in words {
+                match word.parse::<u32>() {
+                    Ok(node) if (node as u64) < MAX_NODES => endpoints.push(node),
+                    _ => bail!("line {line}: {word:?} is no node id from 0 to {MAX_NODES}"),
+                }
             }
         }
-        Ok(Self::new(
-            &ends,
-            *ends.iter().max().context("it has no edges")? as usize + 1,
-        ))
+        let last_node = *endpoints.iter().max().context("it has no edges")?;
+        Ok(Self::new(&endpoints, last_node as usize + 1))
     }
 
     /// Preferential attachment, which gives power-law degrees, with the ids shuffled.
@@ -81,19 +82,22 @@ impl Graph {
             nodes <= MAX_NODES,
             "a generated graph has at most {MAX_NODES} nodes"
         );
-        let (mut random, mut ends, mut ids) = (
-            Rng::with_seed(0),
-            Vec::new(),
-            (0..nodes as u32).collect::<Vec<_>>(),
-        );
-        ends.try_reserve_exact(2 * EDGES_PER_NODE * ids.len())
+        let mut ids: Vec<u32> = (0..nodes as u32).collect();
+        let mut endpoints = Vec::new();
+        endpoints
+            .try_reserve_exact(2 * EDGES_PER_NODE * ids.len())
             .context("generating the graph")?;
+        let mut random = Rng::with_seed(0);
         random.shuffle(&mut ids);
-        for node in ids.into_iter().flat_map(|node| [node; EDGES_PER_NODE]) {
-            ends.push(node);
-            ends.push(ends[random.usize(..ends.len())]);
+        for node in ids {
+            for _ in 0..EDGES_PER_NODE {
+                endpoints.push(node);
+                // Picking an earlier endpoint picks a node in proportion to its degree.
+                let target = endpoints[random.usize(..endpoints.len())];
+                endpoints.push(target);
+            }
         }
-        Ok(Self::new(&ends, nodes as usize))
+        Ok(Self::new(&endpoints, nodes as usize))
     }
 
     pub fn nodes(&self) -> u64 {
@@ -103,29 +107,49 @@ impl Graph {
     pub fn degrees(&self) -> Vec<f32> {
         self.offsets
             .windows(2)
-            .map(|ends| (ends[1] - ends[0]) as f32)
+            .map(|pair| (pair[1] - pair[0]) as f32)
             .collect()
+    }
+
+    fn neighbours_of(&self, node: u32) -> &[u32] {
+        let start = self.offsets[node as usize];
+        let end = self.offsets[node as usize + 1];
+        &self.neighbours[start..end]
     }
 
     /// The distinct nodes within two sampled hops of random seeds.
     pub fn sample(&self, random: &mut Rng) -> Vec<i64> {
-        let (mut seen, mut first) = (HashSet::new(), 0);
-        let mut nodes: Vec<u32> = (0..SEEDS)
-            .map(|_| random.u32(..self.nodes() as u32))
-            .filter(|&node| seen.insert(node))
-            .collect();
-        for fan_out in FAN_OUT {
-            for i in std::mem::replace(&mut first, nodes.len())..nodes.len() {
-                let all = &self.neighbours
-                    [self.offsets[nodes[i] as usize]..self.offsets[nodes[i] as usize + 1]];
-                nodes.extend(
-                    random
-                        .choose_multiple(all.iter().copied(), fan_out)
-                        .into_iter()
-                        .filter(|&node| seen.insert(node)),
-                );
+        let mut seen = HashSet::new();
+        let mut nodes = Vec::new();
+        for _ in 0..SEEDS {
+            let seed = random.u32(..self.nodes() as u32);
+            if seen.insert(seed) {
+                nodes.push(seed);
             }
+        }
+        let mut frontier_start = 0;
+        for fan_out in FAN_OUT {
+            let frontier_end = nodes.len();
+            for index in frontier_start..frontier_end {
+                let neighbours = self.neighbours_of(nodes[index]);
+                for &neighbour in random.choose_multiple(neighbours, fan_out) {
+                    if seen.insert(neighbour) {
+                        nodes.push(neighbour);
+                    }
+                }
+            }
+            frontier_start = frontier_end;
         }
         nodes.into_iter().map(i64::from).collect()
     }
+}
+
+/// The parts of a line between commas, tabs and semicolons.
+fn cells(record: &csv::StringRecord) -> impl Iterator<Item = &str> {
+    record.iter().flat_map(|field| field.split(['\t', ';']))
+}
+
+fn starts_with_number(cell: &str) -> bool {
+    let first_word = cell.split_whitespace().next();
+    first_word.is_some_and(|word| word.parse::<f64>().is_ok())
 }

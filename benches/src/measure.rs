@@ -1,252 +1,201 @@
-//! Times one case. Each iteration has fresh ids, and is verified outside its time.
+//! Times one case. Each iteration has fresh ids, and is verified after its time is taken.
 
 use crate::case::{Cases, Operation};
-use crate::cluster::gather;
-use crate::report::{Row, median, progress, rounded};
-use crate::values::{self, Value, element};
+use crate::cluster::all_gather;
+use crate::reference::{LR, ReferenceOptimizer};
+use crate::report::{Row, progress, rounded};
+use crate::sample::{Sample, Samples};
+use crate::stages;
+use crate::values::{self, Value};
 use crate::workload::Workload;
 use anyhow::{Context, Result};
 use serde_json::json;
-use std::collections::HashMap;
-use std::time::{Duration, Instant};
-use wholemem_core::{DeviceBuffer, Method, Optimizer, Options, Step, Table, allocations};
+use std::time::Duration;
+use wholemem_core::{DType, DeviceBuffer, Optimizer, Options, Step, Table, bf16, f16};
 
-const LR: f64 = 0.25;
-
-pub struct Run<'a> {
-    pub cases: &'a Cases,
+/// One combination of the flags, with its table.
+pub struct Case<'a> {
+    pub flags: &'a Cases,
     pub operation: Operation,
     pub workload: &'a Workload,
     pub table: &'a Table,
     pub dedup: bool,
 }
 
-/// One iteration on one rank.
-#[derive(Default, serde::Serialize, serde::Deserialize)]
-struct Sample {
-    ms: f64,
-    ids: usize,
-    rows_sent: u64,
-    bytes_sent: u64,
-    cache_hits: u64,
-    interface_bytes: u64,
-    allocations: u64,
-    verified: bool,
-}
-
-/// The bytes through an interface, each counted once: loopback receives what it sends.
-fn interface_bytes(name: &str) -> Result<u64> {
-    let text = std::fs::read_to_string("/proc/net/dev")?;
-    let line = text
-        .lines()
-        .find_map(|line| line.trim().strip_prefix(name)?.strip_prefix(':'))
-        .with_context(|| format!("there is no interface {name}"))?;
-    line.split_whitespace()
-        .step_by(8)
-        .take(if name == "lo" { 1 } else { 2 })
-        .map(|count| Ok(count.parse::<u64>()?))
-        .sum()
-}
-
-/// For each row that has been stepped: how far it has moved, its two states, and its steps.
-/// Every gradient is 1, so the columns of a row move alike.
-#[derive(Default)]
-struct Trained(HashMap<i64, [f64; 4]>);
-
-impl Trained {
-    fn step(&mut self, method: Method, ids: impl Iterator<Item = i64>) {
-        let mut sums = HashMap::<i64, f64>::new();
-        ids.for_each(|id| *sums.entry(id).or_default() += 1.0);
-        for (id, g) in sums {
-            let [moved, m, v, t] = self.0.entry(id).or_default();
-            let (keep, take) = match method {
-                Method::Adagrad => (1.0, 1.0),
-                Method::RmsProp => (0.99, 0.01),
-                _ => (0.999, 0.001),
-            };
-            (*m, *v, *t) = (0.9 * *m + 0.1 * g, keep * *v + take * g * g, *t + 1.0);
-            *moved -= LR
-                * match method {
-                    Method::Sgd => g,
-                    Method::Adagrad | Method::RmsProp => g / v.sqrt(),
-                    _ => *m / (1.0 - 0.9f64.powf(*t)) / (*v / (1.0 - keep.powf(*t))).sqrt(),
-                };
+impl Case<'_> {
+    pub fn measure(&self) -> Result<Row> {
+        match self.table.dtype() {
+            DType::F16 => self.measure_as::<f16>(),
+            DType::BF16 => self.measure_as::<bf16>(),
+            DType::F64 => self.measure_as::<f64>(),
+            DType::I8 => self.measure_as::<i8>(),
+            DType::U8 => self.measure_as::<u8>(),
+            DType::I16 => self.measure_as::<i16>(),
+            DType::I32 => self.measure_as::<i32>(),
+            DType::I64 => self.measure_as::<i64>(),
+            DType::Bool => self.measure_as::<bool>(),
+            _ => self.measure_as::<f32>(),
         }
     }
-}
 
-impl Run<'_> {
-    /// Times `work`, which all ranks start together.
-    fn time(&self, ids: usize, work: impl FnOnce() -> wholemem_core::Result<()>) -> Result<Sample> {
-        let (table, group) = (self.table, self.table.group());
-        let counts = || {
-            anyhow::Ok((
-                table.stats()?,
-                self.cases
-                    .interface
-                    .as_deref()
-                    .map_or(Ok(0), interface_bytes)?,
-            ))
-        };
-        group.barrier()?;
-        let (before, link_before) = counts()?;
-        group.barrier()?;
-        let (allocated, start) = (allocations(), Instant::now());
-        crate::stages::record(group.rank() == 0, || {
-            work().and_then(|()| table.synchronize())
-        })?;
-        let (ms, now) = (start.elapsed().as_secs_f64() * 1e3, allocations());
-        group.barrier()?;
-        let (after, link_after) = counts()?;
-        Ok(Sample {
-            ms,
-            ids,
-            rows_sent: after.rows_to_other_nodes - before.rows_to_other_nodes,
-            bytes_sent: after.bytes_to_other_nodes - before.bytes_to_other_nodes,
-            cache_hits: after.cache_hits - before.cache_hits,
-            interface_bytes: link_after - link_before,
-            allocations: now.device + now.pinned - allocated.device - allocated.pinned,
-            verified: false,
+    fn measure_as<T: Value>(&self) -> Result<Row> {
+        let table = self.table;
+        let fill_steps = (table.local_rows() * table.dim()).div_ceil(values::FILL_ELEMENTS);
+        values::fill(table, &progress(table.group(), "filling", fill_steps))?;
+
+        let samples = self.time_operation::<T>()?;
+        let mut row = self.report_row(&samples);
+        let mut verified = samples.all_verified();
+        if self.flags.stages && table.group().rank() == 0 {
+            row["stages"] = stages::take(self.flags.iters.get());
+        }
+        if self.flags.overlap && self.operation == Operation::Gather {
+            // With its pause, a prefetch takes as long as one gather if all of it is hidden, and as
+            // long as two if none is.
+            let gather_ms = samples.median_ms();
+            let pause = Duration::from_secs_f64(gather_ms / 1e3);
+            let first_iteration = self.iterations();
+            let paused = self.iterate(first_iteration, |ids, _| self.prefetch::<T>(ids, pause))?;
+            row["hidden_share"] = rounded(2.0 - paused.median_ms() / gather_ms).into();
+            verified &= paused.all_verified();
+        }
+        row["verified"] = verified.into();
+        Ok(row)
+    }
+
+    fn time_operation<T: Value>(&self) -> Result<Samples> {
+        match self.operation {
+            Operation::Gather => self.iterate(0, |ids, _| self.gather::<T>(ids)),
+            Operation::Scatter => {
+                self.iterate(0, |ids, iteration| self.scatter::<T>(ids, iteration + 1))
+            }
+            Operation::Step => {
+                let optimizer = Optimizer::new(self.table, self.flags.optimizer)?;
+                let mut reference = ReferenceOptimizer::new(self.flags.optimizer);
+                self.iterate(0, |ids, iteration| {
+                    self.step(&optimizer, &mut reference, ids, iteration)
+                })
+            }
+        }
+    }
+
+    /// Their number, with the warm-up.
+    fn iterations(&self) -> usize {
+        self.flags.warmup + self.flags.iters.get()
+    }
+
+    /// Calls `run_once` with the ids and the number of each iteration, from `first` on.
+    fn iterate(
+        &self,
+        first: usize,
+        mut run_once: impl FnMut(&[i64], usize) -> Result<Sample>,
+    ) -> Result<Samples> {
+        let group = self.table.group();
+        let warmup = self.flags.warmup;
+        let bar = progress(group, &self.table.layout().to_string(), self.iterations());
+        let mut samples = Vec::new();
+        for iteration in bar.wrap_iter(first..first + self.iterations()) {
+            if samples.len() == warmup {
+                stages::reset();
+            }
+            let ids = self.workload.ids(group.rank(), iteration)?;
+            samples.push(run_once(&ids, iteration)?);
+        }
+        drop(bar);
+
+        let mut timed = samples.split_off(warmup);
+        // A wrong row in the warm-up counts too.
+        timed[0].verified &= samples.iter().all(|sample| sample.verified);
+        Ok(Samples {
+            by_rank: all_gather(group, &timed)?,
         })
     }
 
-    /// With a `pause`, it prefetches, and pauses before it waits.
-    fn gather<T: Value>(&self, ids: &[i64], pause: Option<Duration>) -> Result<Sample> {
-        let (table, group, dim) = (self.table, self.table.group(), self.table.dim());
-        // No row holds 255, so one that is left unwritten shows.
-        let (on_device, out) = (
-            DeviceBuffer::from_slice(group, ids)?,
-            DeviceBuffer::from_slice(group, &vec![T::of(255); ids.len() * dim])?,
-        );
-        let (mut arrays, mut kept) = (Some((on_device, out)), None);
-        let sample = self.time(ids.len(), || match (pause, &mut arrays) {
-            (None, Some((ids, out))) => table.gather_into(&*ids, out),
-            (pause, arrays) => arrays.take().into_iter().try_for_each(|(ids, out)| {
-                let prefetch = table.prefetch_with(ids, out, &Options::default())?;
-                std::thread::sleep(pause.unwrap_or_default());
-                prefetch.wait().map(|out| kept = Some(out))
-            }),
+    fn time(
+        &self,
+        ids: &[i64],
+        work: impl FnOnce() -> wholemem_core::Result<()>,
+    ) -> Result<Sample> {
+        let interface = self.flags.interface.as_deref();
+        Sample::measure(self.table, interface, ids.len(), work)
+    }
+
+    /// An output for the rows of `ids`. No row holds 255, so one that is left unwritten shows.
+    fn output_for<T: Value>(&self, ids: &[i64]) -> Result<DeviceBuffer<T>> {
+        let elements = vec![T::of(255); ids.len() * self.table.dim()];
+        Ok(DeviceBuffer::from_slice(self.table.group(), &elements)?)
+    }
+
+    fn gather<T: Value>(&self, ids: &[i64]) -> Result<Sample> {
+        let table = self.table;
+        let device_ids = DeviceBuffer::from_slice(table.group(), ids)?;
+        let mut output = self.output_for::<T>(ids)?;
+        let mut sample = self.time(ids, || table.gather_into(&device_ids, &mut output))?;
+        sample.verified = values::are_rows_of(&output.to_vec()?, ids, table.dim(), 0);
+        Ok(sample)
+    }
+
+    /// Starts a prefetch, pauses, and then waits for it.
+    fn prefetch<T: Value>(&self, ids: &[i64], pause: Duration) -> Result<Sample> {
+        let table = self.table;
+        let device_ids = DeviceBuffer::from_slice(table.group(), ids)?;
+        let output = self.output_for::<T>(ids)?;
+        let mut filled = None;
+        let mut sample = self.time(ids, || {
+            let prefetch = table.prefetch_with(device_ids, output, &Options::default())?;
+            std::thread::sleep(pause);
+            filled = Some(prefetch.wait()?);
+            Ok(())
         })?;
-        let rows = kept
-            .or(arrays.map(|arrays| arrays.1))
-            .context("no rows came")?
-            .to_vec()?;
-        Ok(Sample {
-            verified: values::verify(&rows, ids, dim, |x, id, column| x == element(id, column, 0)),
-            ..sample
-        })
+        let rows = filled.context("no rows came")?.to_vec()?;
+        sample.verified = values::are_rows_of(&rows, ids, table.dim(), 0);
+        Ok(sample)
     }
 
     fn scatter<T: Value>(&self, ids: &[i64], version: usize) -> Result<Sample> {
-        let (table, group, dim) = (self.table, self.table.group(), self.table.dim());
-        let (on_device, rows) = (
-            DeviceBuffer::from_slice(group, ids)?,
-            DeviceBuffer::from_slice(group, &values::rows::<T>(ids, dim, version))?,
-        );
-        let sample = self.time(ids.len(), || table.scatter(&on_device, &rows))?;
-        Ok(Sample {
-            verified: values::verify(&table.gather::<T>(ids)?, ids, dim, |x, id, column| {
-                x == element(id, column, version)
-            }),
-            ..sample
-        })
+        let table = self.table;
+        let dim = table.dim();
+        let device_ids = DeviceBuffer::from_slice(table.group(), ids)?;
+        let rows = DeviceBuffer::from_slice(table.group(), &values::rows::<T>(ids, dim, version))?;
+        let mut sample = self.time(ids, || table.scatter(&device_ids, &rows))?;
+        sample.verified = values::are_rows_of(&table.gather::<T>(ids)?, ids, dim, version);
+        Ok(sample)
     }
 
     fn step(
         &self,
         optimizer: &Optimizer,
-        trained: &mut Trained,
+        reference: &mut ReferenceOptimizer,
         ids: &[i64],
         iteration: usize,
     ) -> Result<Sample> {
-        let (group, dim) = (self.table.group(), self.table.dim());
-        let (on_device, gradients) = (
-            DeviceBuffer::from_slice(group, ids)?,
-            DeviceBuffer::from_slice(group, &vec![1f32; ids.len() * dim])?,
-        );
-        let sample = self.time(ids.len(), || {
-            optimizer.step(&on_device, &gradients, &Step::new(LR as f32))
-        })?;
-        let batches: Vec<_> = (0..group.size())
-            .map(|rank| self.workload.ids(rank, iteration))
-            .collect::<Result<_>>()?;
-        trained.step(optimizer.method(), batches.into_iter().flatten());
-        let close = |x: f32, id, column| {
-            (x as f64 - element::<f64>(id, column, 0) - trained.0[&id][0]).abs()
-                < 1e-2 + 1e-5 * x.abs() as f64
-        };
-        Ok(Sample {
-            verified: values::verify(&self.table.gather::<f32>(ids)?, ids, dim, close),
-            ..sample
-        })
-    }
+        let group = self.table.group();
+        let dim = self.table.dim();
+        let device_ids = DeviceBuffer::from_slice(group, ids)?;
+        let gradients = DeviceBuffer::from_slice(group, &vec![1f32; ids.len() * dim])?;
+        let step = Step::new(LR as f32);
+        let mut sample = self.time(ids, || optimizer.step(&device_ids, &gradients, &step))?;
 
-    /// Every rank's samples of the timed iterations.
-    fn iterate(
-        &self,
-        first: usize,
-        mut one: impl FnMut(&[i64], usize) -> Result<Sample>,
-    ) -> Result<Vec<Vec<Sample>>> {
-        let (group, warmup, count) = (
-            self.table.group(),
-            self.cases.warmup,
-            self.cases.warmup + self.cases.iters.get(),
-        );
-        let mut samples = Vec::new();
-        for iteration in
-            progress(group, &self.table.layout().to_string(), count).wrap_iter(first..first + count)
-        {
-            if samples.len() == warmup && group.rank() == 0 {
-                crate::stages::take(1);
-            }
-            samples.push(one(
-                &self.workload.ids(group.rank(), iteration)?,
-                iteration,
-            )?);
+        let mut ids_of_all_ranks = Vec::new();
+        for rank in 0..group.size() {
+            ids_of_all_ranks.extend(self.workload.ids(rank, iteration)?);
         }
-        let verified = samples.iter().all(|sample| sample.verified);
-        samples[warmup].verified = verified;
-        gather(group, &samples.split_off(warmup))
+        reference.step(&ids_of_all_ranks);
+        let rows = self.table.gather::<f32>(ids)?;
+        sample.verified = values::all_elements(&rows, ids, dim, |actual, id, column| {
+            let actual = actual as f64;
+            let expected = values::element::<f64>(id, column, 0) + reference.change(id);
+            (actual - expected).abs() < 1e-2 + 1e-5 * actual.abs()
+        });
+        Ok(sample)
     }
 
-    pub fn measure<T: Value>(&self) -> Result<Row> {
-        let (table, group, iters) = (self.table, self.table.group(), self.cases.iters.get());
-        values::fill(
-            table,
-            &progress(
-                group,
-                "filling",
-                (table.local_rows() * table.dim()).div_ceil(4 << 20),
-            ),
-        )?;
-        let mut ranks = match self.operation {
-            Operation::Gather => self.iterate(0, |ids, _| self.gather::<T>(ids, None))?,
-            Operation::Scatter => {
-                self.iterate(0, |ids, iteration| self.scatter::<T>(ids, iteration + 1))?
-            }
-            Operation::Step => {
-                let (optimizer, mut trained) = (
-                    Optimizer::new(table, self.cases.optimizer)?,
-                    Trained::default(),
-                );
-                self.iterate(0, |ids, iteration| {
-                    self.step(&optimizer, &mut trained, ids, iteration)
-                })?
-            }
-        };
-        let slowest = |ranks: &[Vec<Sample>]| {
-            ranks
-                .iter()
-                .map(|rank| median(rank.iter().map(|sample| sample.ms)))
-                .fold(0.0, f64::max)
-        };
-        let each_call = |ranks: &[Vec<Sample>], count: fn(&Sample) -> u64| {
-            (ranks.iter().flatten().map(count).sum::<u64>() as f64 / iters as f64).round() as u64
-        };
-        let (ms, ids) = (
-            slowest(&ranks),
-            each_call(&ranks, |sample| sample.ids as u64) as f64 / group.size() as f64,
-        );
+    fn report_row(&self, samples: &Samples) -> Row {
+        let table = self.table;
+        let group = table.group();
+        let ms = samples.median_ms();
+        let ids_per_rank = samples.per_call(|sample| sample.ids) as f64 / group.size() as f64;
+        let row_bytes = table.dim() * table.dtype().size();
         let mut row = json!({
             "operation": format!("{:?}", self.operation).to_lowercase(),
             "layout": table.layout().to_string(),
@@ -254,37 +203,27 @@ impl Run<'_> {
             "device": if group.gpu().is_some() { "cuda" } else { "cpu" },
             "location": table.location().to_string(),
             "nodes": group.nodes().len(),
-            "emulated_nodes": self.cases.cluster.emulates(group),
+            "emulated_nodes": self.flags.cluster.emulates(group),
             "ranks": group.size(),
             "ids": self.workload.name,
             "rows": table.rows(),
             "dim": table.dim(),
             "dtype": table.dtype().name(),
-            "batch": ids.round() as u64,
+            "batch": ids_per_rank.round() as u64,
             "median_ms": rounded(ms),
-            "gb_per_s": rounded(ids * (table.dim() * size_of::<T>()) as f64 / ms / 1e6),
-            "rows_crossing_nodes": each_call(&ranks, |sample| sample.rows_sent),
-            "bytes_crossing_nodes": each_call(&ranks, |sample| sample.bytes_sent),
-            "cache_hits": each_call(&ranks, |sample| sample.cache_hits),
-            "allocations": ranks.iter().flatten().map(|sample| sample.allocations).sum::<u64>(),
+            "gb_per_s": rounded(ids_per_rank * row_bytes as f64 / ms / 1e6),
+            "rows_crossing_nodes": samples.per_call(|sample| sample.rows_sent),
+            "bytes_crossing_nodes": samples.per_call(|sample| sample.bytes_sent),
+            "cache_hits": samples.per_call(|sample| sample.cache_hits),
+            "allocations": samples.total(|sample| sample.allocations),
         });
         if self.workload.is_graph() {
-            row["graph_share"] = rounded(ids / table.rows() as f64).into();
+            row["graph_share"] = rounded(ids_per_rank / table.rows() as f64).into();
         }
-        if self.cases.interface.is_some() {
-            row["interface_bytes"] = each_call(&ranks[..1], |sample| sample.interface_bytes).into();
+        if self.flags.interface.is_some() {
+            let bytes = samples.per_call_on_rank_0(|sample| sample.interface_bytes);
+            row["interface_bytes"] = bytes.into();
         }
-        if self.cases.stages && group.rank() == 0 {
-            row["stages"] = crate::stages::take(iters);
-        }
-        if self.cases.overlap && self.operation == Operation::Gather {
-            let paused = self.iterate(self.cases.warmup + iters, |ids, _| {
-                self.gather::<T>(ids, Some(Duration::from_secs_f64(ms / 1e3)))
-            })?;
-            row["hidden_share"] = rounded(2.0 - slowest(&paused) / ms).into();
-            ranks.extend(paused);
-        }
-        row["verified"] = ranks.iter().flatten().all(|sample| sample.verified).into();
-        Ok(row)
+        row
     }
 }

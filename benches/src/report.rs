@@ -3,16 +3,23 @@
 use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::Value;
-use std::io::Write;
+use std::io::{IsTerminal, Write, stderr, stdout};
 use wholemem_core::Group;
 
 /// A JSON object.
 pub type Row = Value;
 
-pub fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<f64> = values.collect();
+pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     (values[values.len() / 2] + values[(values.len() - 1) / 2]) / 2.0
+}
+
+pub fn maximum(values: Vec<f64>) -> f64 {
+    values.into_iter().reduce(f64::max).unwrap_or(0.0)
+}
+
+pub fn gb_per_s(bytes: usize, seconds: f64) -> f64 {
+    rounded(bytes as f64 / seconds / 1e9)
 }
 
 /// To four significant digits.
@@ -20,7 +27,8 @@ pub fn rounded(value: f64) -> f64 {
     format!("{value:.3e}").parse().unwrap_or(value)
 }
 
-pub fn progress(group: &Group, what: &str, steps: usize) -> ProgressBar {
+/// A progress bar that only rank 0 shows.
+pub fn progress(group: &Group, label: &str, steps: usize) -> ProgressBar {
     let bar = if group.rank() == 0 {
         ProgressBar::new(steps as u64)
     } else {
@@ -29,7 +37,7 @@ pub fn progress(group: &Group, what: &str, steps: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}")
         .unwrap_or_else(|_| ProgressStyle::default_bar());
     bar.with_style(style)
-        .with_message(what.to_owned())
+        .with_message(label.to_owned())
         .with_finish(ProgressFinish::AndClear)
 }
 
@@ -50,8 +58,8 @@ impl Report {
 
     pub fn add(&mut self, row: Row) -> Result<()> {
         if self.prints && self.json {
-            writeln!(std::io::stdout(), "{row}")?;
-        } else if self.prints && !std::io::IsTerminal::is_terminal(&std::io::stderr()) {
+            writeln!(stdout(), "{row}")?;
+        } else if self.prints && !stderr().is_terminal() {
             // Under mpirun there is no terminal for a bar.
             eprintln!("case {} is done", self.rows.len() + 1);
         }
@@ -59,51 +67,51 @@ impl Report {
         Ok(())
     }
 
-    /// Prints those of the `columns` that some row has. It fails if a row is not verified.
+    /// Prints the table, unless the rows went out as JSON. It fails if a row is not verified.
     pub fn finish(self, columns: &[&str]) -> Result<Vec<Row>> {
         if self.prints && !self.json {
-            let columns: Vec<_> = columns
-                .iter()
-                .filter(|&&column| self.rows.iter().any(|row| !row[column].is_null()))
-                .collect();
-            let text = |value: &Value| match value {
-                Value::String(text) => text.clone(),
-                Value::Object(parts) => parts
-                    .iter()
-                    .map(|(name, part)| format!("{name} {part}"))
-                    .collect::<Vec<_>>()
-                    .join("\n"),
-                Value::Null => String::new(),
-                other => other.to_string(),
-            };
-            let mut table = comfy_table::Table::new();
-            table
-                .load_preset(comfy_table::presets::ASCII_MARKDOWN)
-                .set_header(
-                    columns
-                        .iter()
-                        .map(|column| column.replace("_per_", "/").replace('_', " ")),
-                );
-            table.add_rows(
-                self.rows
-                    .iter()
-                    .map(|row| columns.iter().map(|&&column| text(&row[column]))),
-            );
-            let emulated = self.rows.iter().any(|row| row["emulated_nodes"] == true);
-            writeln!(
-                std::io::stdout(),
-                "{table}{}",
-                if emulated {
-                    "\nThe nodes are emulated."
-                } else {
-                    ""
-                }
-            )?;
+            writeln!(stdout(), "{}", self.table(columns))?;
+            if self.rows.iter().any(|row| row["emulated_nodes"] == true) {
+                writeln!(stdout(), "The nodes are emulated.")?;
+            }
         }
         ensure!(
             self.rows.iter().all(|row| row["verified"] != false),
             "some rows were wrong"
         );
         Ok(self.rows)
+    }
+
+    /// A table with those of the `columns` that some row has.
+    fn table(&self, columns: &[&str]) -> comfy_table::Table {
+        let mut columns = columns.to_vec();
+        columns.retain(|&column| self.rows.iter().any(|row| !row[column].is_null()));
+
+        let mut table = comfy_table::Table::new();
+        table.load_preset(comfy_table::presets::ASCII_MARKDOWN);
+        table.set_header(columns.iter().map(|column| heading(column)));
+        for row in &self.rows {
+            table.add_row(columns.iter().map(|&column| cell_text(&row[column])));
+        }
+        table
+    }
+}
+
+fn heading(column: &str) -> String {
+    column.replace("_per_", "/").replace('_', " ")
+}
+
+fn cell_text(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Object(fields) => {
+            let lines: Vec<String> = fields
+                .iter()
+                .map(|(name, value)| format!("{name} {value}"))
+                .collect();
+            lines.join("\n")
+        }
+        other => other.to_string(),
     }
 }

@@ -1,12 +1,16 @@
 //! Rows that follow from their ids, so that any rank can verify any row.
 
 use anyhow::Result;
+use indicatif::ProgressBar;
 use rayon::prelude::*;
-use wholemem_core::{Element, Table, bf16, f16};
+use wholemem_core::{DType, Element, Table, bf16, f16};
 
-pub fn mix(x: u64) -> u64 {
+/// About how many elements [`fill`] writes in one step.
+pub const FILL_ELEMENTS: usize = 4 << 20;
+
+pub fn hash(x: u64) -> u64 {
     let x = (x ^ 0x5555).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    (x ^ x >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9)
+    (x ^ (x >> 29)).wrapping_mul(0xbf58_476d_1ce4_e5b9)
 }
 
 /// An element type that holds the numbers below 128.
@@ -14,60 +18,85 @@ pub trait Value: Element + PartialEq {
     fn of(small: u8) -> Self;
 }
 
-macro_rules! values {
-    ($($t:ty: $x:ident => $value:expr),+) => {$(
-        impl Value for $t {
-            fn of($x: u8) -> Self { $value }
+macro_rules! impl_value_by_from {
+    ($($type:ty),+) => {$(
+        impl Value for $type {
+            fn of(small: u8) -> Self {
+                Self::from(small)
+            }
         }
     )+};
 }
-values!(f16: x => x.into(), bf16: x => x.into(), f32: x => x.into(), f64: x => x.into(), i8: x => x as i8, u8: x => x,
-    i16: x => x.into(), i32: x => x.into(), i64: x => x.into(), bool: x => x % 2 == 1);
+
+impl_value_by_from!(f16, bf16, f32, f64, u8, i16, i32, i64);
+
+impl Value for i8 {
+    fn of(small: u8) -> Self {
+        small as i8
+    }
+}
+
+impl Value for bool {
+    fn of(small: u8) -> Self {
+        small % 2 == 1
+    }
+}
 
 /// An element of the row `id` after `version` writes.
 pub fn element<T: Value>(id: i64, column: usize, version: usize) -> T {
-    T::of(((mix(id as u64) >> (57 - 7 * (column % 8))) as usize + column + version) as u8 % 128)
+    // Eight neighbouring columns each take a different seven bits of the hash.
+    let bits = hash(id as u64) >> (57 - 7 * (column % 8));
+    let value = (bits as usize + column + version) % 128;
+    T::of(value as u8)
 }
 
+/// The rows of `ids` after `version` writes.
 pub fn rows<T: Value>(ids: &[i64], dim: usize, version: usize) -> Vec<T> {
     let mut rows = vec![T::of(0); ids.len() * dim];
     rows.par_chunks_mut(dim).zip(ids).for_each(|(row, &id)| {
-        row.iter_mut()
-            .enumerate()
-            .for_each(|(column, x)| *x = element(id, column, version))
+        for (column, value) in row.iter_mut().enumerate() {
+            *value = element(id, column, version);
+        }
     });
     rows
 }
 
-/// Whether `rows` are those of `ids`, by `matches` for each element, its id and its column.
-pub fn verify<T: Value>(
+/// Whether `rows` are those of `ids` after `version` writes.
+pub fn are_rows_of<T: Value>(rows: &[T], ids: &[i64], dim: usize, version: usize) -> bool {
+    all_elements(rows, ids, dim, |value, id, column| {
+        value == element(id, column, version)
+    })
+}
+
+/// Whether there is a row for each id, and `is_right(value, id, column)` holds for every element.
+pub fn all_elements<T: Value>(
     rows: &[T],
     ids: &[i64],
     dim: usize,
-    matches: impl Fn(T, i64, usize) -> bool + Sync,
+    is_right: impl Fn(T, i64, usize) -> bool + Sync,
 ) -> bool {
-    rows.len() == ids.len() * dim
-        && rows.par_chunks(dim).zip(ids).all(|(row, &id)| {
-            row.iter()
-                .enumerate()
-                .all(|(column, &x)| matches(x, id, column))
-        })
+    if rows.len() != ids.len() * dim {
+        return false;
+    }
+    rows.par_chunks(dim).zip(ids).all(|(row, &id)| {
+        let mut elements = row.iter().enumerate();
+        elements.all(|(column, &value)| is_right(value, id, column))
+    })
 }
 
 /// Gives each row its first version.
-pub fn fill(table: &Table, progress: &indicatif::ProgressBar) -> Result<()> {
-    let (edit, mut ids, window) = (
-        table.edit()?,
-        table.local_ids().flatten().map(|id| id as i64),
-        (4usize << 20).div_ceil(table.dim()),
-    );
-    for first in progress.wrap_iter((0..table.local_rows()).step_by(window)) {
-        let ids: Vec<i64> = ids.by_ref().take(window).collect();
-        match table.dtype() {
-            wholemem_core::DType::Bool => {
-                edit.write_local(first, &rows::<bool>(&ids, table.dim(), 0))?
-            }
-            _ => edit.write_local(first, &rows::<u8>(&ids, table.dim(), 0))?,
+pub fn fill(table: &Table, progress: &ProgressBar) -> Result<()> {
+    let edit = table.edit()?;
+    let dim = table.dim();
+    let rows_per_step = FILL_ELEMENTS.div_ceil(dim);
+    let mut local_ids = table.local_ids().flatten().map(|id| id as i64);
+    for first_row in progress.wrap_iter((0..table.local_rows()).step_by(rows_per_step)) {
+        let ids: Vec<i64> = local_ids.by_ref().take(rows_per_step).collect();
+        // The table casts bytes to its dtype, but its cast to bool is not ours.
+        if table.dtype() == DType::Bool {
+            edit.write_local(first_row, &rows::<bool>(&ids, dim, 0))?;
+        } else {
+            edit.write_local(first_row, &rows::<u8>(&ids, dim, 0))?;
         }
     }
     Ok(edit.finish()?)

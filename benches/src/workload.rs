@@ -1,8 +1,11 @@
 //! The ids that ranks ask for.
 
 use crate::graph::Graph;
+use crate::values::hash;
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
+use std::fs::File;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 /// Spreads the hot ids over the table.
@@ -23,21 +26,26 @@ pub struct Workload {
 }
 
 fn read_ids(path: &Path) -> Result<Vec<i64>> {
-    let file = npyz::NpyFile::new(std::io::BufReader::new(std::fs::File::open(path)?))?;
+    let file = npyz::NpyFile::new(BufReader::new(File::open(path)?))?;
     ensure!(
         file.shape().len() == 1,
         "it has the shape {:?}, not one dimension",
         file.shape()
     );
-    Ok(match file.try_data::<i32>() {
-        Ok(narrow) => narrow
-            .map(|id| id.map(i64::from))
-            .collect::<Result<_, _>>()?,
-        Err(file) => file
-            .data::<i64>()
-            .context("ids are int32 or int64")?
-            .collect::<Result<_, _>>()?,
-    })
+    let mut ids = Vec::new();
+    match file.try_data::<i32>() {
+        Ok(data) => {
+            for id in data {
+                ids.push(i64::from(id?));
+            }
+        }
+        Err(file) => {
+            for id in file.data::<i64>().context("ids are int32 or int64")? {
+                ids.push(id?);
+            }
+        }
+    }
+    Ok(ids)
 }
 
 impl Workload {
@@ -56,13 +64,13 @@ impl Workload {
                 bail!("--ids is uniform, zipf, graph, graph:EDGES.csv or replay:FOLDER, not {name}")
             }
         };
+        let rows = match &kind {
+            Kind::Graph(graph) => graph.nodes(),
+            _ => rows,
+        };
         Ok(Self {
             name: name.into(),
-            rows: if let Kind::Graph(graph) = &kind {
-                graph.nodes()
-            } else {
-                rows
-            },
+            rows,
             batch,
             kind,
         })
@@ -72,26 +80,34 @@ impl Workload {
         matches!(self.kind, Kind::Graph(_))
     }
 
-    fn spread(&self, k: u64) -> usize {
-        (k as u128 * SPREAD % self.rows as u128) as usize
+    /// The id that is the `k`th most likely under Zipf's law, from 0.
+    fn kth_hottest(&self, k: u64) -> u64 {
+        (k as u128 * SPREAD % self.rows as u128) as u64
     }
 
-    /// The batch of `rank` in one `iteration`. Anyone can draw it.
+    fn zipf_id(&self, random: &mut Rng) -> u64 {
+        let k = (self.rows as f64 + 1.0).powf(random.f64()) as u64 - 1;
+        self.kth_hottest(k)
+    }
+
+    /// The batch of `rank` in one `iteration`. Every rank can compute the batch of any other.
     pub fn ids(&self, rank: usize, iteration: usize) -> Result<Vec<i64>> {
-        let mut random = Rng::with_seed(crate::values::mix((rank as u64) << 32 | iteration as u64));
-        Ok(match &self.kind {
+        let seed = hash(((rank as u64) << 32) | iteration as u64);
+        let mut random = Rng::with_seed(seed);
+        let ids = match &self.kind {
             Kind::Uniform => (0..self.batch)
                 .map(|_| random.u64(..self.rows) as i64)
                 .collect(),
             Kind::Zipf => (0..self.batch)
-                .map(|_| self.spread((self.rows as f64 + 1.0).powf(random.f64()) as u64 - 1) as i64)
+                .map(|_| self.zipf_id(&mut random) as i64)
                 .collect(),
             Kind::Graph(graph) => graph.sample(&mut random),
             Kind::Replay(folder) => {
                 let path = folder.join(format!("rank{rank}.npy"));
                 read_ids(&path).with_context(|| path.display().to_string())?
             }
-        })
+        };
+        Ok(ids)
     }
 
     /// How likely each row is, as a user would know it.
@@ -104,7 +120,9 @@ impl Workload {
         match &self.kind {
             Kind::Uniform => {}
             Kind::Zipf => {
-                (0..self.rows).for_each(|k| hotness[self.spread(k)] += 1.0 / (k + 1) as f32)
+                for k in 0..self.rows {
+                    hotness[self.kth_hottest(k) as usize] += 1.0 / (k + 1) as f32;
+                }
             }
             Kind::Graph(graph) => hotness = graph.degrees(),
             Kind::Replay(_) => {

@@ -1,0 +1,37 @@
+//! What runs without a command: a gather in each layout, on emulated nodes.
+
+use crate::case::{Cases, Operation};
+use crate::report::Row;
+use anyhow::Result;
+use clap::Parser;
+
+const COMMON_FLAGS: &str = "--rows 1000000 --dim 64 --ids zipf --batch 32768 --iters 10";
+
+fn gather(flags: &str) -> Result<Vec<Row>> {
+    let command_line = format!("demo {COMMON_FLAGS} {flags}");
+    Cases::parse_from(command_line.split_whitespace()).run(Operation::Gather)
+}
+
+pub fn run() -> Result<()> {
+    println!("Four ranks on one node. Continuous and Chunked read every shard in place.");
+    gather("--ranks-per-node 4 --layout continuous,chunked")?;
+
+    println!(
+        "\nTwo emulated nodes of four ranks. Nothing slows the link between them, so compare the \
+         rows that cross it."
+    );
+    let rows = gather("--nodes 2 --ranks-per-node 4 --layout plain,distributed,hierarchy")?;
+    let crossing: Vec<f64> = rows
+        .iter()
+        .filter_map(|row| row["rows_crossing_nodes"].as_f64())
+        .collect();
+    if let [plain, distributed, hierarchy] = crossing[..] {
+        println!(
+            "\nHierarchy sent {:.2}x fewer rows across nodes than the plain all-to-all, and \
+             {:.2}x fewer than Distributed.",
+            plain / hierarchy,
+            distributed / hierarchy
+        );
+    }
+    Ok(())
+}
