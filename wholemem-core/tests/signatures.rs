@@ -1,46 +1,53 @@
-//! The public signatures beside the recorded ones, in `released/signatures.txt`.
+//! Compares the public signatures with those recorded in `released/signatures.txt`.
 //!
-//! A recorded line never goes. `WHOLEMEM_RECORD=1` adds the new ones, which makes them a promise.
+//! A recorded line is never removed. `WHOLEMEM_RECORD=1` records the new ones, which makes them a
+//! promise.
 
 use quote::ToTokens;
 use std::collections::BTreeSet;
+use std::fs;
 use std::path::Path;
 use syn::{
-    Attribute, Fields, FnArg, ImplItem, Item, ItemImpl, Signature, Type, UseTree, Visibility,
+    Attribute, FnArg, Ident, ImplItem, Item, ItemEnum, ItemImpl, ItemStruct, Signature, Type,
+    UseTree, Visibility,
 };
 
 const RECORD: &str = "tests/released/signatures.txt";
+
+/// The files that define what this crate re-exports from `wholemem-comm`.
+const REEXPORTED_FILES: [&str; 2] = [
+    "../wholemem-comm/src/error.rs",
+    "../wholemem-comm/src/topology.rs",
+];
 
 fn text(tokens: &impl ToTokens) -> String {
     tokens.to_token_stream().to_string()
 }
 
+/// Whether an item is `pub`, and not hidden from the docs.
 fn is_public(visibility: &Visibility, attributes: &[Attribute]) -> bool {
-    matches!(visibility, Visibility::Public(_))
-        && !attributes
-            .iter()
-            .any(|each| text(&each.meta) == "doc (hidden)")
+    let is_hidden = attributes
+        .iter()
+        .any(|attribute| text(&attribute.meta) == "doc (hidden)");
+    matches!(visibility, Visibility::Public(_)) && !is_hidden
 }
 
-fn items_under(folder: &Path) -> Vec<Item> {
+fn items_in_file(path: &Path) -> Vec<Item> {
+    let source = fs::read_to_string(path).unwrap();
+    syn::parse_file(&source).unwrap().items
+}
+
+fn items_in_folder(folder: &Path) -> Vec<Item> {
     let mut items = Vec::new();
-    for path in std::fs::read_dir(folder)
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-    {
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
         if path.is_dir() {
-            items.extend(items_under(&path));
+            items.extend(items_in_folder(&path));
         } else if path.extension().is_some_and(|extension| extension == "rs") {
-            items.extend(items_of(&path));
+            items.extend(items_in_file(&path));
         }
     }
     items
-}
-
-fn items_of(path: &Path) -> Vec<Item> {
-    syn::parse_file(&std::fs::read_to_string(path).unwrap())
-        .unwrap()
-        .items
 }
 
 fn used_names(tree: &UseTree) -> Vec<String> {
@@ -52,171 +59,177 @@ fn used_names(tree: &UseTree) -> Vec<String> {
     }
 }
 
-/// What a caller depends on: not the names of the parameters, nor how the source is laid out.
-fn describe(signature: &Signature) -> String {
-    let input = |input: &FnArg| match input {
-        FnArg::Receiver(receiver) => text(&receiver.ty),
-        FnArg::Typed(typed) => text(&typed.ty),
-    };
-    let inputs: Vec<String> = signature.inputs.iter().map(input).collect();
-    let bounds = signature
-        .generics
-        .where_clause
-        .iter()
-        .flat_map(|clause| &clause.predicates);
-    let bounds: String = bounds.map(|bound| format!("; {}", text(bound))).collect();
-    let Signature {
-        unsafety,
-        ident,
-        generics,
-        output,
-        ..
-    } = signature;
-    format!(
-        "{} fn {ident}{}({}) {}{bounds}",
-        text(unsafety),
-        text(generics),
-        inputs.join(", "),
-        text(output)
-    )
+fn exported_names() -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    for item in items_in_file(Path::new("src/lib.rs")) {
+        match item {
+            Item::Use(item) if is_public(&item.vis, &item.attrs) => {
+                names.extend(used_names(&item.tree));
+            }
+            Item::Const(item) if is_public(&item.vis, &item.attrs) => {
+                names.insert(item.ident.to_string());
+            }
+            _ => {}
+        }
+    }
+    names
 }
 
-/// The derived traits, and whether the type may grow.
-fn traits(name: &syn::Ident, attributes: &[Attribute]) -> Vec<String> {
-    let derives = attributes
-        .iter()
-        .filter(|each| each.path().is_ident("derive"));
-    let lists = derives.map(|each| text(&each.meta.require_list().unwrap().tokens));
-    let last_segment = |path: &str| {
-        format!(
-            "{name}: derive {}",
-            path.rsplit("::").next().unwrap().trim()
-        )
-    };
-    lists
-        .flat_map(|list| list.split(',').map(last_segment).collect::<Vec<_>>())
-        .collect()
+/// What a caller depends on. That leaves out the names of the parameters.
+fn describe_function(signature: &Signature) -> String {
+    let mut input_types = Vec::new();
+    for input in &signature.inputs {
+        input_types.push(match input {
+            FnArg::Receiver(receiver) => text(&receiver.ty),
+            FnArg::Typed(typed) => text(&typed.ty),
+        });
+    }
+    let mut line = format!(
+        "{} fn {}{}({}) {}",
+        text(&signature.unsafety),
+        signature.ident,
+        text(&signature.generics),
+        input_types.join(", "),
+        text(&signature.output)
+    );
+    if let Some(where_clause) = &signature.generics.where_clause {
+        for predicate in &where_clause.predicates {
+            line += &format!("; {}", text(predicate));
+        }
+    }
+    line
 }
 
-fn fields(name: &syn::Ident, fields: &Fields) -> Vec<String> {
-    let public = fields
-        .iter()
-        .filter(|field| is_public(&field.vis, &field.attrs));
-    public
-        .map(|field| format!("{name}: field {}: {}", text(&field.ident), text(&field.ty)))
-        .collect()
+fn describe_derives(name: &Ident, attributes: &[Attribute]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for attribute in attributes {
+        if !attribute.path().is_ident("derive") {
+            continue;
+        }
+        let paths = text(&attribute.meta.require_list().unwrap().tokens);
+        for path in paths.split(',') {
+            let derived = path.rsplit("::").next().unwrap().trim();
+            lines.push(format!("{name}: derive {derived}"));
+        }
+    }
+    lines
 }
 
-fn members(block: &ItemImpl, exported: &BTreeSet<String>) -> Vec<String> {
-    let Type::Path(owner) = &*block.self_ty else {
+fn describe_struct(item: &ItemStruct) -> Vec<String> {
+    let name = &item.ident;
+    let mut lines = describe_derives(name, &item.attrs);
+    for field in &item.fields {
+        if is_public(&field.vis, &field.attrs) {
+            let field_name = text(&field.ident);
+            lines.push(format!("{name}: field {field_name}: {}", text(&field.ty)));
+        }
+    }
+    lines
+}
+
+fn describe_enum(item: &ItemEnum) -> Vec<String> {
+    let name = &item.ident;
+    let mut lines = describe_derives(name, &item.attrs);
+    for variant in &item.variants {
+        let fields = text(&variant.fields);
+        lines.push(format!("{name}: {}{fields}", variant.ident));
+    }
+    lines
+}
+
+/// The trait that a block implements for an exported type, or else its public members.
+fn describe_impl(block: &ItemImpl, exported: &BTreeSet<String>) -> Vec<String> {
+    let Type::Path(self_type) = &*block.self_ty else {
         return Vec::new();
     };
-    let name = owner.path.segments.last().unwrap().ident.to_string();
+    let name = self_type.path.segments.last().unwrap().ident.to_string();
     if !exported.contains(&name) {
         return Vec::new();
     }
-    if let Some((_, implemented, _)) = &block.trait_ {
-        let implemented = text(implemented.segments.last().unwrap());
-        return if implemented == "Drop" {
-            Vec::new()
-        } else {
-            vec![format!("{name}: impl {implemented}")]
-        };
+    if let Some((_, trait_path, _)) = &block.trait_ {
+        let trait_name = text(trait_path.segments.last().unwrap());
+        if trait_name == "Drop" {
+            return Vec::new();
+        }
+        return vec![format!("{name}: impl {trait_name}")];
     }
-    let member = |item: &ImplItem| match item {
-        ImplItem::Fn(it) if is_public(&it.vis, &it.attrs) => {
-            Some(format!("{name}: {}", describe(&it.sig)))
+    let mut lines = Vec::new();
+    for member in &block.items {
+        match member {
+            ImplItem::Fn(item) if is_public(&item.vis, &item.attrs) => {
+                lines.push(format!("{name}: {}", describe_function(&item.sig)));
+            }
+            ImplItem::Const(item) if is_public(&item.vis, &item.attrs) => {
+                lines.push(format!("{name}: const {}: {}", item.ident, text(&item.ty)));
+            }
+            _ => {}
         }
-        ImplItem::Const(it) if is_public(&it.vis, &it.attrs) => {
-            Some(format!("{name}: const {}: {}", it.ident, text(&it.ty)))
-        }
-        _ => None,
-    };
-    block.items.iter().filter_map(member).collect()
+    }
+    lines
 }
 
-fn signatures() -> BTreeSet<String> {
-    let mut exported = BTreeSet::new();
-    for item in items_of("src/lib.rs".as_ref()) {
-        match item {
-            Item::Use(it) if is_public(&it.vis, &it.attrs) => exported.extend(used_names(&it.tree)),
-            Item::Const(it) if is_public(&it.vis, &it.attrs) => {
-                exported.extend([it.ident.to_string()])
-            }
-            _ => {}
-        }
-    }
-    let mut items = items_under("src".as_ref());
-    // What is re-exported from there.
-    for file in ["error.rs", "topology.rs"] {
-        items.extend(items_of(&Path::new("../wholemem-comm/src").join(file)));
-    }
-    let listed = |name: &syn::Ident, visibility| {
-        is_public(visibility, &[]) && exported.contains(&name.to_string())
+fn describe_item(item: &Item, exported: &BTreeSet<String>) -> Vec<String> {
+    let is_exported = |name: &Ident, visibility: &Visibility| {
+        matches!(visibility, Visibility::Public(_)) && exported.contains(&name.to_string())
     };
-    let mut lines: Vec<String> = exported
-        .iter()
-        .map(|name| format!("{name}: exported"))
-        .collect();
+    match item {
+        Item::Fn(item) if is_exported(&item.sig.ident, &item.vis) => {
+            vec![describe_function(&item.sig)]
+        }
+        Item::Struct(item) if is_exported(&item.ident, &item.vis) => describe_struct(item),
+        Item::Enum(item) if is_exported(&item.ident, &item.vis) => describe_enum(item),
+        Item::Impl(block) => describe_impl(block, exported),
+        _ => Vec::new(),
+    }
+}
+
+/// Removes the spaces between tokens, and whatever depends on how the source is laid out.
+fn normalize(line: &str) -> String {
+    let words: Vec<&str> = line.split_whitespace().collect();
+    words
+        .join(" ")
+        .replace(" <", "<")
+        .replace("< ", "<")
+        .replace(" >", ">")
+        .replace("& ", "&")
+        .replace(" ,", ",")
+        .replace(" :: ", "::")
+        .replace(",>", ">")
+}
+
+fn current_signatures() -> BTreeSet<String> {
+    let exported = exported_names();
+    let mut items = items_in_folder(Path::new("src"));
+    for file in REEXPORTED_FILES {
+        items.extend(items_in_file(Path::new(file)));
+    }
+    let mut lines = Vec::new();
+    for name in &exported {
+        lines.push(format!("{name}: exported"));
+    }
     for item in &items {
-        match item {
-            Item::Fn(it) if listed(&it.sig.ident, &it.vis) => lines.push(describe(&it.sig)),
-            Item::Impl(it) => lines.extend(members(it, &exported)),
-            Item::Struct(it) if listed(&it.ident, &it.vis) => {
-                lines
-                    .extend([traits(&it.ident, &it.attrs), fields(&it.ident, &it.fields)].concat());
-            }
-            Item::Enum(it) if listed(&it.ident, &it.vis) => {
-                lines.extend(traits(&it.ident, &it.attrs));
-                let variant = |each: &syn::Variant| {
-                    format!("{}: {}{}", it.ident, each.ident, text(&each.fields))
-                };
-                lines.extend(it.variants.iter().map(variant));
-            }
-            _ => {}
-        }
+        lines.extend(describe_item(item, &exported));
     }
-    let tidy = |line: &String| {
-        let line = line.split_whitespace().collect::<Vec<_>>().join(" ");
-        [
-            (" <", "<"),
-            ("< ", "<"),
-            (" >", ">"),
-            ("& ", "&"),
-            (" ,", ","),
-            (" :: ", "::"),
-            (",>", ">"),
-        ]
-        .iter()
-        .fold(line, |line, (from, to)| line.replace(from, to))
-    };
-    lines.iter().map(tidy).collect()
+    lines.iter().map(|line| normalize(line)).collect()
 }
 
 #[test]
 fn every_recorded_signature_stands_and_every_other_is_recorded() {
-    let found = signatures();
-    let recorded: BTreeSet<String> = std::fs::read_to_string(RECORD)
-        .unwrap()
-        .lines()
-        .map(String::from)
-        .collect();
-    let gone: Vec<_> = recorded.difference(&found).collect();
+    let current = current_signatures();
+    let record = fs::read_to_string(RECORD).unwrap();
+    let recorded: BTreeSet<String> = record.lines().map(String::from).collect();
+
+    let gone: Vec<_> = recorded.difference(&current).collect();
     assert!(
         gone.is_empty(),
         "released programs may use these: {gone:#?}"
     );
     if std::env::var_os("WHOLEMEM_RECORD").is_some() {
-        return std::fs::write(
-            RECORD,
-            found
-                .iter()
-                .map(|line| format!("{line}\n"))
-                .collect::<String>(),
-        )
-        .unwrap();
+        let record: String = current.iter().map(|line| format!("{line}\n")).collect();
+        fs::write(RECORD, record).unwrap();
+        return;
     }
-    let new: Vec<_> = found.difference(&recorded).collect();
+    let new: Vec<_> = current.difference(&recorded).collect();
     assert!(
         new.is_empty(),
         "run with WHOLEMEM_RECORD=1 if these are to be public for good: {new:#?}"
