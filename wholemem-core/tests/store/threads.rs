@@ -1,7 +1,9 @@
 //! Several threads on one rank.
 
 use crate::support::*;
-use std::sync::mpsc;
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, Scope};
+use std::time::Duration;
 use wholemem_core::*;
 
 pub const ON_EACH_RANK: crate::OnEachRank = crate::cases![
@@ -14,85 +16,92 @@ pub const WHOLE: crate::Whole = crate::cases![
 ];
 
 fn readers_see_whole_writes(group: &Group) {
-    let (lanes, all) = (
-        [(); 2].map(|()| group.duplicate().unwrap()),
-        (0..300).collect::<Vec<i64>>(),
-    );
-    for table in tables(group, || {
-        TableBuilder::new(&[300, 2], DType::I32).cache(Cache::ratio(0.3))
-    }) {
-        std::thread::scope(|scope| {
-            for lane in &lanes {
-                let (table, all) = (table.on(lane).unwrap(), &all);
-                scope.spawn(move || {
-                    let seen = (0..10)
-                        .map(|_| table.gather::<i32>(all).unwrap())
-                        .inspect(|rows| assert_eq!(rows, &[rows[0]; 600], "{table:?}"));
-                    assert!(seen.map(|rows| rows[0]).is_sorted());
-                });
+    let reader_groups = [group.duplicate().unwrap(), group.duplicate().unwrap()];
+    let all_ids: &[i64] = &Vec::from_iter(0..300);
+    let builder = || TableBuilder::new(&[300, 2], DType::I32).cache(Cache::ratio(0.3));
+    for table in tables(group, builder) {
+        thread::scope(|scope| {
+            for reader_group in &reader_groups {
+                let table = table.on(reader_group).unwrap();
+                scope.spawn(move || read_during_writes(&table, all_ids));
             }
-            for round in 1..6 {
-                table.scatter(&all, &[round; 600]).unwrap();
-                assert_eq!(table.gather::<i32>(&all).unwrap(), [round; 600]);
+            for version in 1..6 {
+                table.scatter(all_ids, &[version; 600]).unwrap();
+                assert_eq!(table.gather::<i32>(all_ids).unwrap(), [version; 600]);
             }
         });
+    }
+}
+
+/// Each gather must show one version in all rows, and never an older one than before.
+fn read_during_writes(table: &Table, all_ids: &[i64]) {
+    let mut last_version = 0;
+    for _ in 0..10 {
+        let rows = table.gather::<i32>(all_ids).unwrap();
+        let version = rows[0];
+        assert_eq!(rows, [version; 600], "{table:?}");
+        assert!(version >= last_version);
+        last_version = version;
     }
 }
 
 fn a_prefetch_gives_the_rows_as_of_its_call(group: &Group) {
-    let (values, ids) = (ramp(5000 * 8), zipf(group.rank() as u64, 5000, 9000));
+    let values = ramp(5000 * 8);
+    let ids = zipf(group.rank() as u64, 5000, 9000);
+    let old_rows = rows_of(&values, &ids, 8);
+    let new_rows = vec![-1f32; old_rows.len()];
     for table in tables(group, || TableBuilder::from_array(&[5000, 8], &values)) {
-        let start = || {
-            table
-                .prefetch_with(
-                    ids.clone(),
-                    DeviceBuffer::<f32>::zeros(group, 8 * ids.len()).unwrap(),
-                    &Options::default(),
-                )
-                .unwrap()
+        let prefetch = || {
+            let out = DeviceBuffer::<f32>::zeros(group, old_rows.len()).unwrap();
+            let options = Options::default();
+            table.prefetch_with(ids.clone(), out, &options).unwrap()
         };
-        let (first, dropped) = (start(), start());
-        table.scatter(&ids, &vec![-1f32; 8 * ids.len()]).unwrap();
-        let second = start();
-        drop(dropped);
-        assert!(
-            second
-                .wait()
-                .unwrap()
-                .to_vec()
-                .unwrap()
-                .iter()
-                .all(|&x| x == -1.0)
-        );
-        assert!(
-            first.wait().unwrap().to_vec().unwrap() == rows_of(&values, &ids, 8),
-            "{table:?}"
-        );
+        let before_write = prefetch();
+        let never_awaited = prefetch();
+        table.scatter(&ids, &new_rows).unwrap();
+        let after_write = prefetch();
+        drop(never_awaited);
+
+        let rows = after_write.wait().unwrap().to_vec().unwrap();
+        assert!(rows == new_rows, "{table:?}");
+        let rows = before_write.wait().unwrap().to_vec().unwrap();
+        assert!(rows == old_rows, "{table:?}");
     }
+}
+
+/// Starts `call` on another thread, and returns once it has reached its first stage. It stays there
+/// until the returned sender is dropped.
+fn pause_inside<'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    call: impl FnOnce() + Send + 'scope,
+) -> Sender<()> {
+    let (paused_sender, paused_receiver) = mpsc::channel();
+    let (resume_sender, resume_receiver) = mpsc::channel();
+    scope.spawn(move || {
+        at_each_stage(move |_| {
+            _ = paused_sender.send(());
+            _ = resume_receiver.recv();
+        });
+        call();
+    });
+    paused_receiver.recv().unwrap();
+    resume_sender
 }
 
 fn collective_calls_that_race_are_refused(device: Device) {
     let group = Group::builder().device(device).solo().unwrap();
-    let [collective, one_sided] = [Layout::Hierarchy, Layout::Chunked].map(|layout| {
-        TableBuilder::new(&[3], DType::F32)
-            .layout(layout)
-            .build(&group)
-            .unwrap()
-    });
-    let ((inside, arrived), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            at_each_stage(move |_| _ = (inside.send(()), released.recv()));
-            group.barrier().unwrap();
-        });
-        arrived.recv().unwrap();
-        fails(
-            collective.gather::<f32>(&[0]),
-            ErrorKind::Busy,
-            &["duplicate"],
-        );
+    let build = |layout| {
+        let builder = TableBuilder::new(&[3], DType::F32).layout(layout);
+        builder.build(&group).unwrap()
+    };
+    let collective = build(Layout::Hierarchy);
+    let one_sided = build(Layout::Chunked);
+    thread::scope(|scope| {
+        let pause = pause_inside(scope, || group.barrier().unwrap());
+        let refused = collective.gather::<f32>(&[0]);
+        fails(refused, ErrorKind::Busy, &["duplicate"]);
         assert_eq!(one_sided.gather::<f32>(&[0]).unwrap(), [0.0]);
-        drop(release);
+        drop(pause);
     });
     assert_eq!(collective.gather::<f32>(&[0]).unwrap(), [0.0]);
 }
@@ -100,27 +109,19 @@ fn collective_calls_that_race_are_refused(device: Device) {
 fn synchronize_reports_a_table_that_stays_locked(device: Device) {
     let group = Group::builder()
         .device(device)
-        .timeout(std::time::Duration::from_secs(2))
+        .timeout(Duration::from_secs(2))
         .solo()
         .unwrap();
-    let table = &TableBuilder::new(&[4], DType::F32)
+    let table = TableBuilder::new(&[4], DType::F32)
         .location(Location::Host)
         .build(&group)
         .unwrap();
-    let (holding, is_held) = mpsc::channel();
-    let (release, is_released) = mpsc::channel::<()>();
-    std::thread::scope(|scope| {
-        scope.spawn(move || {
-            at_each_stage(move |_| {
-                _ = holding.send(());
-                _ = is_released.recv();
-            });
-            table.scatter(&[1], &[1f32]).unwrap();
-        });
-        is_held.recv().unwrap();
-        let outcome = table.synchronize();
-        drop(release);
-        fails(outcome, ErrorKind::Timeout, &["another thread"]);
+    thread::scope(|scope| {
+        let pause = pause_inside(scope, || table.scatter(&[1], &[1f32]).unwrap());
+        let result = table.synchronize();
+        drop(pause);
+        fails(result, ErrorKind::Timeout, &["another thread"]);
     });
-    table.close().and_then(|()| table.synchronize()).unwrap();
+    table.close().unwrap();
+    table.synchronize().unwrap();
 }
