@@ -1,200 +1,260 @@
-//! Rank 0's part of a save: the switch from the old checkpoint to the new, and the clearing up.
+//! Rank 0's part of a save: it switches from the old checkpoint to the new one, and cleans up.
 //!
-//! Each save writes files under new names, and renames its manifest into place last. Before it writes
-//! any, it lists them and the old checkpoint's in a journal. Only journalled files are ever deleted,
-//! and only under the folder's lock. A load locks the first shard of its save, whose files then stay
-//! for a later save to delete.
+//! Each save writes its files under new names, and renames its manifest into place last. Before it
+//! writes anything, it lists its own files and the old checkpoint's in a journal. Only files that a
+//! journal lists are ever deleted, and only while the folder is locked.
+//!
+//! A load locks the first shard of the save that it reads. The files of that save then stay, and a
+//! later save deletes them.
 
 use super::manifest::{self, Manifest};
-use crate::Result;
 use crate::io::files::{Lock, LockFile, at};
+use crate::{Error, Result};
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File, OpenOptions};
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use wholemem_comm::{ensure, error};
 
+/// The name of each file of a save starts with this, and then the save's number in hexadecimal.
 const PREFIX: &str = "wholemem-";
-const JOURNAL: &str = ".journal";
-const LOCK: &str = "wholemem.lock";
+const NUMBER_DIGITS: usize = 16;
+
+const JOURNAL_SUFFIX: &str = ".journal";
+/// For the new manifest, until it is renamed into place.
+const NEW_MANIFEST_SUFFIX: &str = ".json";
+/// For the copy of an old manifest that could not be read.
+const UNREADABLE_MANIFEST_SUFFIX: &str = ".unreadable.json";
+const LOCK_NAME: &str = "wholemem.lock";
+
+fn file_name(save: u64, suffix: &str) -> String {
+    format!("{PREFIX}{save:0NUMBER_DIGITS$x}{suffix}")
+}
 
 pub(super) fn shard_name(save: u64, table: usize, rank: usize) -> String {
-    format!("{PREFIX}{save:016x}-{table}-{rank}.safetensors")
+    file_name(save, &format!("-{table}-{rank}.safetensors"))
 }
 
-/// Whether a save would name a file so. Such a name cannot lead out of the folder.
+/// Whether a save could have given a file this name. Such a name cannot lead out of the folder.
 pub(super) fn is_ours(name: &str) -> bool {
-    let number = name.strip_prefix(PREFIX).and_then(|rest| rest.get(..16));
-    number.is_some_and(|number| number.bytes().all(|digit| digit.is_ascii_hexdigit()))
-        && !name.contains('/')
+    let Some(rest) = name.strip_prefix(PREFIX) else {
+        return false;
+    };
+    let Some(number) = rest.get(..NUMBER_DIGITS) else {
+        return false;
+    };
+    number.bytes().all(|digit| digit.is_ascii_hexdigit()) && !name.contains('/')
 }
 
-/// The first shard of the save that `name`, which is ours, belongs to.
+/// The name of the first shard of the save that `name` belongs to. `name` must pass [`is_ours`].
 pub(super) fn first_shard_beside(name: &str) -> String {
-    format!("{}-0-0.safetensors", &name[..PREFIX.len() + 16])
+    let prefix_and_number = &name[..PREFIX.len() + NUMBER_DIGITS];
+    format!("{prefix_and_number}-0-0.safetensors")
 }
 
-/// A folder in which a save is under way. It exists only while its locks are held.
+/// A folder in which a save is under way. It is locked until this is dropped.
 pub(super) struct Folder {
     path: PathBuf,
-    /// The lock that reaches other machines, where one on a folder does not.
+    /// A lock on a file reaches other machines, which a lock on a folder does not.
     lock_file: LockFile,
-    /// Open to be synced, and locked since that is all that older releases look at.
+    /// The folder itself, open so that it can be synced. Older releases look only at this lock.
     directory: Lock,
+    /// The number of this save.
     pub save: u64,
 }
 
 impl Folder {
-    /// Starts a save of `tables` by `ranks`.
+    /// Starts a save in which each of `ranks` ranks writes a shard of each of `tables` tables.
     pub fn begin(path: &Path, tables: usize, ranks: usize) -> Result<Self> {
-        let new: Vec<&Path> = path
-            .ancestors()
-            .take_while(|folder| !folder.exists())
-            .collect();
-        at(path, fs::create_dir_all(path))?;
-        new.iter()
-            .filter_map(|folder| File::open(folder.join("..")).ok())
-            .try_for_each(|parent| at(path, parent.sync_all()))?;
-        let busy = || {
-            error!(
-                Busy,
-                "{}: another job is saving to this folder",
-                path.display()
-            )
-        };
-        let directory = Lock::exclusive(at(path, File::open(path))?).ok_or_else(busy)?;
-        let lock_file = LockFile::take(path.join(LOCK))?.ok_or_else(busy)?;
+        create_durably(path)?;
+        let directory = at(path, File::open(path))?;
+        let directory = Lock::exclusive(directory).ok_or_else(|| busy(path))?;
+        let lock_file = LockFile::take(path.join(LOCK_NAME))?.ok_or_else(|| busy(path))?;
         let folder = Self {
-            path: path.into(),
+            path: path.to_owned(),
             lock_file,
             directory,
             save: super::unique_number(),
         };
-        folder.clear_up();
-
-        let shards = (0..tables)
-            .flat_map(|table| (0..ranks).map(move |rank| shard_name(folder.save, table, rank)));
-        let old = Manifest::read(path).unwrap_or_default();
-        let names: Vec<String> = shards
-            .chain([folder.name(".json")])
-            .chain(old.files().cloned())
-            .collect();
-        folder.write(&folder.name(JOURNAL), names.join("\n").as_bytes())?;
+        folder.clean_up();
+        folder.write_journal(tables, ranks)?;
         Ok(folder)
     }
 
-    fn name(&self, suffix: &str) -> String {
-        format!("{PREFIX}{:016x}{suffix}", self.save)
+    fn own_name(&self, suffix: &str) -> String {
+        file_name(self.save, suffix)
     }
 
-    /// Writes a new file, and makes it and all other names in the folder durable.
+    /// Lists the files that this save will write, and those of the checkpoint that it replaces.
+    fn write_journal(&self, tables: usize, ranks: usize) -> Result<()> {
+        let mut names = Vec::new();
+        for table in 0..tables {
+            for rank in 0..ranks {
+                names.push(shard_name(self.save, table, rank));
+            }
+        }
+        names.push(self.own_name(NEW_MANIFEST_SUFFIX));
+        if let Ok(old) = Manifest::read(&self.path) {
+            names.extend(old.files().cloned());
+        }
+        self.write(&self.own_name(JOURNAL_SUFFIX), names.join("\n").as_bytes())
+    }
+
+    /// Writes a new file. Makes it durable, along with the names of all files in the folder.
     fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let path = self.path.join(name);
-        at(
-            &path,
-            File::create_new(&path)
-                .and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all())),
-        )?;
+        let mut file = at(&path, File::create_new(&path))?;
+        at(&path, file.write_all(bytes))?;
+        at(&path, file.sync_all())?;
+        self.sync()
+    }
+
+    /// Makes the names in the folder durable.
+    fn sync(&self) -> Result<()> {
         at(&self.path, self.directory.file.sync_all())
     }
 
-    /// Makes `manifest`, whose shards are durable, the folder's checkpoint.
+    /// Makes `manifest` the folder's checkpoint. Its shards must be durable already.
     pub fn commit(&self, manifest: Manifest) -> Result<()> {
-        for file in manifest.files().map(|file| self.path.join(file)) {
+        for name in manifest.files() {
+            let shard = self.path.join(name);
             ensure!(
-                file.exists(),
+                shard.exists(),
                 Io,
                 "{}: rank 0 cannot see it; all ranks must save to one shared folder",
-                file.display()
+                shard.display()
             );
         }
-        self.write(&self.name(".json"), &manifest.into_text()?)?;
+        let new_name = self.own_name(NEW_MANIFEST_SUFFIX);
+        self.write(&new_name, &manifest.into_text()?)?;
+
+        // An unreadable manifest may be another program's or a later release's, so a copy is kept.
         let current = self.path.join(manifest::NAME);
-        // It may be another program's or a later release's, so it is kept.
         if current.exists() && Manifest::read(&self.path).is_err() {
-            self.write(
-                &self.name(".unreadable.json"),
-                &at(&current, fs::read(&current))?,
-            )?;
+            let bytes = at(&current, fs::read(&current))?;
+            self.write(&self.own_name(UNREADABLE_MANIFEST_SUFFIX), &bytes)?;
         }
-        at(
-            &current,
-            fs::rename(self.path.join(self.name(".json")), &current),
-        )?;
-        at(&self.path, self.directory.file.sync_all())
+        at(&current, fs::rename(self.path.join(new_name), &current))?;
+        self.sync()
     }
 
-    /// Deletes the journalled files that the current checkpoint does not use. What fails stays listed.
-    fn clear_up(&self) {
-        let current = match Manifest::read(&self.path) {
-            Ok(manifest) => manifest,
-            Err(_)
-                if self
-                    .path
-                    .join(manifest::NAME)
-                    .try_exists()
-                    .is_ok_and(|exists| !exists) =>
+    /// Deletes the files that a journal lists and the current checkpoint does not use.
+    fn clean_up(&self) {
+        let Some(used) = self.used_files() else {
+            return;
+        };
+        let Ok(entries) = fs::read_dir(&self.path) else {
+            return;
+        };
+        for entry in entries.flatten() {
+            if let Some(name) = entry.file_name().to_str()
+                && self.is_journal_to_clean(name)
             {
-                Manifest::default()
-            }
-            Err(_) => return,
-        };
-        let used: HashSet<&str> = current.files().map(String::as_str).collect();
-        let names = fs::read_dir(&self.path)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok());
-        // Without locks, another journal may be that of a save that still runs.
-        let may_clear = |name: &String| self.lock_file.lock.enforced || *name == self.name(JOURNAL);
-        for journal in names
-            .filter(|name| is_ours(name) && name.ends_with(JOURNAL))
-            .filter(may_clear)
-        {
-            let Ok(listed) = fs::read_to_string(self.path.join(&journal)) else {
-                continue;
-            };
-            let mut saves = BTreeMap::<String, Vec<&str>>::new();
-            let unused = listed
-                .lines()
-                .filter(|name| is_ours(name) && !used.contains(name));
-            for name in unused.filter(|name| self.path.join(name).try_exists().unwrap_or(true)) {
-                saves
-                    .entry(first_shard_beside(name))
-                    .or_default()
-                    .push(name);
-            }
-            let remaining = saves
-                .iter()
-                .filter(|(first_shard, names)| !self.delete_save(first_shard, names));
-            if remaining.count() == 0 {
-                _ = fs::remove_file(self.path.join(journal));
+                self.clean_journal(&entry.path(), &used);
             }
         }
     }
 
-    /// Deletes the files of one save, unless it is being loaded. Says whether they are gone.
-    fn delete_save(&self, first_shard: &str, names: &[&str]) -> bool {
-        let lock = OpenOptions::new()
-            .write(true)
-            .open(self.path.join(first_shard))
-            .map(Lock::exclusive);
-        if matches!(lock, Ok(None)) {
-            return false;
+    /// The shards of the current checkpoint. Returns `None` if its manifest cannot be read.
+    fn used_files(&self) -> Option<HashSet<String>> {
+        if let Ok(current) = Manifest::read(&self.path) {
+            return Some(current.files().cloned().collect());
         }
-        let remains = |name: &&&str| {
-            fs::remove_file(self.path.join(name))
-                .is_err_and(|cause| cause.kind() != std::io::ErrorKind::NotFound)
+        match self.path.join(manifest::NAME).try_exists() {
+            Ok(false) => Some(HashSet::new()),
+            Ok(true) | Err(_) => None,
+        }
+    }
+
+    fn is_journal_to_clean(&self, name: &str) -> bool {
+        if self.lock_file.lock.enforced {
+            is_ours(name) && name.ends_with(JOURNAL_SUFFIX)
+        } else {
+            // Without locks, any other journal may belong to a save that is still running.
+            name == self.own_name(JOURNAL_SUFFIX)
+        }
+    }
+
+    /// Deletes the unused files that `journal` lists. If all are gone, deletes the journal too.
+    fn clean_journal(&self, journal: &Path, used: &HashSet<String>) {
+        let Ok(listed) = fs::read_to_string(journal) else {
+            return;
         };
-        names.iter().filter(remains).count() == 0
+        let mut by_first_shard: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+        for name in listed.lines() {
+            if !is_ours(name) || used.contains(name) {
+                continue;
+            }
+            let may_exist = self.path.join(name).try_exists().unwrap_or(true);
+            if may_exist {
+                let first_shard = first_shard_beside(name);
+                by_first_shard.entry(first_shard).or_default().push(name);
+            }
+        }
+
+        let mut all_gone = true;
+        for (first_shard, names) in &by_first_shard {
+            if !self.delete_save(first_shard, names) {
+                all_gone = false;
+            }
+        }
+        if all_gone {
+            _ = fs::remove_file(journal);
+        }
+    }
+
+    /// Deletes the files of one save, unless it is being loaded. Returns whether all are gone.
+    fn delete_save(&self, first_shard: &str, names: &[&str]) -> bool {
+        let first_shard = self.path.join(first_shard);
+        // Held until the files are gone, so that no load starts on them.
+        let _lock = match OpenOptions::new().write(true).open(first_shard) {
+            Ok(file) => match Lock::exclusive(file) {
+                Some(lock) => Some(lock),
+                None => return false,
+            },
+            Err(_) => None,
+        };
+
+        let mut all_gone = true;
+        for name in names {
+            if let Err(cause) = fs::remove_file(self.path.join(name))
+                && cause.kind() != io::ErrorKind::NotFound
+            {
+                all_gone = false;
+            }
+        }
+        all_gone
     }
 }
 
 impl Drop for Folder {
     fn drop(&mut self) {
-        // The old shards go only once the new manifest is sure to outlast a crash.
-        if self.directory.file.sync_all().is_ok() {
-            self.clear_up();
+        // The old shards are deleted only once the new manifest is sure to survive a crash.
+        if self.sync().is_ok() {
+            self.clean_up();
         }
     }
+}
+
+/// Creates the folder `path` and any missing parents, so that they survive a crash.
+fn create_durably(path: &Path) -> Result<()> {
+    let missing: Vec<&Path> = path
+        .ancestors()
+        .take_while(|folder| !folder.exists())
+        .collect();
+    at(path, fs::create_dir_all(path))?;
+    for folder in missing {
+        if let Ok(parent) = File::open(folder.join("..")) {
+            at(path, parent.sync_all())?;
+        }
+    }
+    Ok(())
+}
+
+fn busy(path: &Path) -> Error {
+    error!(
+        Busy,
+        "{}: another job is saving to this folder",
+        path.display()
+    )
 }

@@ -1,5 +1,8 @@
-//! `wholemem.json`: what a checkpoint holds.
+//! `wholemem.json`, which says what a checkpoint holds.
+//!
+//! The names and the order of the fields in these structs are part of the stored format.
 
+use super::folder::is_ours;
 use crate::base::limits::check_shape;
 use crate::base::partition::Shards;
 use crate::io::files::at;
@@ -14,25 +17,27 @@ pub(crate) const NAME: &str = "wholemem.json";
 const FORMAT: &str = "wholemem checkpoint";
 const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 32 << 20;
-/// A block is read and checked as one, so this bounds a load's memory.
+const DAMAGED: &str = "the manifest is damaged";
+/// A block is read and checked as a whole, so its size bounds the memory of a load.
 pub(super) const BLOCK_BYTES: usize = 8 << 20;
 
 pub(super) fn checksum(bytes: &[u8]) -> String {
     format!("{:016x}", XxHash3_64::oneshot(bytes))
 }
 
-/// What every version starts with.
-#[derive(Serialize, Deserialize)]
+/// The fields that the file has in every version.
+#[derive(Deserialize)]
 struct Head {
     format: String,
     version: u64,
 }
 
+/// The whole file.
 #[derive(Serialize, Deserialize)]
 struct Envelope {
     format: String,
     version: u64,
-    /// Of `content` as compact JSON.
+    /// The checksum of `content` as compact JSON.
     checksum: String,
     content: Manifest,
 }
@@ -50,13 +55,14 @@ pub(super) struct SavedOptimizer {
     pub steps: u64,
 }
 
+/// One saved table.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub shape: Vec<u64>,
     pub dtype: DType,
     pub partition: Partition,
     pub block_rows: usize,
-    /// By the rank that wrote them.
+    /// In the order of the ranks that wrote them.
     pub shards: Vec<Shard>,
 }
 
@@ -71,27 +77,28 @@ impl Entry {
     /// Checks the entry, and works out which shard holds which row.
     pub fn shards(&self) -> Result<Shards> {
         let (rows, dim) = check_shape(&self.shape, self.dtype.size())?;
+        let ranks = self.shards.len();
         ensure!(
-            (1..=MAX_RANKS).contains(&self.shards.len()),
+            (1..=MAX_RANKS).contains(&ranks),
             Io,
-            "it lists {} shards",
-            self.shards.len()
+            "it lists {ranks} shards"
         );
+        let row_bytes = dim * self.dtype.size();
+        let max_block_rows = BLOCK_BYTES / row_bytes;
         ensure!(
-            (1..=BLOCK_BYTES / (dim * self.dtype.size())).contains(&self.block_rows),
+            (1..=max_block_rows).contains(&self.block_rows),
             Io,
             "it has blocks of {} rows",
             self.block_rows
         );
-        let shards = Shards::new(&self.partition, rows, self.shards.len())?;
-        for (rank, Shard { file, checksums }) in self.shards.iter().enumerate() {
+
+        let shards = Shards::new(&self.partition, rows, ranks)?;
+        for (rank, shard) in self.shards.iter().enumerate() {
+            let file = &shard.file;
+            ensure!(is_ours(file), Io, "{file:?} is not the name of a shard");
+            let blocks = shards.count(rank).div_ceil(self.block_rows);
             ensure!(
-                super::folder::is_ours(file),
-                Io,
-                "{file:?} is not the name of a shard"
-            );
-            ensure!(
-                checksums.len() == shards.count(rank).div_ceil(self.block_rows),
+                shard.checksums.len() == blocks,
                 Io,
                 "{file} has the wrong number of checksums"
             );
@@ -102,14 +109,14 @@ impl Entry {
 
 impl Manifest {
     fn checksum(&self) -> Result<String> {
-        serde_json::to_vec(self)
-            .context(ErrorKind::InvalidInput, NAME)
-            .map(|text| checksum(&text))
+        let json = serde_json::to_vec(self).context(ErrorKind::InvalidInput, NAME)?;
+        Ok(checksum(&json))
     }
 
+    /// The content of the manifest's file.
     pub fn into_text(self) -> Result<Vec<u8>> {
         let envelope = Envelope {
-            format: FORMAT.into(),
+            format: FORMAT.to_owned(),
             version: VERSION,
             checksum: self.checksum()?,
             content: self,
@@ -125,56 +132,56 @@ impl Manifest {
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
-        Self::parse_in(folder, &Self::read_text(folder)?)
-    }
-
-    /// Parses the `text` of the manifest in `folder`.
-    pub fn parse_in(folder: &Path, text: &[u8]) -> Result<Self> {
-        Self::parse(text).map_err(|error| error.prefixed(folder.join(NAME).display()))
+        let text = Self::read_text(folder)?;
+        Self::parse_in(folder, &text)
     }
 
     pub fn read_text(folder: &Path) -> Result<Vec<u8>> {
         let path = folder.join(NAME);
-        let file = at(&path, path.metadata())?;
+        let metadata = at(&path, path.metadata())?;
         ensure!(
-            file.is_file() && file.len() <= MAX_BYTES,
+            metadata.is_file() && metadata.len() <= MAX_BYTES,
             Io,
-            "{} is no file within a manifest's limit of {MAX_BYTES} bytes",
+            "{} is not a regular file, or is over a manifest's limit of {MAX_BYTES} bytes",
             path.display()
         );
         at(&path, std::fs::read(&path))
     }
 
-    fn parse(text: &[u8]) -> Result<Self> {
-        let damaged = "the manifest is damaged";
-        let Head { format, version } =
-            serde_json::from_slice(text).context(ErrorKind::Io, damaged)?;
-        ensure!(
-            format == FORMAT && version > 0,
-            Io,
-            "this is no wholemem checkpoint"
-        );
-        ensure!(
-            version <= VERSION,
-            Unsupported,
-            "it has format version {version}, and this release reads up to {VERSION}: upgrade wholemem"
-        );
-        let Envelope {
-            checksum, content, ..
-        } = serde_json::from_slice(text).context(ErrorKind::Io, damaged)?;
-        ensure!(
-            checksum == content.checksum()?,
-            Io,
-            "{damaged}: its checksum does not match"
-        );
-        content
-            .tables
-            .values()
-            .try_for_each(|entry| entry.shards().map(drop))
-            .context(ErrorKind::Io, damaged)?;
-        Ok(content)
+    /// Parses `text`. An error names the manifest in `folder`.
+    pub fn parse_in(folder: &Path, text: &[u8]) -> Result<Self> {
+        Self::parse(text).map_err(|error| error.prefixed(folder.join(NAME).display()))
     }
 
+    fn parse(text: &[u8]) -> Result<Self> {
+        // The version is checked first, since a later one may have other fields.
+        let head: Head = serde_json::from_slice(text).context(ErrorKind::Io, DAMAGED)?;
+        ensure!(
+            head.format == FORMAT && head.version > 0,
+            Io,
+            "this is not a wholemem checkpoint"
+        );
+        ensure!(
+            head.version <= VERSION,
+            Unsupported,
+            "it has format version {}, and this release reads up to {VERSION}: upgrade wholemem",
+            head.version
+        );
+
+        let envelope: Envelope = serde_json::from_slice(text).context(ErrorKind::Io, DAMAGED)?;
+        let manifest = envelope.content;
+        ensure!(
+            envelope.checksum == manifest.checksum()?,
+            Io,
+            "{DAMAGED}: its checksum does not match"
+        );
+        for entry in manifest.tables.values() {
+            entry.shards().context(ErrorKind::Io, DAMAGED)?;
+        }
+        Ok(manifest)
+    }
+
+    /// The names of all shards.
     pub fn files(&self) -> impl Iterator<Item = &String> {
         self.tables
             .values()
@@ -186,54 +193,63 @@ impl Manifest {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::io::checkpoint::folder::shard_name;
+    use fastrand::Rng;
 
-    /// A checksum stops chance damage early, so this sets it right, to reach the checks behind it.
+    /// Mostly a small number, and sometimes one of any size.
+    fn random_number(random: &mut Rng) -> u64 {
+        if random.u8(..4) > 0 {
+            random.u64(..4)
+        } else {
+            u64::MAX >> random.u32(..64)
+        }
+    }
+
+    fn random_numbers(random: &mut Rng, count: usize) -> Vec<u64> {
+        (0..count).map(|_| random_number(random)).collect()
+    }
+
+    fn random_entry(random: &mut Rng) -> Entry {
+        let dimensions = random.usize(..4);
+        let partition = match random.u8(..3) {
+            0 => Partition::Even,
+            1 => Partition::RoundRobin(random_number(random)),
+            _ => Partition::Counts(random_numbers(random, 2)),
+        };
+        let mut shards = Vec::new();
+        for _ in 0..random.usize(..3) {
+            shards.push(Shard {
+                file: shard_name(1, 0, 0),
+                checksums: vec![String::new(); random.usize(..3)],
+            });
+        }
+        Entry {
+            shape: random_numbers(random, dimensions),
+            dtype: DType::ALL[random.usize(..DType::ALL.len())],
+            partition,
+            block_rows: random_number(random) as usize,
+            shards,
+        }
+    }
+
+    /// Random damage stops at the manifest's checksum. These manifests have a correct one, so they
+    /// reach the checks behind it.
     #[test]
     fn no_entry_panics_and_an_accepted_one_covers_its_rows() {
-        let (mut random, mut accepted) = (fastrand::Rng::with_seed(3), 0);
+        let mut random = Rng::with_seed(3);
+        let mut accepted = 0;
         for _ in 0..20_000 {
-            let mut number = || {
-                if random.u8(..4) > 0 {
-                    random.u64(..4)
-                } else {
-                    u64::MAX >> random.u32(..64)
-                }
+            let mut manifest = Manifest::default();
+            let entry = random_entry(&mut random);
+            manifest.tables.insert("t".to_owned(), entry);
+            let Ok(parsed) = Manifest::parse(&manifest.into_text().unwrap()) else {
+                continue;
             };
-            let shard = |count: u64| Shard {
-                file: super::super::folder::shard_name(1, 0, 0),
-                checksums: vec![String::new(); count as usize % 3],
-            };
-            let entry = Entry {
-                shape: (0..number() % 4).map(|_| number()).collect(),
-                dtype: DType::ALL[number() as usize % 10],
-                partition: [
-                    Partition::Even,
-                    Partition::RoundRobin(number()),
-                    Partition::Counts(vec![number(), number()]),
-                ][number() as usize % 3]
-                    .clone(),
-                block_rows: number() as usize,
-                shards: (0..number() % 3).map(|_| shard(number())).collect(),
-            };
-            let text = Manifest {
-                tables: [("t".into(), entry)].into(),
-                ..Manifest::default()
-            }
-            .into_text()
-            .unwrap();
-            if let Ok(manifest) = Manifest::parse(&text) {
-                let entry = &manifest.tables["t"];
-                assert!(
-                    entry
-                        .shards
-                        .iter()
-                        .map(|s| s.checksums.len() * entry.block_rows)
-                        .sum::<usize>() as u64
-                        >= entry.shape[0]
-                );
-                accepted += 1;
-            }
+            let entry = &parsed.tables["t"];
+            let blocks: usize = entry.shards.iter().map(|shard| shard.checksums.len()).sum();
+            assert!((blocks * entry.block_rows) as u64 >= entry.shape[0]);
+            accepted += 1;
         }
-        assert!(accepted > 100);
+        assert!(accepted > 100, "only {accepted} were accepted");
     }
 }

@@ -1,4 +1,4 @@
-//! Which format a file's name stands for, and the guards against reading another as raw rows.
+//! Tells a file's format from its name, and keeps other formats from being read as raw rows.
 
 use crate::Result;
 use std::path::Path;
@@ -10,142 +10,158 @@ pub(super) enum Format {
     Npz,
     Safetensors,
     Parquet,
-    Text { tabs: bool, gzipped: bool },
-    Raw { named: bool },
+    Text(TextFormat),
+    Raw {
+        /// Whether the user or the file's name asks for raw rows. If not, they are only a guess.
+        explicit: bool,
+    },
 }
 
-/// Formats that we do not read: their extensions, and their name.
-const OTHERS: [(&[&str], &str); 12] = [
-    (&["pt", "pth", "ckpt"], "a torch checkpoint"),
-    (&["pkl", "pickle", "joblib"], "a pickle"),
-    (&["h5", "hdf5", "hdf", "h5ad", "nc"], "HDF5"),
-    (&["arrow", "feather", "ipc"], "Arrow"),
-    (&["orc"], "ORC"),
-    (&["avro"], "Avro"),
-    (&["json", "jsonl", "ndjson"], "JSON"),
-    (&["xls", "xlsx", "ods"], "a spreadsheet"),
-    (&["mat"], "MATLAB's"),
-    (&["mtx"], "Matrix Market"),
-    (&["tfrecord", "tfrecords"], "TFRecord"),
-    (
-        &["fvecs", "ivecs", "bvecs"],
-        "vectors that each start with their length",
-    ),
-];
-const ARCHIVES: [&str; 9] = ["gz", "bz2", "xz", "zst", "lz4", "zip", "tar", "tgz", "7z"];
-const IF_CSV: &str = "pass format=\"csv\" if commas, semicolons or tabs part its numbers";
-const IF_RAW: &str = "if it does hold raw rows, pass format=\"raw\"";
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct TextFormat {
+    /// True for TSV. The delimiter of a CSV file is found from its content.
+    pub tabs: bool,
+    pub gzipped: bool,
+}
 
-/// How files start, their name, and the `format` that reads them.
-const MAGIC: [(&[u8], &str, Option<&str>); 5] = [
-    (b"\x93NUMPY", "an .npy file", Some("npy")),
-    (b"PAR1\x15", "a Parquet file", Some("parquet")),
-    (b"PK\x03\x04", "a zip archive, such as .npz or .pt", None),
-    (b"\x89HDF\r\n", "an HDF5 file", None),
-    (b"ARROW1\0", "an Arrow file", None),
-];
+const ARCHIVE_EXTENSIONS: [&str; 9] = ["gz", "bz2", "xz", "zst", "lz4", "zip", "tar", "tgz", "7z"];
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b\x08";
+pub(super) const NPY_MAGIC: &[u8] = b"\x93NUMPY";
+
+const CSV_ADVICE: &str = "if commas, semicolons or tabs separate its numbers, pass format=\"csv\"";
+const RAW_ADVICE: &str = "if it does hold raw rows, pass format=\"raw\"";
 
 impl Format {
-    /// The format of `path`, or the one that the extension `given` stands for.
+    /// The format of `path`. If an extension is `given`, it replaces the file's own.
     pub fn of(path: &Path, given: Option<&str>) -> Result<Self> {
-        let name = path
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .to_lowercase();
-        let read_as = given.map_or(name.clone(), |given| format!(".{}", given.to_lowercase()));
-        let gzipped = name.ends_with(".gz") || read_as.ends_with(".gz");
-        let last = |name: &str| {
-            name.rsplit_once('.')
-                .map_or(String::new(), |(_, last)| last.into())
+        let file_name = path.file_name().unwrap_or_default();
+        let real_name = file_name.to_string_lossy().to_lowercase();
+        let name = match given {
+            Some(extension) => format!(".{}", extension.to_lowercase()),
+            None => real_name.clone(),
         };
-        match last(read_as.trim_end_matches(".gz")).as_str() {
-            "csv" => {
-                return Ok(Self::Text {
-                    tabs: false,
-                    gzipped,
-                });
-            }
-            "tsv" => {
-                return Ok(Self::Text {
-                    tabs: true,
-                    gzipped,
-                });
-            }
-            _ => {}
+
+        let unzipped_extension = extension_of(name.trim_end_matches(".gz"));
+        if matches!(unzipped_extension, "csv" | "tsv") {
+            return Ok(Self::Text(TextFormat {
+                tabs: unzipped_extension == "tsv",
+                gzipped: real_name.ends_with(".gz") || name.ends_with(".gz"),
+            }));
         }
-        let extension = last(&read_as);
-        if let Some((_, other)) = OTHERS
-            .iter()
-            .find(|(known, _)| known.contains(&extension.as_str()))
-        {
-            return Err(error!(
-                Unsupported,
-                "its extension .{extension} stands for {other}, which is not read: \
-                 convert it to .npy, Parquet or safetensors; {IF_RAW}"
-            ));
-        }
-        match extension.as_str() {
+
+        match extension_of(&name) {
             "npy" => Ok(Self::Npy),
             "npz" => Ok(Self::Npz),
             "safetensors" => Ok(Self::Safetensors),
             "parquet" | "pq" => Ok(Self::Parquet),
-            packed if ARCHIVES.contains(&packed) => Err(error!(
-                Unsupported,
-                "its extension .{packed} stands for a packed file: unpack it; only CSV and TSV are read gzipped"
-            )),
-            "txt" => Err(error!(
-                Unsupported,
-                "its extension .txt stands for text: {IF_CSV}; {IF_RAW}"
-            )),
-            // Part files, ours and WholeGraph's, are raw rows by their name.
-            _ => Ok(Self::Raw {
-                named: given.is_some() || (name.contains("_part_") && extension.is_empty()),
-            }),
+            extension => {
+                check_raw_extension(extension)?;
+                // Part files, ours and WholeGraph's, always hold raw rows.
+                let is_part_file = real_name.contains("_part_") && extension.is_empty();
+                Ok(Self::Raw {
+                    explicit: given.is_some() || is_part_file,
+                })
+            }
         }
     }
 }
 
-/// Says what a file that begins with `start` is, if that is known, and how to read it if we can.
-pub(super) fn recognize(start: &[u8]) -> Option<String> {
-    let (_, name, format) = MAGIC.iter().find(|(magic, ..)| start.starts_with(magic))?;
-    let advice = format
-        .map(|format| format!(": pass format={format:?}"))
-        .unwrap_or_default();
-    Some(format!("it starts like {name}{advice}"))
+/// What follows the last dot of `name`, or "" if it has no dot.
+fn extension_of(name: &str) -> &str {
+    match name.rsplit_once('.') {
+        Some((_, extension)) => extension,
+        None => "",
+    }
 }
 
-/// Refuses a file that begins with `start`, and is not what raw rows would be. `named` says that the
-/// user has asked for those, so only a sure sign counts.
-pub(super) fn check_raw(start: &[u8], named: bool) -> Result<()> {
-    let objection = match recognize(start) {
-        Some(known) => known,
-        None if named => return Ok(()),
-        None if start.starts_with(b"\x1f\x8b\x08") => {
-            format!("it starts like a gzip file: unpack it; {IF_RAW}")
-        }
-        None if is_numeric_text(start) => format!("it holds numbers as text: {IF_CSV}; {IF_RAW}"),
-        None => return Ok(()),
+/// Refuses the extensions of well-known formats that we do not read.
+fn check_raw_extension(extension: &str) -> Result<()> {
+    let meaning = if let Some(format) = unsupported_format(extension) {
+        format!(
+            "{format}, which is not supported: convert it to .npy, Parquet or safetensors; \
+             {RAW_ADVICE}"
+        )
+    } else if ARCHIVE_EXTENSIONS.contains(&extension) {
+        "a compressed file or an archive: unpack it; only CSV and TSV can be read gzipped".into()
+    } else if extension == "txt" {
+        format!("text: {CSV_ADVICE}; {RAW_ADVICE}")
+    } else {
+        return Ok(());
     };
     Err(error!(
-        InvalidInput,
-        "it is not read as raw rows, since {objection}"
+        Unsupported,
+        "its extension .{extension} means {meaning}"
     ))
 }
 
-/// Whether `start` is text, a third of it digits beside its blanks. The exponents of binary floats are no text.
+fn unsupported_format(extension: &str) -> Option<&'static str> {
+    let format = match extension {
+        "pt" | "pth" | "ckpt" => "a torch checkpoint",
+        "pkl" | "pickle" | "joblib" => "a pickle",
+        "h5" | "hdf5" | "hdf" | "h5ad" | "nc" => "HDF5",
+        "arrow" | "feather" | "ipc" => "Arrow",
+        "orc" => "ORC",
+        "avro" => "Avro",
+        "json" | "jsonl" | "ndjson" => "JSON",
+        "xls" | "xlsx" | "ods" => "a spreadsheet",
+        "mat" => "a MATLAB file",
+        "mtx" => "Matrix Market",
+        "tfrecord" | "tfrecords" => "TFRecord",
+        "fvecs" | "ivecs" | "bvecs" => "a file of vectors that each start with their length",
+        _ => return None,
+    };
+    Some(format)
+}
+
+/// If a file's first bytes are a known magic number, names the format, and how to read it.
+pub(super) fn describe_magic(start: &[u8]) -> Option<&'static str> {
+    if start.starts_with(NPY_MAGIC) {
+        Some("it starts like an .npy file: pass format=\"npy\"")
+    } else if start.starts_with(b"PAR1\x15") {
+        Some("it starts like a Parquet file: pass format=\"parquet\"")
+    } else if start.starts_with(b"PK\x03\x04") {
+        Some("it starts like a zip archive, such as .npz or .pt")
+    } else if start.starts_with(b"\x89HDF\r\n") {
+        Some("it starts like an HDF5 file")
+    } else if start.starts_with(b"ARROW1\0") {
+        Some("it starts like an Arrow file")
+    } else {
+        None
+    }
+}
+
+/// Refuses a file whose first bytes do not look like raw rows. If raw rows were asked for
+/// explicitly, only a sure sign of another format counts.
+pub(super) fn check_raw(start: &[u8], explicit: bool) -> Result<()> {
+    let reason = if let Some(description) = describe_magic(start) {
+        description.to_owned()
+    } else if !explicit && start.starts_with(GZIP_MAGIC) {
+        format!("it starts like a gzip file: unpack it; {RAW_ADVICE}")
+    } else if !explicit && is_numeric_text(start) {
+        format!("it holds numbers as text: {CSV_ADVICE}; {RAW_ADVICE}")
+    } else {
+        return Ok(());
+    };
+    Err(error!(
+        InvalidInput,
+        "it is not read as raw rows, since {reason}"
+    ))
+}
+
+/// Whether `start` is printable text, in which at least a third of the visible characters are
+/// digits. Binary floats do not pass for that, because their exponents are not printable.
 fn is_numeric_text(start: &[u8]) -> bool {
-    let text = start.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    // The last character may be cut.
-    let whole = text.len() + 3 >= start.len();
-    let printable = text
+    let Some(first_chunk) = start.utf8_chunks().next() else {
+        return false;
+    };
+    let text = first_chunk.valid();
+    // The sample may end up to three bytes into a character.
+    let is_utf8 = text.len() + 3 >= start.len();
+    let is_printable = text
         .chars()
         .all(|c| !c.is_control() || c.is_ascii_whitespace());
+    let has_separator = text.contains([',', ';', ' ', '\t', '\n']);
     let digits = text.chars().filter(char::is_ascii_digit).count();
-    let marks = text.chars().filter(|c| !c.is_whitespace()).count();
-    whole
-        && printable
-        && text.contains([',', ';', ' ', '\t', '\n'])
-        && digits > 0
-        && 3 * digits >= marks
+    let visible = text.chars().filter(|c| !c.is_whitespace()).count();
+    is_utf8 && is_printable && has_separator && digits > 0 && 3 * digits >= visible
 }

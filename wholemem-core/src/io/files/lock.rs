@@ -3,6 +3,7 @@
 use super::at;
 use crate::Result;
 use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
 use std::fs::{self, File, OpenOptions};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -17,63 +18,73 @@ pub(crate) struct Lock {
 }
 
 impl Lock {
-    /// Nothing if another holds any lock on it. Over NFS, `file` must be open for writing.
+    /// Returns `None` if the file is already locked. Over NFS, `file` must be open for writing.
     pub fn exclusive(file: File) -> Option<Self> {
         Self::take(file, FlockOperation::NonBlockingLockExclusive)
     }
 
-    /// Nothing if another holds it exclusively.
+    /// Returns `None` if the file is already locked exclusively.
     pub fn shared(file: File) -> Option<Self> {
         Self::take(file, FlockOperation::NonBlockingLockShared)
     }
 
     fn take(file: File, operation: FlockOperation) -> Option<Self> {
-        match flock(&file, operation) {
-            Err(rustix::io::Errno::WOULDBLOCK) => None,
-            outcome => Some(Self {
-                file,
-                enforced: outcome.is_ok(),
-                process: Process::current(),
-            }),
+        let result = flock(&file, operation);
+        if result == Err(Errno::WOULDBLOCK) {
+            return None;
         }
+        Some(Self {
+            file,
+            enforced: result.is_ok(),
+            process: Process::current(),
+        })
     }
 
     /// Whether `path` still leads to the locked file.
     pub fn is_at(&self, path: &Path) -> bool {
-        matches!((self.file.metadata(), path.metadata()), (Ok(ours), Ok(named)) if ours.ino() == named.ino())
+        let Ok(locked) = self.file.metadata() else {
+            return false;
+        };
+        let Ok(named) = path.metadata() else {
+            return false;
+        };
+        locked.ino() == named.ino()
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        // A fork shares the lock: it would keep it past our close, and must not end it.
+        // A forked child shares the lock. So closing the file is not enough to release it, and
+        // the child must not release it for its parent.
         if !self.process.forked() {
             _ = flock(&self.file, FlockOperation::Unlock);
         }
     }
 }
 
-/// A file that exists to be locked, for as long as it is.
+/// A file that exists only to be locked. It is deleted when the lock is released.
 pub(crate) struct LockFile {
     path: PathBuf,
     pub lock: Lock,
 }
 
 impl LockFile {
-    /// Nothing if another job holds it.
+    /// Returns `None` if another job holds the lock.
     pub fn take(path: PathBuf) -> Result<Option<Self>> {
-        let file = at(
-            &path,
-            OpenOptions::new()
-                .create(true)
-                .truncate(false)
-                .write(true)
-                .open(&path),
-        )?;
-        // Its last holder may have deleted it between our opening and our locking.
-        Ok(Lock::exclusive(file)
-            .filter(|lock| lock.is_at(&path))
-            .map(|lock| Self { path, lock }))
+        let opened = OpenOptions::new()
+            .create(true)
+            .truncate(false)
+            .write(true)
+            .open(&path);
+        let file = at(&path, opened)?;
+        let Some(lock) = Lock::exclusive(file) else {
+            return Ok(None);
+        };
+        // Its last holder may have deleted the file after we opened it and before we locked it.
+        if !lock.is_at(&path) {
+            return Ok(None);
+        }
+        Ok(Some(Self { path, lock }))
     }
 }
 

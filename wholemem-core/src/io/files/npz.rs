@@ -1,7 +1,7 @@
-//! `.npz`: a zip archive of `.npy` files, each stored as it is or deflated.
+//! `.npz`: a zip archive of `.npy` files, each of which is either uncompressed or deflated.
 
-use super::part::Header;
-use super::plain::Stored;
+use super::part::{Header, call_parser};
+use super::plain::npy;
 use super::source::FileCursor;
 use crate::{ErrorKind, Result};
 use flate2::CrcReader;
@@ -13,21 +13,51 @@ use wholemem_comm::{Context, ensure, error};
 use zip::{CompressionMethod, ZipArchive};
 
 const INVALID: &str = "not a valid .npz file";
-/// Bytes that are passed over in one step.
+/// The most bytes that are skipped in one step.
 const STEP_BYTES: u64 = 32 << 20;
-/// Deflated columns cannot be read side by side, so they are inflated whole, up to this size.
-const MAX_WHOLE_BYTES: u64 = 64 << 20;
+/// A deflated column-major array must be inflated whole to get at its rows. This limits its size.
+const MAX_IN_MEMORY_BYTES: u64 = 64 << 20;
+/// The arrays that `scipy.sparse.save_npz` writes for every kind of matrix.
+const SPARSE_ARRAYS: [&str; 3] = ["data", "format", "shape"];
+
+type Archive = ZipArchive<BufReader<FileCursor>>;
 
 /// Where one array lies in the archive.
 #[derive(Clone, Copy)]
 pub(super) struct Member {
     start: u64,
+    /// Its size in the archive.
     packed_len: u64,
+    /// Its size as an `.npy` file.
+    unpacked_len: u64,
     crc: u32,
     pub deflated: bool,
 }
 
 impl Member {
+    /// The member at `index`, which the user calls `name`.
+    fn locate(archive: &mut Archive, index: usize, name: &str) -> Result<Self> {
+        let entry =
+            call_parser(move || archive.by_index_raw(index))?.context(ErrorKind::Io, INVALID)?;
+        let deflated = entry.compression() == CompressionMethod::DEFLATE;
+        let uncompressed = entry.compression() == CompressionMethod::STORE;
+        ensure!(
+            (deflated || uncompressed) && !entry.encrypted(),
+            Unsupported,
+            "{name:?} is encrypted, or compressed by a method that numpy does not use"
+        );
+        let start = entry.data_start().ok_or_else(|| error!(Io, "{INVALID}"))?;
+        let packed_len = entry.compressed_size();
+        Ok(Self {
+            start,
+            packed_len,
+            unpacked_len: if deflated { entry.size() } else { packed_len },
+            crc: entry.crc32(),
+            deflated,
+        })
+    }
+
+    /// Reads the member as an `.npy` file.
     fn reader(&self, file: &Arc<File>) -> Box<dyn Read> {
         let packed = FileCursor::new(file, self.start).take(self.packed_len);
         if self.deflated {
@@ -38,117 +68,116 @@ impl Member {
     }
 }
 
-pub(super) fn open(file: &Arc<File>, names: Option<&[String]>) -> Result<Header> {
-    let mut archive = ZipArchive::new(BufReader::new(FileCursor::new(file, 0)))
-        .context(ErrorKind::Io, INVALID)?;
-    let mut all = Vec::new();
-    for index in 0..archive.len() {
-        let entry = archive
-            .by_index_raw(index)
-            .context(ErrorKind::Io, INVALID)?;
-        all.push(
-            String::from_utf8_lossy(entry.name_raw())
-                .trim_end_matches(".npy")
-                .to_owned(),
-        );
-    }
-    let is_sparse = ["data", "format", "shape"]
+/// Opens the `selected` array, or else the only one.
+pub(super) fn open(file: &Arc<File>, selected: Option<&[String]>) -> Result<Header> {
+    let reader = BufReader::new(FileCursor::new(file, 0));
+    let mut archive = call_parser(|| ZipArchive::new(reader))?.context(ErrorKind::Io, INVALID)?;
+    let names = array_names(&mut archive)?;
+    let name = select_name(&names, selected)?;
+    let index = names
         .iter()
-        .all(|name| all.iter().any(|other| other == name));
-    let [name] = names.unwrap_or(&all) else {
-        ensure!(
-            !is_sparse,
-            Unsupported,
-            "it holds a sparse matrix of SciPy's: save its dense form"
-        );
-        return Err(error!(
-            InvalidInput,
-            "it holds the arrays {all:?}: select one with `columns`"
-        ));
-    };
-    let index = all
-        .iter()
-        .position(|other| other == name.trim_end_matches(".npy"));
-    let index =
-        index.ok_or_else(|| error!(InvalidInput, "it has no array {name:?}, only {all:?}"))?;
-    let entry = archive
-        .by_index_raw(index)
-        .context(ErrorKind::Io, INVALID)?;
-    let deflated = entry.compression() == CompressionMethod::DEFLATE;
-    ensure!(
-        (deflated || entry.compression() == CompressionMethod::STORE) && !entry.encrypted(),
-        Unsupported,
-        "{name:?} is encrypted, or packed by a method that numpy does not use"
-    );
-    let start = entry.data_start().ok_or_else(|| error!(Io, "{INVALID}"))?;
-    let member = Member {
-        start,
-        packed_len: entry.compressed_size(),
-        crc: entry.crc32(),
-        deflated,
-    };
+        .position(|known| known == name.trim_end_matches(".npy"))
+        .ok_or_else(|| error!(InvalidInput, "it has no array {name:?}, only {names:?}"))?;
+    let member = Member::locate(&mut archive, index, name)?;
 
-    let mut stored = Stored::npy(member.reader(file)).map_err(|error| error.prefixed(name))?;
-    stored.end(if deflated {
-        entry.size()
+    let mut array = npy::read_header(member.reader(file)).map_err(|error| error.prefixed(name))?;
+    array.check_len(member.unpacked_len)?;
+    if member.deflated {
+        ensure!(
+            !array.plain.by_column || member.unpacked_len <= MAX_IN_MEMORY_BYTES,
+            Unsupported,
+            "{name:?} is compressed column by column, so its rows cannot be read in order: \
+             save numpy.ascontiguousarray of it, or save it with numpy.savez"
+        );
     } else {
-        member.packed_len
-    })?;
-    ensure!(
-        !(deflated && stored.plain.by_column && entry.size() > MAX_WHOLE_BYTES),
-        Unsupported,
-        "{name:?} is compressed column by column, so its rows cannot be read in turn: \
-         save numpy.ascontiguousarray of it, or save it with numpy.savez"
-    );
-    stored.plain.offset += if deflated { 0 } else { start };
-    stored.plain.member = Some(member);
-    Ok(stored.into_header(member.crc.into()))
+        // An uncompressed member is read straight from the file.
+        array.plain.offset += member.start;
+    }
+    array.plain.member = Some(member);
+    Ok(array.into_header(member.crc.into()))
 }
 
-/// Reads a member's bytes, from the first to the last.
+/// The names of all members, without `.npy`.
+fn array_names(archive: &mut Archive) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for index in 0..archive.len() {
+        let entry = call_parser(|| archive.by_index_raw(index))?.context(ErrorKind::Io, INVALID)?;
+        let file_name = String::from_utf8_lossy(entry.name_raw());
+        names.push(file_name.trim_end_matches(".npy").to_owned());
+    }
+    Ok(names)
+}
+
+fn select_name<'a>(names: &'a [String], selected: Option<&'a [String]>) -> Result<&'a str> {
+    if let [name] = selected.unwrap_or(names) {
+        return Ok(name);
+    }
+    let is_sparse = SPARSE_ARRAYS
+        .iter()
+        .all(|array| names.iter().any(|name| name == array));
+    ensure!(
+        !is_sparse,
+        Unsupported,
+        "it holds a SciPy sparse matrix: save its dense form"
+    );
+    Err(error!(
+        InvalidInput,
+        "it holds the arrays {names:?}: select one with `columns`"
+    ))
+}
+
+/// Reads a member's bytes from first to last, and computes their CRC.
 pub(super) struct Inflater {
     reader: CrcReader<Box<dyn Read>>,
     position: u64,
-    crc: u32,
-    /// All of them, where they are needed in any order.
-    whole: Option<Vec<u8>>,
+    expected_crc: u32,
+    /// The whole member, if it is to be read in any order.
+    in_memory: Option<Vec<u8>>,
 }
 
 impl Inflater {
     pub fn new(file: &Arc<File>, member: &Member, any_order: bool) -> Result<Self> {
         let mut reader = CrcReader::new(member.reader(file));
-        let mut whole = any_order.then(Vec::new);
-        if let Some(bytes) = &mut whole {
-            (&mut reader)
-                .take(MAX_WHOLE_BYTES)
-                .read_to_end(bytes)
+        let mut in_memory = None;
+        if any_order {
+            let mut bytes = Vec::new();
+            reader
+                .by_ref()
+                .take(MAX_IN_MEMORY_BYTES)
+                .read_to_end(&mut bytes)
                 .context(ErrorKind::Io, INVALID)?;
+            in_memory = Some(bytes);
         }
         Ok(Self {
             reader,
             position: 0,
-            crc: member.crc,
-            whole,
+            expected_crc: member.crc,
+            in_memory,
         })
     }
 
-    /// Passes up to `len` bytes, and says how many there were.
+    /// Skips up to `len` bytes, and returns how many it skipped.
     fn skip(&mut self, len: u64) -> Result<u64> {
-        let skipped = io::copy(&mut (&mut self.reader).take(len), &mut io::sink())
-            .context(ErrorKind::Io, INVALID)?;
+        let mut bytes = self.reader.by_ref().take(len);
+        let skipped = io::copy(&mut bytes, &mut io::sink()).context(ErrorKind::Io, INVALID)?;
         self.position += skipped;
         Ok(skipped)
     }
 
-    /// Passes some of the bytes before `position`. False when none is left.
+    /// Skips some of the bytes before `position`. Returns false once there is nothing left to skip.
     pub fn approach(&mut self, position: u64) -> Result<bool> {
-        Ok(self.whole.is_none()
-            && self.skip(position.saturating_sub(self.position).min(STEP_BYTES))? > 0)
+        if self.in_memory.is_some() {
+            return Ok(false);
+        }
+        let distance = position.saturating_sub(self.position);
+        let skipped = self.skip(distance.min(STEP_BYTES))?;
+        Ok(skipped > 0)
     }
 
+    /// Positions must ascend from one call to the next, unless the member is in memory.
     pub fn read_at(&mut self, position: u64, to: &mut [u8]) -> Result<()> {
-        if let Some(whole) = &self.whole {
-            let mut rest = whole.get(position as usize..).unwrap_or_default();
+        if let Some(bytes) = &self.in_memory {
+            let mut rest = bytes.get(position as usize..).unwrap_or_default();
             return rest.read_exact(to).context(ErrorKind::Io, INVALID);
         }
         self.skip(position - self.position)?;
@@ -156,14 +185,16 @@ impl Inflater {
         self.reader.read_exact(to).context(ErrorKind::Io, INVALID)
     }
 
-    /// Passes some bytes, and compares the checksum once there are no more. False when that is done.
+    /// Takes one step through the member. At its end, checks the CRC and returns false.
     pub fn verify_some(&mut self) -> Result<bool> {
-        let more = self.skip(STEP_BYTES)? > 0;
+        if self.skip(STEP_BYTES)? > 0 {
+            return Ok(true);
+        }
         ensure!(
-            more || self.reader.crc().sum() == self.crc,
+            self.reader.crc().sum() == self.expected_crc,
             Io,
             "the file is damaged: its CRC does not match"
         );
-        Ok(more)
+        Ok(false)
     }
 }

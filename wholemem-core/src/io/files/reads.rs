@@ -1,112 +1,149 @@
-//! Many small reads in flight at once: through io_uring, or on threads where the system refuses it.
+//! Runs many small reads at once: through io_uring, or on threads where the system refuses that.
 
 use crate::memory::Span;
-use io_uring::{IoUring, opcode, types::Fd};
+use io_uring::{IoUring, opcode, squeue, types::Fd};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::slice::Chunks;
 use std::sync::Arc;
+use std::thread;
 
-/// Reads in flight on one ring, and the rings or threads that work at once.
-const DEPTH: usize = 256;
-const RINGS: usize = 4;
-const THREADS: usize = 64;
-/// Fewer reads do not pay for a thread.
+/// The most reads in flight on one ring.
+const RING_DEPTH: usize = 256;
+const MAX_RINGS: usize = 4;
+const MAX_THREADS: usize = 64;
+/// Fewer reads do not pay for another ring.
+const READS_PER_RING: usize = 4 * RING_DEPTH;
+/// Fewer reads do not pay for another thread.
 const READS_PER_THREAD: usize = 16;
 
 pub(super) struct Read {
+    /// An index into the list of files.
     pub file: usize,
     pub offset: u64,
     pub to: Span<u8>,
 }
 
-/// The file that failed, and why.
-type Outcome = Result<(), (usize, io::Error)>;
+/// An error holds the index of the file that failed, and the cause.
+type ReadResult = Result<(), (usize, io::Error)>;
 
 impl Read {
-    fn run(&self, files: &[Arc<File>]) -> Outcome {
-        self.to
-            .write(|to| files[self.file].read_exact_at(to, self.offset))
-            .map_err(|cause| (self.file, cause))
+    fn run_blocking(&self, files: &[Arc<File>]) -> ReadResult {
+        let file = &files[self.file];
+        let result = self.to.write(|to| file.read_exact_at(to, self.offset));
+        result.map_err(|cause| (self.file, cause))
+    }
+
+    /// This read as an entry for a ring, which hands `index` back on completion.
+    fn ring_entry(&self, files: &[Arc<File>], index: usize) -> squeue::Entry {
+        let descriptor = Fd(files[self.file].as_raw_fd());
+        let buffer = self.to.address() as *mut u8;
+        opcode::Read::new(descriptor, buffer, self.to.len() as u32)
+            .offset(self.offset)
+            .build()
+            .user_data(index as u64)
     }
 }
 
-pub(super) fn read_all(files: &[Arc<File>], reads: &[Read]) -> Outcome {
-    let rings = (0..reads.len().div_ceil(4 * DEPTH).min(RINGS)).map(|_| IoUring::new(DEPTH as u32));
-    match rings.collect::<io::Result<Vec<_>>>() {
-        Ok(rings) => spread(reads, rings, |ring, reads| on_ring(ring, files, reads)),
-        Err(_) => on_threads(files, reads),
-    }
-}
-
-fn on_threads(files: &[Arc<File>], reads: &[Read]) -> Outcome {
-    let threads = vec![(); reads.len().div_ceil(READS_PER_THREAD).min(THREADS)];
-    spread(reads, threads, |(), reads| {
-        reads.iter().try_for_each(|read| read.run(files))
-    })
-}
-
-/// Gives each of `workers` a thread and a stretch of the reads.
-fn spread<W: Send>(
-    reads: &[Read],
-    workers: Vec<W>,
-    work: impl Fn(W, &[Read]) -> Outcome + Sync,
-) -> Outcome {
-    let mut shares = reads
-        .chunks(reads.len().div_ceil(workers.len().max(1)).max(1))
-        .zip(workers);
-    let (own, work) = (shares.next(), &work);
-    std::thread::scope(|scope| {
-        let start = |(reads, worker)| {
-            std::thread::Builder::new()
-                .spawn_scoped(scope, move || work(worker, reads))
-                .map_err(|cause| (0, cause))
+pub(super) fn read_all(files: &[Arc<File>], reads: &[Read]) -> ReadResult {
+    let mut jobs = Vec::new();
+    for share in split_evenly(reads, READS_PER_RING, MAX_RINGS) {
+        let Ok(ring) = IoUring::new(RING_DEPTH as u32) else {
+            return read_on_threads(files, reads);
         };
-        let threads: Vec<_> = shares.map(start).collect::<Result<_, _>>()?;
-        own.map_or(Ok(()), |(reads, worker)| work(worker, reads))?;
-        threads.into_iter().try_for_each(|thread| {
-            thread
-                .join()
-                .unwrap_or_else(|_| Err((0, io::Error::other("a reader panicked"))))
-        })
+        jobs.push(move || read_on_ring(ring, files, share));
+    }
+    run_in_parallel(jobs)
+}
+
+fn read_on_threads(files: &[Arc<File>], reads: &[Read]) -> ReadResult {
+    let mut jobs = Vec::new();
+    for share in split_evenly(reads, READS_PER_THREAD, MAX_THREADS) {
+        jobs.push(move || read_one_by_one(files, share));
+    }
+    run_in_parallel(jobs)
+}
+
+fn read_one_by_one(files: &[Arc<File>], reads: &[Read]) -> ReadResult {
+    for read in reads {
+        read.run_blocking(files)?;
+    }
+    Ok(())
+}
+
+/// Splits `reads` among workers: one for every `per_worker` reads, up to `max_workers`.
+fn split_evenly(reads: &[Read], per_worker: usize, max_workers: usize) -> Chunks<'_, Read> {
+    let workers = reads.len().div_ceil(per_worker).clamp(1, max_workers);
+    let share_len = reads.len().div_ceil(workers).max(1);
+    reads.chunks(share_len)
+}
+
+/// Runs the first job on this thread, and each other job on a thread of its own.
+fn run_in_parallel(jobs: Vec<impl FnOnce() -> ReadResult + Send>) -> ReadResult {
+    let mut jobs = jobs.into_iter();
+    let Some(first_job) = jobs.next() else {
+        return Ok(());
+    };
+    // The failure of a thread belongs to no file, so it is reported against the first.
+    thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for job in jobs {
+            match thread::Builder::new().spawn_scoped(scope, job) {
+                Ok(thread) => threads.push(thread),
+                Err(cause) => return Err((0, cause)),
+            }
+        }
+        first_job()?;
+        for thread in threads {
+            match thread.join() {
+                Ok(result) => result?,
+                Err(_) => return Err((0, io::Error::other("a reader panicked"))),
+            }
+        }
+        Ok(())
     })
 }
 
-fn on_ring(mut ring: IoUring, files: &[Arc<File>], reads: &[Read]) -> Outcome {
-    let (mut next, mut in_flight, mut incomplete) = (0, 0, Vec::new());
+fn read_on_ring(mut ring: IoUring, files: &[Arc<File>], reads: &[Read]) -> ReadResult {
+    let mut next = 0;
+    let mut in_flight = 0;
+    let mut incomplete = Vec::new();
     while next < reads.len() || in_flight > 0 {
-        while let Some(read) = reads.get(next).filter(|_| in_flight < DEPTH) {
-            let entry = opcode::Read::new(
-                Fd(files[read.file].as_raw_fd()),
-                read.to.address() as *mut u8,
-                read.to.len() as u32,
-            );
-            // SAFETY: the file and the memory outlive this loop, which ends only when no read is in flight.
-            if unsafe {
-                ring.submission()
-                    .push(&entry.offset(read.offset).build().user_data(next as u64))
-            }
-            .is_err()
-            {
+        while next < reads.len() && in_flight < RING_DEPTH {
+            let entry = reads[next].ring_entry(files, next);
+            // SAFETY: the file and the buffer outlive the outer loop, which ends only when the
+            // kernel has no read in flight.
+            let pushed = unsafe { ring.submission().push(&entry) };
+            if pushed.is_err() {
                 break;
             }
-            (next, in_flight) = (next + 1, in_flight + 1);
+            next += 1;
+            in_flight += 1;
         }
-        if let Err(cause) = ring.submit_and_wait(in_flight.min(DEPTH / 4)) {
-            let unsubmitted = ring.submission().len();
-            if in_flight == unsubmitted && cause.kind() != io::ErrorKind::Interrupted {
-                return on_threads(files, reads);
+
+        if let Err(cause) = ring.submit_and_wait(in_flight.min(RING_DEPTH / 4)) {
+            // The ring can be abandoned only if the kernel is writing to none of the buffers.
+            let none_submitted = ring.submission().len() == in_flight;
+            if none_submitted && cause.kind() != io::ErrorKind::Interrupted {
+                return read_on_threads(files, reads);
             }
         }
-        for done in ring.completion() {
-            let read = &reads[done.user_data() as usize];
-            incomplete.extend((done.result() as usize != read.to.len()).then_some(read));
+
+        for completion in ring.completion() {
+            let read = &reads[completion.user_data() as usize];
+            if completion.result() as usize != read.to.len() {
+                incomplete.push(read);
+            }
             in_flight -= 1;
         }
     }
-    // A plain read completes a short one, or tells why it failed.
-    incomplete.into_iter().try_for_each(|read| read.run(files))
+    // A blocking read completes a short one, or tells why it failed.
+    for read in incomplete {
+        read.run_blocking(files)?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -116,29 +153,28 @@ mod tests {
 
     #[test]
     fn rings_and_threads_read_alike_and_report_a_short_file() {
-        let (mut file, bytes): (_, Vec<u8>) = (
-            tempfile::tempfile().unwrap(),
-            (0..9000).map(|i| (i % 251) as u8).collect(),
-        );
-        file.write_all(&bytes).unwrap();
+        let content: Vec<u8> = (0..9000).map(|i| (i % 251) as u8).collect();
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&content).unwrap();
         let files = [Arc::new(file)];
-        for method in [read_all, on_threads] {
-            let mut out = vec![0u8; bytes.len()];
-            let room = Span::of_mut(&mut out);
-            let mut reads: Vec<_> = (0..3000)
-                .map(|i| Read {
+
+        for method in [read_all, read_on_threads] {
+            let mut output = vec![0u8; content.len()];
+            let buffer = Span::of_mut(&mut output);
+            let mut reads = Vec::new();
+            for row in 0..3000 {
+                reads.push(Read {
                     file: 0,
-                    offset: 3 * i as u64,
-                    to: room.rows(i..i + 1, 3),
-                })
-                .collect();
+                    offset: 3 * row as u64,
+                    to: buffer.rows(row..row + 1, 3),
+                });
+            }
             method(&files, &reads).unwrap();
-            assert_eq!(out, bytes);
+            assert_eq!(output, content);
+
             reads[7].offset = 8999;
-            assert_eq!(
-                method(&files, &reads).unwrap_err().1.kind(),
-                io::ErrorKind::UnexpectedEof
-            );
+            let (_, cause) = method(&files, &reads).unwrap_err();
+            assert_eq!(cause.kind(), io::ErrorKind::UnexpectedEof);
         }
     }
 }

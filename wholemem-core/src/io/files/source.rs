@@ -1,4 +1,4 @@
-//! A file as it was when it was opened. Its name may since have gone to another, or its content changed.
+//! An opened file that notices when it is changed or replaced.
 
 use super::at;
 use crate::Result;
@@ -12,11 +12,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 use wholemem_comm::{ensure, error};
 
-/// Files are stamped by a clock that ticks at least this often.
+/// The clock that gives files their modification times ticks at least this often.
 const CLOCK_TICK: Duration = Duration::from_millis(10);
 
-/// The descriptors that all sources of this process keep.
-static KEPT: AtomicU64 = AtomicU64::new(0);
+/// The number of descriptors that the sources of this process keep open.
+static KEPT_DESCRIPTORS: AtomicU64 = AtomicU64::new(0);
 
 /// What tells one version of a file from another.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,24 +34,43 @@ impl Stamp {
             modified: metadata.modified().ok(),
         }
     }
+
+    /// Waits until a write would change the stamp. Two writes in one tick get the same time.
+    fn wait_for_next_tick(&self) {
+        if let Some(modified) = self.modified
+            && let Ok(age) = modified.elapsed()
+        {
+            std::thread::sleep(CLOCK_TICK.saturating_sub(age));
+        }
+    }
 }
 
+/// Counts one more kept descriptor. Returns false if a quarter of the process's limit is in use.
+fn reserve_descriptor() -> bool {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let budget = limit / 4;
+    KEPT_DESCRIPTORS
+        .fetch_update(Relaxed, Relaxed, |kept| (kept < budget).then_some(kept + 1))
+        .is_ok()
+}
+
+/// A file as it was when it was opened.
 pub(crate) struct Source {
-    /// As the user gave it.
+    /// The path as the user gave it.
     pub path: PathBuf,
-    /// The same, whatever the working directory becomes.
+    /// The path that stays right when the working directory changes.
     absolute: PathBuf,
     stamp: Stamp,
-    /// Kept open while descriptors are plenty, so that the file outlasts its name.
+    /// Kept open while there are descriptors to spare, so that the file can be renamed or replaced.
     kept: Option<Arc<File>>,
 }
 
 impl Source {
     pub fn open(path: &Path) -> Result<Self> {
-        // Opening a pipe would wait for its writer.
-        let regular = at(path, path.metadata())?.is_file();
+        // This check comes first, since opening a pipe would wait for its writer.
+        let is_regular = at(path, path.metadata())?.is_file();
         ensure!(
-            regular,
+            is_regular,
             InvalidInput,
             "{} is not a regular file",
             path.display()
@@ -59,19 +78,17 @@ impl Source {
         let file = at(path, File::open(path))?;
         let stamp = Stamp::of(&at(path, file.metadata())?);
         let absolute = at(path, std::path::absolute(path))?;
-        // A change within the tick of the last one would leave the stamp as it is.
-        if let Some(Ok(age)) = stamp.modified.map(|modified| modified.elapsed()) {
-            std::thread::sleep(CLOCK_TICK.saturating_sub(age));
-        }
-        let budget = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
-        let may_keep = KEPT
-            .fetch_update(Relaxed, Relaxed, |kept| (kept < budget).then_some(kept + 1))
-            .is_ok();
+        stamp.wait_for_next_tick();
+        let kept = if reserve_descriptor() {
+            Some(Arc::new(file))
+        } else {
+            None
+        };
         Ok(Self {
-            path: path.into(),
+            path: path.to_owned(),
             absolute,
             stamp,
-            kept: may_keep.then(|| Arc::new(file)),
+            kept,
         })
     }
 
@@ -83,33 +100,38 @@ impl Source {
         self.kept.is_some()
     }
 
-    /// The file. What is read from it counts only once [`Source::check`] has passed.
+    /// The open file. After reading from it, call [`Source::check`] before trusting the bytes.
     pub fn file(&self) -> Result<Arc<File>> {
-        match &self.kept {
-            Some(file) => Ok(file.clone()),
-            None => at(&self.path, File::open(&self.absolute)).map(Arc::new),
+        if let Some(file) = &self.kept {
+            return Ok(file.clone());
         }
+        let file = at(&self.path, File::open(&self.absolute))?;
+        Ok(Arc::new(file))
     }
 
-    /// Checks that `file` is the one that was opened, and has not been written since.
+    /// Checks that `file` is the one that was opened, and has not been written to since.
     pub fn check(&self, file: &File) -> Result<()> {
-        self.compare(&at(&self.path, file.metadata())?)
+        let metadata = at(&self.path, file.metadata())?;
+        self.check_unchanged(&metadata)
     }
 
-    /// Checks that the path still leads to that file.
+    /// Checks that the path still leads to the file that was opened.
     pub fn check_name(&self) -> Result<()> {
-        self.compare(&at(&self.path, self.absolute.metadata())?)
+        let metadata = at(&self.path, self.absolute.metadata())?;
+        self.check_unchanged(&metadata)
     }
 
-    fn compare(&self, metadata: &Metadata) -> Result<()> {
+    fn check_unchanged(&self, metadata: &Metadata) -> Result<()> {
         let now = Stamp::of(metadata);
-        let change = match now {
-            _ if now == self.stamp => return Ok(()),
-            Stamp { inode, .. } if inode != self.stamp.inode => "has been replaced",
-            Stamp { len, .. } if len < self.stamp.len => {
-                "is too short: it has been cut or written anew"
-            }
-            _ => "has been written to",
+        if now == self.stamp {
+            return Ok(());
+        }
+        let change = if now.inode != self.stamp.inode {
+            "has been replaced"
+        } else if now.len < self.stamp.len {
+            "is too short: it has been truncated or rewritten"
+        } else {
+            "has been written to"
         };
         Err(error!(
             Io,
@@ -122,12 +144,12 @@ impl Source {
 impl Drop for Source {
     fn drop(&mut self) {
         if self.kept.is_some() {
-            KEPT.fetch_sub(1, Relaxed);
+            KEPT_DESCRIPTORS.fetch_sub(1, Relaxed);
         }
     }
 }
 
-/// Reads a file from a position of its own, since threads and forks share a descriptor's.
+/// A reader with its own position. The descriptor's position is shared with threads and forks.
 #[derive(Clone)]
 pub(crate) struct FileCursor {
     file: Arc<File>,

@@ -1,34 +1,37 @@
-//! The lines of a CSV or TSV file, split into fields.
+//! Splits a CSV or TSV file into lines and fields.
 
+use crate::io::files::format::TextFormat;
 use crate::io::files::source::FileCursor;
 use crate::{ErrorKind, Result};
 use csv::{ByteRecord, ReaderBuilder, Terminator};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use std::fs::File;
-use std::io::{Read, Take};
+use std::io::{self, Read, Take};
 use std::sync::Arc;
 use wholemem_comm::{Context, ensure};
 
-/// A quote that is never closed would otherwise take the rest of the file into memory.
+/// Without a limit, a quote that is never closed would pull the rest of the file into memory.
 const MAX_LINE_BYTES: u64 = 32 << 20;
-/// The start of the text, from which its line ends are told.
+/// How much text is looked at to find the line terminator.
 const SAMPLE_BYTES: u64 = 1 << 20;
+const BUFFER_BYTES: usize = 64 << 10;
 
-/// How a file's text is packed and split.
+/// How a file's text is compressed and split.
 #[derive(Clone, Copy)]
 pub(super) struct Dialect {
     gzipped: bool,
     pub delimiter: u8,
-    line_end: u8,
+    terminator: u8,
 }
 
-fn text_of(file: &Arc<File>, gzipped: bool) -> impl Read + use<> {
-    let bytes = FileCursor::new(file, 0);
+/// The text of `file`: unzipped, without a byte order mark, and in UTF-8 if it was in UTF-16.
+fn decoded_text(file: &Arc<File>, gzipped: bool) -> impl Read + use<> {
+    let cursor = FileCursor::new(file, 0);
     let bytes: Box<dyn Read> = if gzipped {
-        Box::new(MultiGzDecoder::new(bytes))
+        Box::new(MultiGzDecoder::new(cursor))
     } else {
-        Box::new(bytes)
+        Box::new(cursor)
     };
     DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
@@ -36,111 +39,189 @@ fn text_of(file: &Arc<File>, gzipped: bool) -> impl Read + use<> {
         .build(bytes)
 }
 
+fn detect_terminator(file: &Arc<File>, gzipped: bool) -> Result<u8> {
+    let mut sample = Vec::new();
+    decoded_text(file, gzipped)
+        .take(SAMPLE_BYTES)
+        .read_to_end(&mut sample)
+        .context(ErrorKind::Io, "reading")?;
+    if sample.contains(&b'\r') && !sample.contains(&b'\n') {
+        Ok(b'\r')
+    } else {
+        Ok(b'\n')
+    }
+}
+
 impl Dialect {
-    /// Tabs if `tabs`, and otherwise the first of tabs, semicolons and commas that parts the first line.
-    pub fn of(file: &Arc<File>, tabs: bool, gzipped: bool) -> Result<Self> {
-        let mut start = Vec::new();
-        text_of(file, gzipped)
-            .take(SAMPLE_BYTES)
-            .read_to_end(&mut start)
-            .context(ErrorKind::Io, "reading")?;
-        let line_end = if start.contains(&b'\r') && !start.contains(&b'\n') {
-            b'\r'
-        } else {
-            b'\n'
-        };
-        let with = |delimiter| Self {
-            gzipped,
+    /// The delimiter of TSV is a tab. That of CSV is a tab or else a semicolon, if one of those
+    /// splits the first line, and otherwise a comma.
+    pub fn detect(file: &Arc<File>, format: TextFormat) -> Result<Self> {
+        let terminator = detect_terminator(file, format.gzipped)?;
+        let with_delimiter = |delimiter| Self {
+            gzipped: format.gzipped,
             delimiter,
-            line_end,
+            terminator,
         };
-        for dialect in [with(b'\t'), with(b';')] {
+        if format.tabs {
+            return Ok(with_delimiter(b'\t'));
+        }
+        for delimiter in [b'\t', b';'] {
+            let dialect = with_delimiter(delimiter);
             let mut records = dialect.records(file);
-            if tabs || (records.next_after_comments()? && records.len() > 1) {
+            if records.advance_past_comments()? && records.len() > 1 {
                 return Ok(dialect);
             }
         }
-        Ok(with(b','))
+        Ok(with_delimiter(b','))
     }
 
     pub fn records(&self, file: &Arc<File>) -> Records {
-        // With an end after the last line too, the count of ends gives every line's number.
-        let text: Box<dyn Read> =
-            Box::new(text_of(file, self.gzipped).chain(std::io::repeat(self.line_end).take(1)));
+        // Lines are numbered by counting terminators, so the last line needs one too.
+        let last_terminator = io::repeat(self.terminator).take(1);
+        let text: Box<dyn Read> = Box::new(decoded_text(file, self.gzipped).chain(last_terminator));
         let reader = ReaderBuilder::new()
             .has_headers(false)
             .flexible(true)
             .delimiter(self.delimiter)
-            .terminator(Terminator::Any(self.line_end))
-            .buffer_capacity(64 << 10)
+            .terminator(Terminator::Any(self.terminator))
+            .buffer_capacity(BUFFER_BYTES)
             .from_reader(text.take(MAX_LINE_BYTES));
         Records {
             reader,
             record: ByteRecord::new(),
-            line: 0,
+            number: 0,
             blank_before: None,
         }
     }
 }
 
+/// A cursor over the lines of a file. It starts before the first line.
 pub(super) struct Records {
     reader: csv::Reader<Take<Box<dyn Read>>>,
     record: ByteRecord,
-    /// The number of the current line, from 1.
-    pub line: u64,
-    /// The first of the blank lines just above it.
+    /// The number of the current line, counted from 1.
+    pub number: u64,
+    /// If there are blank lines just above the current one, the number of the first.
     pub blank_before: Option<u64>,
 }
 
 impl Records {
-    /// Moves to the next line that is not blank. False at the end.
-    pub fn next(&mut self) -> Result<bool> {
-        let next_line = self.line + 1;
+    /// Moves to the next line that is not blank. Returns false at the end of the file.
+    pub fn advance(&mut self) -> Result<bool> {
+        let next_number = self.number + 1;
         loop {
             let before = self.reader.position().clone();
-            self.reader.get_mut().set_limit(MAX_LINE_BYTES);
-            let found = self.reader.read_byte_record(&mut self.record);
-            let found = found.context(ErrorKind::Io, format_args!("after line {}", self.line))?;
-            ensure!(
-                self.reader.get_ref().limit() > 0,
-                InvalidInput,
-                "line {} is longer than {MAX_LINE_BYTES} bytes, or opens a quote that it never closes",
-                self.line + 1
-            );
-            let after = self.reader.position();
-            let lines = after.line() - before.line();
-            self.line = (self.line + 1).max(after.line() - 1);
-            // A missing value alone on its line is written as "", whose quotes are in no field.
-            let unquoted =
-                |field: &[u8]| after.byte() - before.byte() == field.len() as u64 + lines;
-            let blank = self.len() == 1 && self.field(0).is_empty() && unquoted(&self.record[0]);
-            self.blank_before = Some(next_line).filter(|&line| line < self.line);
-            if !found || !blank {
+            let found = self.read_record()?;
+            self.blank_before = (self.number > next_number).then_some(next_number);
+            if !found || !self.is_blank(&before) {
                 return Ok(found);
             }
         }
     }
 
-    /// As [`Records::next`], and passes lines such as those that `numpy.savetxt` puts first.
-    pub fn next_after_comments(&mut self) -> Result<bool> {
-        while self.next()? {
-            if !(self.field(0).starts_with(b"# ") || (self.len() == 1 && self.field(0) == b"#")) {
+    /// As [`Records::advance`], but also skips comments, which `numpy.savetxt` puts first.
+    pub fn advance_past_comments(&mut self) -> Result<bool> {
+        while self.advance()? {
+            if !self.is_comment() {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
+    /// The library skips lines without any byte, but returns those that hold only whitespace.
+    fn read_record(&mut self) -> Result<bool> {
+        self.reader.get_mut().set_limit(MAX_LINE_BYTES);
+        let found = self
+            .reader
+            .read_byte_record(&mut self.record)
+            .context(ErrorKind::Io, format_args!("after line {}", self.number))?;
+        ensure!(
+            self.reader.get_ref().limit() > 0,
+            InvalidInput,
+            "line {} is longer than {MAX_LINE_BYTES} bytes, or opens a quote that it never closes",
+            self.number + 1
+        );
+        // The library counts only "\n", so its count stands still where lines end with "\r".
+        let lines_read = self.reader.position().line() - 1;
+        self.number = lines_read.max(self.number + 1);
+        Ok(found)
+    }
+
+    /// Whether the record that was read from `start` on holds only whitespace.
+    fn is_blank(&self, start: &csv::Position) -> bool {
+        if self.len() != 1 || !self.field(0).is_empty() {
+            return false;
+        }
+        // A missing value alone on its line is written as "". That line is not blank: it has more
+        // bytes than the field and the terminators account for.
+        let end = self.reader.position();
+        let bytes_read = end.byte() - start.byte();
+        let terminators = end.line() - start.line();
+        bytes_read == self.record[0].len() as u64 + terminators
+    }
+
+    fn is_comment(&self) -> bool {
+        let first = self.field(0);
+        first.starts_with(b"# ") || (self.len() == 1 && first == b"#")
+    }
+
+    /// The number of fields in the current line.
     pub fn len(&self) -> usize {
         self.record.len()
     }
 
-    /// A field, without the blanks around it.
+    /// Checks that the current line has `width` fields, like the first.
+    pub fn check_width(&self, width: usize) -> Result<()> {
+        ensure!(
+            self.len() == width,
+            InvalidInput,
+            "line {} has {} fields, but the first line has {width}",
+            self.number,
+            self.len()
+        );
+        Ok(())
+    }
+
+    /// A field of the current line, without the whitespace around it.
     pub fn field(&self, index: usize) -> &[u8] {
         self.record[index].trim_ascii()
     }
 
     pub fn fields(&self) -> impl Iterator<Item = &[u8]> {
         self.record.iter().map(<[u8]>::trim_ascii)
+    }
+}
+
+/// A cursor over the lines that follow a file's comments and header.
+pub(super) struct DataLines {
+    records: Records,
+    /// Comments are allowed only at the start.
+    at_start: bool,
+}
+
+impl DataLines {
+    pub fn new(records: Records, has_header: bool) -> Result<Self> {
+        let mut lines = Self {
+            records,
+            at_start: true,
+        };
+        if has_header {
+            lines.advance()?;
+        }
+        Ok(lines)
+    }
+
+    /// Moves to the next line. Returns false at the end of the file.
+    pub fn advance(&mut self) -> Result<bool> {
+        if self.at_start {
+            self.at_start = false;
+            return self.records.advance_past_comments();
+        }
+        self.records.advance()
+    }
+
+    pub fn current(&self) -> &Records {
+        &self.records
     }
 }

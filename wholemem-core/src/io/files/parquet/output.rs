@@ -1,0 +1,93 @@
+//! Writes decoded columns into rows.
+
+use super::decode::{Batch, Values};
+use crate::backend::Queue;
+use crate::backend::fit::Fit;
+use crate::backend::ops::{Rows, convert_slice};
+use crate::backend::transfer::HostBuffer;
+use crate::io::files::part::Part;
+use crate::memory::Span;
+use crate::{Array, DType, Result};
+use std::marker::PhantomData;
+
+/// The rows that a read fills. Several threads write to them at once, each to its own columns or
+/// rows, which is why this holds a span and not a slice.
+#[derive(Clone, Copy)]
+pub(super) struct Output<'a> {
+    bytes: Span<u8>,
+    dtype: DType,
+    row_bytes: usize,
+    borrowed: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Output<'a> {
+    /// `bytes` is to hold rows of `part`.
+    pub fn new(bytes: &'a mut [u8], part: &Part) -> Self {
+        Self {
+            bytes: Span::of_mut(bytes),
+            dtype: part.dtype(),
+            row_bytes: part.row_bytes(),
+            borrowed: PhantomData,
+        }
+    }
+
+    /// A writer of `width` columns from `first_column` on, which starts in the row `first_row`.
+    pub fn writer(self, first_row: usize, first_column: usize, width: usize) -> ColumnWriter<'a> {
+        ColumnWriter {
+            output: self,
+            next_row: first_row,
+            first_column,
+            width,
+            buffer: HostBuffer::default(),
+        }
+    }
+}
+
+/// Writes the values of one leaf to consecutive rows of the output.
+pub(super) struct ColumnWriter<'a> {
+    output: Output<'a>,
+    next_row: usize,
+    first_column: usize,
+    /// The values that the leaf has in each row.
+    width: usize,
+    buffer: HostBuffer,
+}
+
+impl ColumnWriter<'_> {
+    /// Casts `batch` to the output's dtype, and writes it. `name` is the leaf's, for errors.
+    pub fn write(&mut self, batch: &Batch, name: &str) -> Result<()> {
+        let output = self.output;
+        let values = as_array(&batch.values);
+        if let Some(misfit) = Fit::Whole.first_misfit(values, output.dtype) {
+            let row = batch.rows.start + (misfit.index / self.width) as u64;
+            return Err(misfit.error(format_args!("row {row} of the column {name:?}")));
+        }
+
+        let cast = self.buffer.room(values.len(), output.dtype)?;
+        values.bytes.read(|from| {
+            cast.bytes
+                .write(|to| convert_slice(from, values.dtype, to, output.dtype))
+        });
+
+        let count = batch.row_count();
+        let rows = self.next_row..self.next_row + count;
+        self.next_row = rows.end;
+        let whole_rows = output.bytes.rows(rows, output.row_bytes);
+        let column_offset = self.first_column * output.dtype.size();
+        let cells = whole_rows.slice(column_offset..whole_rows.len());
+        let to = Rows::dense(cells, output.row_bytes).of(output.dtype);
+        let host = Queue::new(None, Default::default());
+        host.copy_rows(cast.dense(self.width), to, count, self.width)
+    }
+}
+
+fn as_array(values: &Values) -> Array<'_> {
+    match values {
+        Values::Bool(values) => values.into(),
+        Values::I32(values) => values.into(),
+        Values::I64(values) => values.into(),
+        Values::F16(values) => values.into(),
+        Values::F32(values) => values.into(),
+        Values::F64(values) => values.into(),
+    }
+}
