@@ -43,13 +43,16 @@ fn table_shape(rows: u64, row_shape: &[u64]) -> Vec<u64> {
 }
 
 fn missing_options(explicit: bool) -> Error {
-    let advice = "raw rows need their dtype and width: give `dtype` and `dim`";
     if explicit {
-        error!(InvalidInput, "{advice}")
+        error!(
+            InvalidInput,
+            "raw rows need their dtype and width: give `dtype` and `dim`"
+        )
     } else {
         error!(
             InvalidInput,
-            "its extension names no format. Give `format`, unless it holds raw rows; {advice}"
+            "its extension names no format: give `format`, or if it holds raw rows, give their \
+             dtype and width as `dtype` and `dim`"
         )
     }
 }
