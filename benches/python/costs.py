@@ -31,7 +31,10 @@ def measured(work: Callable[[], wm.Table], table_mib: float, last: float) -> dic
     Path("/proc/self/clear_refs").write_text("5")
     before, start = resident_mib("VmRSS"), time.perf_counter()
     table = work()
-    figures = {"s": time.perf_counter() - start, "MiB beyond": resident_mib("VmHWM") - before - table_mib}
+    figures = {
+        "s": time.perf_counter() - start,
+        "MiB beyond": resident_mib("VmHWM") - before - table_mib,
+    }
     if table[len(table) - 1].flat[-1] != last:
         raise SystemExit("the rows are wrong")
     return figures
@@ -63,7 +66,9 @@ def cached_scatter(rank: int, store: Path, rows: int) -> dict[str, float]:
     import torch.distributed as dist
 
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    table = wm.Table(rows, dtype="uint8", layout="distributed", cache=wm.Cache(0.1), group=wm.init("cpu"))
+    table = wm.Table(
+        rows, dtype="uint8", layout="distributed", cache=wm.Cache(0.1), group=wm.init("cpu")
+    )
     seconds = []
     for ids in np.random.default_rng(rank).integers(rows, size=(50, 1024)):
         start = time.perf_counter()
@@ -78,7 +83,8 @@ def report(case: str, *ranks: Callable[[], dict[str, float]]) -> None:
     with ProcessPoolExecutor(len(ranks), multiprocessing.get_context("spawn")) as pool:
         figures, *_ = [future.result() for future in [pool.submit(rank) for rank in ranks]]
     print(
-        json.dumps({"case": case, **{name: round(figure, 2) for name, figure in figures.items()}}), flush=True
+        json.dumps({"case": case, **{name: round(figure, 2) for name, figure in figures.items()}}),
+        flush=True,
     )
 
 
@@ -90,7 +96,8 @@ def main(folder: Path) -> None:
     report("table[:] = 7 on 1 GiB of uint8", fill)
     for count in (10**6, 10**9):
         ranks = [
-            functools.partial(cached_scatter, rank, folder / f"store{count}", count) for rank in range(2)
+            functools.partial(cached_scatter, rank, folder / f"store{count}", count)
+            for rank in range(2)
         ]
         report(f"a scatter of 1,024 ids to a cached table of {count:.0e} rows", *ranks)
 
@@ -112,7 +119,9 @@ def main(folder: Path) -> None:
     report("244 MiB in one Parquet row group of lists", load(folder / "lists.parquet", rows))
     np.savez_compressed(folder / "x.npz", rows)
     report("244 MiB in a compressed .npz", load(folder / "x.npz", rows))
-    text = "".join(",".join(f"{value:.1f}" for value in row) + "\n" for row in rows[-1000:]).encode()
+    text = "".join(
+        ",".join(f"{value:.1f}" for value in row) + "\n" for row in rows[-1000:]
+    ).encode()
     (folder / "x.csv").write_bytes(text * 500)
     report("244 MiB as CSV", load(folder / "x.csv", rows))
     (folder / "x.csv.gz").write_bytes(gzip.compress(text) * 500)

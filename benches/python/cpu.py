@@ -37,8 +37,13 @@ for dim in (8, 32, 100, 128, 256, 602):
                     call(batch, out=out)
                     seconds[name].append(time.perf_counter() - start)
                 require(torch.equal(out, plain[batch]), name)
-        figures = {name: out.nbytes / statistics.median(times) / 1e9 for name, times in seconds.items()}
+        figures = {
+            name: out.nbytes / statistics.median(times) / 1e9 for name, times in seconds.items()
+        }
         report(
-            "cpu", {"processes": group.size, "threads": threads, "dim": dim, "ids": workload}, "GB/s", figures
+            "cpu",
+            {"processes": group.size, "threads": threads, "dim": dim, "ids": workload},
+            "GB/s",
+            figures,
         )
     table.close()

@@ -22,7 +22,10 @@ start()
 (popular,) = batches("zipf", NODES, 10 * NODES, 1, "cuda")
 edges = torch.stack([torch.randint(NODES, popular.shape, device="cuda"), popular])
 sampler = Sampler(torch.cat([edges, edges.flip(0)], 1), NODES)
-plain, labels = torch.randn(NODES, DIM, device="cuda"), torch.randint(CLASSES, (SEEDS,), device="cuda")
+plain, labels = (
+    torch.randn(NODES, DIM, device="cuda"),
+    torch.randint(CLASSES, (SEEDS,), device="cuda"),
+)
 # The first epoch warms the caches up, and the second, which samples anew, is timed.
 seeds = torch.randperm(NODES, device="cuda")[: BATCHES * SEEDS].split(SEEDS)
 epochs = [[sampler.two_hops(batch, 15, 10) for batch in seeds] for _ in range(2)]
@@ -48,7 +51,12 @@ def train(name: str, request: Callable[[torch.Tensor], Callable[[], Any]]) -> No
         total = (time.perf_counter() - began) * 1e3
         require(torch.equal(rows, plain[ids]), name)
     wait = sum(asked.elapsed_time(arrived) for asked, arrived in marks)
-    report("epoch", {"store": name, "rows_a_batch": len(ids)}, "ms", {"feature_wait": wait, "epoch": total})
+    report(
+        "epoch",
+        {"store": name, "rows_a_batch": len(ids)},
+        "ms",
+        {"feature_wait": wait, "epoch": total},
+    )
 
 
 train("a tensor on the GPU", lambda ids: partial(plain.index_select, 0, ids))

@@ -33,7 +33,9 @@ def fork() -> dict[str, float]:
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--gib", type=int, default=16)
-parser.add_argument("--layouts", nargs="+", default=["continuous", "chunked", "distributed", "hierarchy"])
+parser.add_argument(
+    "--layouts", nargs="+", default=["continuous", "chunked", "distributed", "hierarchy"]
+)
 args = parser.parse_args()
 rows = (args.gib << 30) // (4 * DIM)
 torch.manual_seed(0)

@@ -27,7 +27,9 @@ def zipf_hotness(rows: int) -> torch.Tensor:
     return torch.zeros(rows).index_add_(0, ranks * _SPREAD % rows, (1 / (ranks + 1)).log1p())
 
 
-def gpu_ms(call: Callable[[torch.Tensor], Any], ids: Sequence[torch.Tensor], warmup: int = 3) -> float:
+def gpu_ms(
+    call: Callable[[torch.Tensor], Any], ids: Sequence[torch.Tensor], warmup: int = 3
+) -> float:
     """The median time of `call` by CUDA events, each time on another batch, queued back to back."""
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(ids) + 1)]
     torch.cuda.synchronize()
@@ -58,5 +60,7 @@ def require(agree: Any, what: str) -> None:
 
 def report(suite: str, case: dict[str, Any], unit: str, figures: dict[str, float]) -> None:
     """Prints one case, which has been verified, as a line of JSON."""
-    rounded = {name: float(f"{figure:.4g}") for name, figure in figures.items() if math.isfinite(figure)}
+    rounded = {
+        name: float(f"{figure:.4g}") for name, figure in figures.items() if math.isfinite(figure)
+    }
     print(json.dumps({"suite": suite, **case, "unit": unit, **rounded}), flush=True)

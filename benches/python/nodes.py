@@ -13,7 +13,9 @@ import wholemem as wm
 ROWS, DIM, BATCH = 4 << 20, 128, 65_536
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-os.environ.update(dict.fromkeys(("NCCL_HOSTID", "WHOLEMEMORY_BOOTID", "WHOLEMEM_NODE_ID"), f"node{rank}"))
+os.environ.update(
+    dict.fromkeys(("NCCL_HOSTID", "WHOLEMEMORY_BOOTID", "WHOLEMEM_NODE_ID"), f"node{rank}")
+)
 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 wgth.init_torch_env(rank, size, 0, 1, "error")
 group, comm = wm.init("cuda"), wgth.get_global_communicator()
@@ -39,7 +41,9 @@ for workload in WORKLOADS:
             seconds[name].append(time.perf_counter() - start)
             group.barrier()
             require(torch.equal(rows, plain[batch]), name)
-    medians = wm.Table.from_local([[statistics.median(times[3:]) * 1e3 for times in seconds.values()]])[:]
+    medians = wm.Table.from_local(
+        [[statistics.median(times[3:]) * 1e3 for times in seconds.values()]]
+    )[:]
     if rank == 0:
         report(
             "nodes",

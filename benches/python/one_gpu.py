@@ -27,7 +27,9 @@ def theirs(
 ) -> Iterator[Any]:
     """A copy of `plain` in WholeGraph."""
     policy = (
-        api.create_builtin_cache_policy("local_device", layout, location, "readonly", 0.1) if cached else None
+        api.create_builtin_cache_policy("local_device", layout, location, "readonly", 0.1)
+        if cached
+        else None
     )
     comm = api.get_global_communicator()
     embedding = api.create_embedding(
@@ -39,7 +41,9 @@ def theirs(
     api.destroy_embedding(embedding)
 
 
-def rates(calls: Calls, plain: torch.Tensor, ids: list[torch.Tensor], warmup: int = 3) -> dict[str, float]:
+def rates(
+    calls: Calls, plain: torch.Tensor, ids: list[torch.Tensor], warmup: int = 3
+) -> dict[str, float]:
     """GB/s of float32 output for each gather. A batch that has not been timed verifies it."""
     found, size = {}, 4 * len(ids[0]) * plain.shape[1]
     for name, call in calls.items():
@@ -54,7 +58,9 @@ def copy_rate(size: int) -> float:
 
 
 def device(plain: torch.Tensor, size: int) -> None:
-    ours, chunked = (wm.Table.from_array(plain, layout=layout) for layout in ("continuous", "chunked"))
+    ours, chunked = (
+        wm.Table.from_array(plain, layout=layout) for layout in ("continuous", "chunked")
+    )
     with theirs(plain, "continuous", "cuda") as peer:
         tensor, select = peer.get_embedding_tensor(), partial(torch.index_select, plain, 0)
         calls: Calls = {
@@ -66,7 +72,10 @@ def device(plain: torch.Tensor, size: int) -> None:
         for workload in WORKLOADS:
             ids, moved = batches(workload, len(plain), size, 19, "cuda"), 4 * size * plain.shape[1]
             figures = rates(calls, plain, ids) | {"copy": copy_rate(moved)}
-            figures |= {f"{name}, idle": moved / idle_gpu_ms(call, ids) / 1e6 for name, call in calls.items()}
+            figures |= {
+                f"{name}, idle": moved / idle_gpu_ms(call, ids) / 1e6
+                for name, call in calls.items()
+            }
             report("device", {"dim": plain.shape[1], "ids": workload}, "GB/s", figures)
 
 
@@ -94,7 +103,10 @@ def scatter(plain: torch.Tensor, size: int) -> None:
         }
         for name, call in calls.items():
             figures[name] = values.nbytes / gpu_ms(call, ids) / 1e6
-            require(torch.equal((tensor if name == "wholegraph" else ours).gather(ids[-1]), values), name)
+            require(
+                torch.equal((tensor if name == "wholegraph" else ours).gather(ids[-1]), values),
+                name,
+            )
             ours[ids[-1]] = 0
         report("scatter", {"dim": plain.shape[1]}, "GB/s", figures)
 
@@ -134,9 +146,14 @@ def host(plain: torch.Tensor, size: int) -> None:
 
 def cache() -> None:
     plain = torch.randn(8 * MIB, 128, device="cuda")
-    caches = {"hotness": wm.Cache(0.1, zipf_hotness(len(plain))), "learning": wm.Cache(0.1), "none": None}
+    caches = {
+        "hotness": wm.Cache(0.1, zipf_hotness(len(plain))),
+        "learning": wm.Cache(0.1),
+        "none": None,
+    }
     calls: Calls = {
-        name: wm.Table.from_array(plain, location="host", cache=c).gather for name, c in caches.items()
+        name: wm.Table.from_array(plain, location="host", cache=c).gather
+        for name, c in caches.items()
     }
     with theirs(plain, "continuous", "cpu", cached=True) as peer:
         for workload in reversed(WORKLOADS):
@@ -150,7 +167,10 @@ def cache() -> None:
 
 
 def step() -> None:
-    plain, gradients = torch.randn(8 * MIB, 128, device="cuda"), torch.randn(MIB, 128, device="cuda")
+    plain, gradients = (
+        torch.randn(8 * MIB, 128, device="cuda"),
+        torch.randn(MIB, 128, device="cuda"),
+    )
     sides = {"wholemem": (wholemem.wholegraph, "continuous"), "wholegraph": (wgth, "continuous")}
     for method in ("sgd", "adam"):
         for workload in WORKLOADS:

@@ -28,5 +28,7 @@ for panel, workload in zip(panels, ("uniform", "zipf"), strict=True):
     panel.set(title=f"{workload} ids", xlabel="float32 columns")
     panel.spines[["top", "right"]].set_visible(False)
 panels[0].set_ylabel("GB/s gathered")
-figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+figure.legend(
+    *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
+)
 figure.savefig(args.picture, dpi=110)

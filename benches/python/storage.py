@@ -49,7 +49,9 @@ def cold(
 
 
 def report(suite: str, rounds: list[dict[str, float]], **more: float) -> None:
-    medians = {name: round(statistics.median(each[name] for each in rounds), 3) for name in rounds[0]}
+    medians = {
+        name: round(statistics.median(each[name] for each in rounds), 3) for name in rounds[0]
+    }
     print(json.dumps({"suite": suite, "unit": "s", **medians, **more}), flush=True)
 
 
@@ -60,7 +62,11 @@ def gather_from_disk(folder: Path) -> None:
     ours = [cold(folder, lambda ids=ids: table[ids], ids, False) for ids in batches]  # type: ignore[misc]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
     theirs = [cold(folder, lambda ids=ids: np.load(path, "r")[ids], ids, False) for ids in batches]  # type: ignore[misc]
-    report("open", [{"wholemem": a, "memmap": b} for a, b in zip(ours, theirs, strict=True)], peak_mib=peak)
+    report(
+        "open",
+        [{"wholemem": a, "memmap": b} for a, b in zip(ours, theirs, strict=True)],
+        peak_mib=peak,
+    )
     path.unlink()
 
 
@@ -69,7 +75,9 @@ def load_and_save(folder: Path) -> None:
     write_npy(path, rows)
     ids = np.random.default_rng(0).integers(rows, size=100_000)
     loads = {"wholemem": lambda: wm.Table.from_files(path), "numpy": lambda: np.load(path)}
-    report("npy", [{name: cold(folder, load, ids) for name, load in loads.items()} for _ in range(3)])
+    report(
+        "npy", [{name: cold(folder, load, ids) for name, load in loads.items()} for _ in range(3)]
+    )
     table, rounds = wm.Table.from_files(path), []
     path.unlink()
 

@@ -25,7 +25,9 @@ def start(device: str | None) -> wm.Group:
         torch.cuda.set_device(group.device)
     if group.size > 1:
         # torch's NCCL needs a GPU for each rank.
-        enough = group.device != "cpu" and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+        enough = group.device != "cpu" and torch.cuda.device_count() >= int(
+            os.environ["LOCAL_WORLD_SIZE"]
+        )
         dist.init_process_group("nccl" if enough else "gloo")
     return group
 
@@ -35,14 +37,22 @@ def generate(nodes: int, classes: int = 8, dim: int = 64) -> Graph:
     random = torch.Generator().manual_seed(0)
     nodes, count = nodes // classes * classes, 10 * nodes
     labels, source = torch.arange(nodes) % classes, torch.randint(nodes, (count,), generator=random)
-    popular = (nodes ** torch.rand(count, generator=random)).long().clamp(max=nodes - 1) * 7919 % nodes
+    popular = (
+        (nodes ** torch.rand(count, generator=random)).long().clamp(max=nodes - 1) * 7919 % nodes
+    )
     alike = torch.rand(count, generator=random) < 0.8
-    edges = torch.stack([source, torch.where(alike, popular // classes * classes + labels[source], popular)])
+    edges = torch.stack(
+        [source, torch.where(alike, popular // classes * classes + labels[source], popular)]
+    )
     centres = torch.randn(classes, dim, generator=random)
     features = centres[labels] + 4 * torch.randn(nodes, dim, generator=random)
     order = torch.randperm(nodes, generator=random)
     return Graph(
-        torch.cat([edges, edges.flip(0)], 1), features, labels, order[: nodes // 10], order[-nodes // 10 :]
+        torch.cat([edges, edges.flip(0)], 1),
+        features,
+        labels,
+        order[: nodes // 10],
+        order[-nodes // 10 :],
     )
 
 
@@ -55,7 +65,11 @@ def read_planetoid(folder: Path, name: str) -> Graph:
         raise SystemExit(f"{raw} is no folder")
     data = read_planetoid_data(str(raw), name)
     return Graph(
-        data.edge_index, data.x, data.y, data.train_mask.nonzero()[:, 0], data.test_mask.nonzero()[:, 0]
+        data.edge_index,
+        data.x,
+        data.y,
+        data.train_mask.nonzero()[:, 0],
+        data.test_mask.nonzero()[:, 0],
     )
 
 
@@ -63,15 +77,22 @@ class Sampler:
     """Draws neighbours with replacement. Each node counts as its own neighbour."""
 
     def __init__(self, edges: torch.Tensor, nodes: int) -> None:
-        source, target = torch.cat([edges, torch.arange(nodes, device=edges.device).expand(2, -1)], 1)
+        source, target = torch.cat(
+            [edges, torch.arange(nodes, device=edges.device).expand(2, -1)], 1
+        )
         self.degrees = torch.bincount(source, minlength=nodes)
-        self.starts, self.targets = self.degrees.cumsum(0) - self.degrees, target[source.argsort(stable=True)]
+        self.starts, self.targets = (
+            self.degrees.cumsum(0) - self.degrees,
+            target[source.argsort(stable=True)],
+        )
 
     def neighbours(self, nodes: torch.Tensor, count: int) -> torch.Tensor:
         draws = torch.randint(2**40, (*nodes.shape, count), device=nodes.device)
         return self.targets[self.starts[nodes, None] + draws % self.degrees[nodes, None]]
 
-    def two_hops(self, seeds: torch.Tensor, first: int, second: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def two_hops(
+        self, seeds: torch.Tensor, first: int, second: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The batch's distinct nodes, and a tree of positions among them.
 
         In `tree[seed, i, j]`, i = 0 is the seed and j = 0 is node i itself; the rest are their neighbours.
@@ -88,11 +109,16 @@ class Sage(torch.nn.Module):
 
     def __init__(self, dim: int, hidden: int, classes: int) -> None:
         super().__init__()
-        self.first, self.second = torch.nn.Linear(dim, 2 * hidden), torch.nn.Linear(2 * hidden, classes)
+        self.first, self.second = (
+            torch.nn.Linear(dim, 2 * hidden),
+            torch.nn.Linear(2 * hidden, classes),
+        )
         self.dropout = torch.nn.Dropout(0.5)
 
     def forward(self, features: torch.Tensor, tree: torch.Tensor) -> torch.Tensor:
         own, passed = self.first(self.dropout(features)).chunk(2, 1)
         pick = torch.nn.functional.embedding
-        hidden = self.dropout((pick(tree[..., 0], own) + pick(tree[..., 1:], passed).mean(2)).relu())
+        hidden = self.dropout(
+            (pick(tree[..., 0], own) + pick(tree[..., 1:], passed).mean(2)).relu()
+        )
         return self.second(torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], 1))

@@ -13,12 +13,16 @@ from tqdm import tqdm
 import wholemem as wm
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("folder", nargs="?", type=Path, help="a Planetoid folder; by default, a generated graph")
+parser.add_argument(
+    "folder", nargs="?", type=Path, help="a Planetoid folder; by default, a generated graph"
+)
 parser.add_argument("--name", default="Cora", help="the data set in that folder")
 parser.add_argument("--device", help="cpu or cuda; by default, a GPU if there is one")
 parser.add_argument("--epochs", type=int, default=20)
 parser.add_argument("--batch", type=int, default=128, help="seeds on each rank")
-parser.add_argument("--plain", action="store_true", help="keep the features in a plain tensor, to compare")
+parser.add_argument(
+    "--plain", action="store_true", help="keep the features in a plain tensor, to compare"
+)
 args = parser.parse_args()
 
 group = start(args.device)
@@ -27,7 +31,9 @@ sampler = Sampler(graph.edges, len(graph.labels))
 features = (
     graph.features.to(group.device)
     if args.plain
-    else wm.Table.from_array(graph.features, layout="hierarchy", cache=wm.Cache(0.1, hotness=sampler.degrees))
+    else wm.Table.from_array(
+        graph.features, layout="hierarchy", cache=wm.Cache(0.1, hotness=sampler.degrees)
+    )
 )
 
 
@@ -36,7 +42,9 @@ def batches(nodes: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor, t
     mine = nodes[group.rank :: group.size]
     ahead = []
     for seeds in [
-        *mine[torch.randperm(len(mine))].tensor_split(math.ceil(len(nodes) / group.size / args.batch)),
+        *mine[torch.randperm(len(mine))].tensor_split(
+            math.ceil(len(nodes) / group.size / args.batch)
+        ),
         None,
     ]:
         if seeds is not None:

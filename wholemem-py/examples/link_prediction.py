@@ -26,12 +26,16 @@ embedding = wm.torch.Embedding(NODES, DIM, layout="hierarchy", seed=0)
 with embedding.table.edit() as table:
     table.local("torch").mul_(0.1)
 optimizer = wm.torch.Adam(embedding, lr=0.05, average=True)
-done = optimizer.load(args.checkpoint)["epochs"] if (args.checkpoint / "wholemem.json").exists() else 0
+done = (
+    optimizer.load(args.checkpoint)["epochs"] if (args.checkpoint / "wholemem.json").exists() else 0
+)
 
 
 def margins(pairs: torch.Tensor) -> torch.Tensor:
     """By how much each true edge outscores one to a random node."""
-    source, target, other = embedding(torch.cat([pairs, torch.randint(NODES, (len(pairs), 1))], 1)).unbind(1)
+    source, target, other = embedding(
+        torch.cat([pairs, torch.randint(NODES, (len(pairs), 1))], 1)
+    ).unbind(1)
     return (source * (target - other)).sum(1) / DIM**0.5
 
 
@@ -41,7 +45,9 @@ for epoch in range(done, args.epochs):
     # Ranks may have different numbers of batches.
     with group.join():
         for pairs in tqdm(
-            mine[torch.randperm(len(mine))].split(BATCH), leave=False, disable=True if group.rank else None
+            mine[torch.randperm(len(mine))].split(BATCH),
+            leave=False,
+            disable=True if group.rank else None,
         ):
             torch.nn.functional.softplus(-margins(pairs)).mean().backward()
             optimizer.step()

@@ -131,11 +131,17 @@ def start_ranks(scenario, folder):
         children.append(os.fork())
         if children[-1] == 0:
             os.environ["WHOLEMEM_NODE_ID"] = str(rank)
-            dist.init_process_group("gloo", f"file://{folder}/{scenario}.store", rank=rank, world_size=2)
+            dist.init_process_group(
+                "gloo", f"file://{folder}/{scenario}.store", rank=rank, world_size=2
+            )
             # torch's own group cannot be dropped in a forked process.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
             return rank
-    print(scenario, [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children], flush=True)
+    print(
+        scenario,
+        [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children],
+        flush=True,
+    )
 
 
 device, folder, *scenarios = sys.argv[1:]

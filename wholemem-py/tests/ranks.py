@@ -23,7 +23,12 @@ PATIENCE = 150
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
 only_gpu = pytest.mark.parametrize(
-    "device", [pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+    "device",
+    [
+        pytest.param(
+            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+        )
+    ],
 )
 
 
@@ -72,10 +77,13 @@ class Pool:
         for pipe in self.pipes:
             pipe.send((body.__module__, body.__name__, arguments))
         pipes = [pipe for rank, pipe in enumerate(self.pipes) if rank not in absent]
-        outcomes = [pipe.recv() if pipe.poll(PATIENCE) else (False, "a rank hangs") for pipe in pipes]
+        outcomes = [
+            pipe.recv() if pipe.poll(PATIENCE) else (False, "a rank hangs") for pipe in pipes
+        ]
         if failures := [text for passed, text in outcomes if not passed]:
             pytest.fail(
-                "\n".join([failures[0], *(text.splitlines()[-1] for text in failures[1:])]), pytrace=False
+                "\n".join([failures[0], *(text.splitlines()[-1] for text in failures[1:])]),
+                pytrace=False,
             )
         return [value for _, value in outcomes]
 
@@ -127,11 +135,17 @@ def placements(group):
     """The settings of every layout and location that the group allows."""
     layouts = ["distributed", "hierarchy"] + ["continuous", "chunked"] * (len(group.nodes) == 1)
     locations = ["host"] + ["device"] * (group.device != "cpu")
-    return [{"layout": layout, "location": location} for layout in layouts for location in locations]
+    return [
+        {"layout": layout, "location": location} for layout in layouts for location in locations
+    ]
 
 
 def resident_mib(field="VmRSS"):
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    line = next(
+        line
+        for line in Path("/proc/self/status").read_text().splitlines()
+        if line.startswith(field)
+    )
     return int(line.split()[1]) / 1024
 
 
@@ -140,11 +154,22 @@ def python(*arguments, ranks=1, per_node=None, timeout=300, **keywords):
     command = [sys.executable]
     if ranks > 1:
         node = f'WHOLEMEM_NODE_ID=$((RANK / {per_node or ranks})) exec "$0" "$@"'
-        launch = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), "--rdzv-backend", "c10d"]
+        launch = [
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node",
+            str(ranks),
+            "--rdzv-backend",
+            "c10d",
+        ]
         command += [*launch, "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
         command += ["--no-python", "sh", "-c", node, sys.executable]
     done = subprocess.run(
-        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **keywords
+        [*command, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **keywords,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -50,11 +50,15 @@ def describe(path, item, found):
 
 
 def signatures():
-    found = {f"settings: {name}": None for name in typing.get_type_hints(wholemem._settings.Settings)}
+    found = {
+        f"settings: {name}": None for name in typing.get_type_hints(wholemem._settings.Settings)
+    }
     packages = pkgutil.walk_packages(wholemem.__path__, "wholemem.")
     for name in ["wholemem", *(each.name for each in packages if "._" not in each.name)]:
         module = importlib.import_module(name)
-        defined = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == name]
+        defined = [
+            key for key, item in vars(module).items() if getattr(item, "__module__", "") == name
+        ]
         for key in getattr(module, "__all__", defined):
             if not key.startswith("_"):
                 describe(f"{name}.{key}", getattr(module, key), found)
@@ -62,5 +66,7 @@ def signatures():
 
 
 if __name__ == "__main__":
-    lines = [f"{json.dumps(name)}: {json.dumps(listed)}" for name, listed in sorted(signatures().items())]
+    lines = [
+        f"{json.dumps(name)}: {json.dumps(listed)}" for name, listed in sorted(signatures().items())
+    ]
     print("{\n" + ",\n".join(lines) + "\n}")

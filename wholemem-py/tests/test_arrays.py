@@ -11,18 +11,43 @@ from ranks import only_cpu, only_gpu, python
 import wholemem as wm
 
 X = np.arange(60, dtype=np.float32).reshape(20, 3)
-DTYPES = ["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
+DTYPES = [
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "int8",
+    "uint8",
+    "int16",
+    "int32",
+    "int64",
+    "bool",
+]
 
 
 def test_ids_in_every_form(group):
     table = wm.Table.from_array(X)
     strided, mask = np.arange(20)[::-3], np.arange(20) % 3 == 0
-    forms = [[3, 1, 3], 7, np.int16(7), slice(2, None, 5), range(4), [[0, 1], [2, 3]], strided, mask, ...]
+    forms = [
+        [3, 1, 3],
+        7,
+        np.int16(7),
+        slice(2, None, 5),
+        range(4),
+        [[0, 1], [2, 3]],
+        strided,
+        mask,
+        ...,
+    ]
     for ids in [*forms, *(strided.astype(kind) for kind in ("u1", "u4", "u8", "i4", ">i8"))]:
         assert isinstance(table[ids], np.ndarray)
         np.testing.assert_array_equal(table[ids], X[ids], strict=True)
     assert table[[]].shape == (0, 3)
-    for ids in (torch.tensor(4), torch.arange(12).reshape(3, 4).T, torch.tensor([2, 1], dtype=torch.int32)):
+    for ids in (
+        torch.tensor(4),
+        torch.arange(12).reshape(3, 4).T,
+        torch.tensor([2, 1], dtype=torch.int32),
+    ):
         for rows in (table[ids], table[ids.to(group.device)]):
             assert rows.device == torch.device(group.device)
             assert torch.equal(rows.cpu(), torch.from_numpy(X)[ids])
@@ -41,7 +66,11 @@ def test_dtypes_round_trip(group, name):
 
 def test_out_is_filled_in_place(group):
     table = wm.Table.from_array(X)
-    for out in (np.empty((2, 3)), np.empty((3, 2), "f4").T, torch.empty(2, 6, device=group.device)[:, ::2]):
+    for out in (
+        np.empty((2, 3)),
+        np.empty((3, 2), "f4").T,
+        torch.empty(2, 6, device=group.device)[:, ::2],
+    ):
         assert table.gather([5, 0], out=out) is out
         assert out.tolist() == X[[5, 0]].tolist()
 
@@ -115,7 +144,10 @@ def test_one_route_and_a_prefetch(group):
     flight = features.prefetch(ids)
     features[:] = 0
     assert flight.wait().tolist() == X[[4, 4, 9]].tolist()
-    assert [rows.tolist() for rows in wm.gather_many([features, labels], ids)] == [[[0] * 3] * 3, [4, 4, 9]]
+    assert [rows.tolist() for rows in wm.gather_many([features, labels], ids)] == [
+        [[0] * 3] * 3,
+        [4, 4, 9],
+    ]
 
 
 @pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
@@ -161,7 +193,12 @@ def test_a_forked_worker_reads_or_says_why_not(group, layout):
     table[np.arange(100_000) % 20]
     batches = [np.arange(100_000) % 20]
     loader = torch.utils.data.DataLoader(
-        batches, None, collate_fn=table.gather, num_workers=1, multiprocessing_context="fork", timeout=30
+        batches,
+        None,
+        collate_fn=table.gather,
+        num_workers=1,
+        multiprocessing_context="fork",
+        timeout=30,
     )
     if (group.device, layout) == ("cpu", "chunked"):
         np.testing.assert_array_equal(next(iter(loader)), X[batches[0]])

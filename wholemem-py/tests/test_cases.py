@@ -21,7 +21,10 @@ def trained(values, optimizer, lr, **settings):
 
 @everywhere
 def test_values_keep_their_bits(group, folder):
-    large, halves = 2**53 + np.arange(12).reshape(6, 2), torch.arange(-300, 300).short().view(torch.bfloat16)
+    large, halves = (
+        2**53 + np.arange(12).reshape(6, 2),
+        torch.arange(-300, 300).short().view(torch.bfloat16),
+    )
     for settings in placements(group):
         np.testing.assert_array_equal(wm.Table.from_array(large, **settings)[[5, 0]], large[[5, 0]])
         read = wm.Table.from_array(halves, **settings)[torch.arange(600)]
@@ -41,7 +44,10 @@ def keep_busy():
 @only_gpu
 def test_a_gather_waits_for_no_other_stream(group):
     for settings in placements(group)[4:]:
-        table, ids = wm.Table.from_array(torch.arange(9.0), **settings), torch.tensor([8], device="cuda")
+        table, ids = (
+            wm.Table.from_array(torch.arange(9.0), **settings),
+            torch.tensor([8], device="cuda"),
+        )
         with torch.cuda.stream(ours := torch.cuda.Stream()):
             # The first use of a kernel loads it, which waits for the whole GPU.
             out = table[ids].zero_()
@@ -87,7 +93,9 @@ def hold_a_table(group, die):
 
 def test_killed_workers_leave_nothing_behind(device):
     def names():
-        sockets = [line for line in Path("/proc/net/unix").read_text().splitlines() if "wholemem" in line]
+        sockets = [
+            line for line in Path("/proc/net/unix").read_text().splitlines() if "wholemem" in line
+        ]
         # torch's OpenMP keeps a file for each process.
         shared = {name for name in os.listdir("/dev/shm") if "KMP" not in name}
         return shared, Path("/proc/sysvipc/shm").read_text(), len(sockets)
@@ -157,7 +165,9 @@ def save_ramp(group, folder):
 
 def load_everywhere(group, folder):
     for settings in placements(group):
-        np.testing.assert_array_equal(wm.Table.load(folder, **settings)[:], np.arange(70).reshape(10, 7))
+        np.testing.assert_array_equal(
+            wm.Table.load(folder, **settings)[:], np.arange(70).reshape(10, 7)
+        )
 
 
 def test_a_checkpoint_loads_on_other_ranks(device, group, tmp_path):

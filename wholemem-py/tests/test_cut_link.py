@@ -56,13 +56,18 @@ def gather_until_the_cut(device):
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_every_rank_learns_of_a_cut_link_and_exits(device, launcher):
     needed = ["unshare", LAUNCHERS[launcher][0]]
-    if not all(map(shutil.which, needed)) or subprocess.run([*ALONE, "true"], capture_output=True).returncode:
+    if (
+        not all(map(shutil.which, needed))
+        or subprocess.run([*ALONE, "true"], capture_output=True).returncode
+    ):
         pytest.skip(f"it needs {' and '.join(needed)}, and the right to make a network namespace")
     settings = {"OUTER_NAMESPACE": namespace(), "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "4"}
     settings |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
     program = [sys.executable, __file__]
     command = [*ALONE, *program, "launch", *LAUNCHERS[launcher], *program, device]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        command, env=os.environ | settings, capture_output=True, text=True, timeout=120
+    )
     assert done.stdout.count("told") == 4, done.stderr
 
 

@@ -7,7 +7,9 @@ from ranks import ROOT, SHARED, needs_shared, python, run_page
 
 EXAMPLES = ROOT / "wholemem-py" / "examples"
 PAGES = [
-    page for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")] if "```python" in page.read_text()
+    page
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    if "```python" in page.read_text()
 ]
 
 
@@ -16,7 +18,10 @@ def figures(output, word):
 
 
 def test_graphsage_learns_a_generated_graph(device):
-    assert figures(python(EXAMPLES / "graphsage.py", "--device", device, "--epochs", 3), "accuracy")[0] > 0.6
+    assert (
+        figures(python(EXAMPLES / "graphsage.py", "--device", device, "--epochs", 3), "accuracy")[0]
+        > 0.6
+    )
 
 
 @needs_shared(SHARED / "data" / "Cora", "the Cora graph")
@@ -30,7 +35,10 @@ def test_graphsage_on_cora_equals_a_plain_tensor(device):
 
 def test_link_prediction_resumes_on_other_ranks(device, tmp_path):
     command = EXAMPLES / "link_prediction.py", "--device", device, "--checkpoint", tmp_path
-    first, second = python(*command, "--epochs", 2, ranks=2, per_node=1), python(*command, "--epochs", 3)
+    first, second = (
+        python(*command, "--epochs", 2, ranks=2, per_node=1),
+        python(*command, "--epochs", 3),
+    )
     assert figures(first, "epoch") == [0, 1] and figures(second, "epoch") == [2]
     assert figures(second, "AUC")[0] > max(0.75, figures(first, "AUC")[0])
 

@@ -25,7 +25,9 @@ def check_late_saves(folder):
         assert wm.Table.load(folder / name, group=wm.init("cpu"))[3999][99] == 399_999
 
 
-@pytest.mark.parametrize("scenarios", [EXITS[::2], EXITS[1::2], ["save"], ["fork"]], ids=lambda each: each[0])
+@pytest.mark.parametrize(
+    "scenarios", [EXITS[::2], EXITS[1::2], ["save"], ["fork"]], ids=lambda each: each[0]
+)
 def test_over_gloo_every_rank_ends_well(device, tmp_path, scenarios):
     assert python(PROGRAM, device, tmp_path, *scenarios).splitlines() == [
         f"{each} [0, 0]" for each in scenarios

@@ -97,7 +97,15 @@ def mpirun(program, ranks=4):
     pytest.importorskip("mpi4py")
     if not shutil.which("mpirun"):
         pytest.skip("there is no mpirun")
-    launch = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)]
+    launch = [
+        "mpirun",
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        "-n",
+        str(ranks),
+    ]
     start = "import os\nos.environ['WHOLEMEM_NODE_ID'] = str(int(os.environ['OMPI_COMM_WORLD_RANK']) // 2)\n"
     command = [*launch, sys.executable, "-u", "-c", start + program]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
@@ -123,7 +131,9 @@ if group.rank == 3:
     os.kill(os.getpid(), {int(signal.SIGSTOP)})
 table[[0]]
 """)
-    assert done.returncode != 0 and "rank 3" in done.stderr and "DeadlineError" in done.stderr, done.stderr
+    assert done.returncode != 0 and "rank 3" in done.stderr and "DeadlineError" in done.stderr, (
+        done.stderr
+    )
 
 
 def use_a_subgroup(group):

@@ -26,7 +26,9 @@ def npy(array):
 
 
 def lists(rows, kind=None):
-    return lambda path: pq.write_table(pa.table({"x": pa.array(rows, kind or pa.list_(pa.float32()))}), path)
+    return lambda path: pq.write_table(
+        pa.table({"x": pa.array(rows, kind or pa.list_(pa.float32()))}), path
+    )
 
 
 def safetensors(**tensors):
@@ -46,7 +48,9 @@ VARIANTS = {
         for codec in (None, "snappy", "gzip", "zstd", "lz4", "brotli")
     },
     "index.PARQUET": FRAME.set_index(np.arange(40) ** 2).to_parquet,
-    "named-index.pq": FRAME.set_index(pd.Index([f"n{i}" for i in range(40)], name="node")).to_parquet,
+    "named-index.pq": FRAME.set_index(
+        pd.Index([f"n{i}" for i in range(40)], name="node")
+    ).to_parquet,
     "mixed.parquet": FRAME.astype({"a": "int32", "b": "float64"}).to_parquet,
     "lists.parquet": lists(X.tolist()),
     "fixed-lists.parquet": lists(X.tolist(), pa.list_(pa.float32(), 3)),
@@ -56,7 +60,9 @@ VARIANTS = {
 @pytest.mark.parametrize("name", VARIANTS)
 def test_ordinary_variants_load_the_same(group, tmp_path, name):
     VARIANTS[name](tmp_path / name)
-    np.testing.assert_array_equal(wm.Table.from_files(tmp_path / name, dtype="float32")[:], X, strict=True)
+    np.testing.assert_array_equal(
+        wm.Table.from_files(tmp_path / name, dtype="float32")[:], X, strict=True
+    )
 
 
 def cut(path):
@@ -140,7 +146,9 @@ def through_dask(group):
     import dask.array as da
 
     computed = []
-    lazy = da.from_array(X, chunks=(5, 3)).map_blocks(lambda b: computed.append(b[0, 0]) or b, meta=X[:0])
+    lazy = da.from_array(X, chunks=(5, 3)).map_blocks(
+        lambda b: computed.append(b[0, 0]) or b, meta=X[:0]
+    )
     table = wm.Table.from_blocks(lazy)
     assert computed == X[table.local_ids()[::5], 0].tolist()
     np.testing.assert_array_equal(table[:], X)
@@ -268,7 +276,12 @@ LABELS = np.array([3, np.nan, 0], "f4")
         ),
         ("large.npy", npy(X * 1000), {"dtype": "float16"}, "row 22 holds 66000"),
         ("huge.npy", npy(np.array([1, 2**63], "u8")), {}, "row 1 holds 9223372036854775808"),
-        ("huge.parquet", pd.DataFrame({"a": np.array([1, 2**63], "u8")}).to_parquet, {}, "row 1.*int64"),
+        (
+            "huge.parquet",
+            pd.DataFrame({"a": np.array([1, 2**63], "u8")}).to_parquet,
+            {},
+            "row 1.*int64",
+        ),
         ("x.npy", npy(X), {"columns": "a"}, "no names"),
         ("x.npy", npy(X), {"raw_dtype": "int32"}, "`raw_dtype`"),
         ("x.npy", npy(X), {"header": True}, "`header`"),
@@ -303,7 +316,9 @@ def test_no_cast_makes_a_label_of_a_nan(group, tmp_path):
 
 def test_blocks_bring_their_dtype(group):
     large = np.array([[16_777_217]])
-    assert wm.Table.from_blocks([np.empty(0), large, large], (2, 1))[:].tolist() == [[16_777_217]] * 2
+    assert (
+        wm.Table.from_blocks([np.empty(0), large, large], (2, 1))[:].tolist() == [[16_777_217]] * 2
+    )
     with pytest.raises(ValueError, match="row 1 holds 16777217"):
         wm.Table.from_blocks([large.astype("f4"), large], (2, 1))
     assert wm.Table.from_blocks([[0], [0.5]], 2)[:].tolist() == [0, 0.5]
@@ -317,7 +332,11 @@ def test_numbered_parts_must_be_whole_and_in_order(group, tmp_path):
     np.testing.assert_array_equal(wm.Table.from_files(paths[4::5], **RAW)[:2], X[8:10])
     with pytest.raises(ValueError, match="sorted as text"):
         wm.Table.from_files(sorted(paths), **RAW)
-    for missing, given in ((19, tmp_path / "w_part_*"), (2, tmp_path / "w_*"), (2, paths[:2] + paths[3:5])):
+    for missing, given in (
+        (19, tmp_path / "w_part_*"),
+        (2, tmp_path / "w_*"),
+        (2, paths[:2] + paths[3:5]),
+    ):
         paths[missing].unlink(missing_ok=True)
         with pytest.raises(wm.FileError, match=f"w_part_{missing}_of_20 is missing"):
             wm.Table.from_files(given, **RAW)
@@ -350,7 +369,11 @@ def test_brackets_in_a_real_name_are_no_pattern(group, tmp_path):
     for number, name in enumerate(["run[1]/p[2]a.npy", "run1/p[2]a.npy", "run[1]/p2a.npy"]):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         np.save(tmp_path / name, [number])
-    for pattern, expected in {"run[1]/p[2]*": [0], "run[1]/p*.npy": [2, 0], "run[0-9]/p*": [1]}.items():
+    for pattern, expected in {
+        "run[1]/p[2]*": [0],
+        "run[1]/p*.npy": [2, 0],
+        "run[0-9]/p*": [1],
+    }.items():
         assert wm.Table.from_files(tmp_path / pattern)[:].tolist() == expected
 
 
@@ -385,9 +408,15 @@ print({int(table[np.arange(0, 1200, 2)].sum()) for table in tables})
 def test_ids_of_unsigned_types_and_of_pyarrow(group):
     table = wm.Table.from_array(X)
     unsigned = [
-        torch.tensor([39, 2]).to(group.device, kind) for kind in (torch.uint16, torch.uint32, torch.uint64)
+        torch.tensor([39, 2]).to(group.device, kind)
+        for kind in (torch.uint16, torch.uint32, torch.uint64)
     ]
-    for ids in [*unsigned, pa.array([39, 2], pa.uint64()), pa.chunked_array([[39], [2]]), pd.Series([39, 2])]:
+    for ids in [
+        *unsigned,
+        pa.array([39, 2], pa.uint64()),
+        pa.chunked_array([[39], [2]]),
+        pd.Series([39, 2]),
+    ]:
         assert table[ids].tolist() == X[[39, 2]].tolist()
     with pytest.raises(IndexError, match=str(2**64 - 1)):
         table.gather(torch.tensor([2**64 - 1], dtype=torch.uint64), padding=True)

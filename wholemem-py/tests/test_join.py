@@ -26,7 +26,11 @@ class Model(nn.Module):
         return self.embedding(ids).tanh()
 
     def forward(self, ids):
-        hidden = checkpoint(self.hidden, ids, use_reentrant=False) if self.recompute else self.hidden(ids)
+        hidden = (
+            checkpoint(self.hidden, ids, use_reentrant=False)
+            if self.recompute
+            else self.hidden(ids)
+        )
         return (self.head(hidden) + self.offset).square().mean()
 
 
@@ -72,7 +76,9 @@ def train_unevenly(group, batches, ours_outside, variant):
                 for stepper in (sparse, dense, scheduler):
                     stepper.step()
                 ddp.zero_grad()
-    torch.testing.assert_close(model.embedding.table[torch.arange(ROWS)], expected.embedding.weight.data)
+    torch.testing.assert_close(
+        model.embedding.table[torch.arange(ROWS)], expected.embedding.weight.data
+    )
     torch.testing.assert_close(model.head.weight, expected.head.weight)
 
 

@@ -125,7 +125,10 @@ def test_an_exception_ends_an_edit(group, folder):
 @only_gpu
 def test_a_capture_survives_dropped_tables_and_keeps_its_own(group):
     ids = torch.tensor([1, 2], device=group.device)
-    tables = [wm.Table.from_array(np.arange(1 << 20, dtype="f4"), **each) for each in placements(group)[4:6]]
+    tables = [
+        wm.Table.from_array(np.arange(1 << 20, dtype="f4"), **each)
+        for each in placements(group)[4:6]
+    ]
     dropped = [wm.Table((1 << 16, 16), **settings) for settings in placements(group)]
     flight = dropped[-1].prefetch(ids)
     for table in tables:

@@ -35,15 +35,21 @@ def load_neighbours(group):
     store[None, "x", None] = X
     graph = Data()
     graph.put_edge_index(ring, layout="coo", size=(8, 8))
-    batches = list(NeighborLoader((store, graph), [2], torch.arange(8).roll(group.rank), batch_size=3))
+    batches = list(
+        NeighborLoader((store, graph), [2], torch.arange(8).roll(group.rank), batch_size=3)
+    )
     assert len(batches) == 3 and all(torch.equal(batch.x.cpu(), X[batch.n_id]) for batch in batches)
 
     store, graph = wm.pyg.FeatureStore(layout="hierarchy"), HeteroData()
     for kind, factor in (("paper", 1), ("author", -1)):
         store[kind, "x", None] = X * factor
     # Only the first two papers have an author, and only rank 0 has those.
-    graph.put_edge_index(ring[:, [7, 0]], edge_type=("author", "writes", "paper"), layout="coo", size=(8, 8))
-    (batch,) = NeighborLoader((store, graph), [2], ("paper", torch.arange(2) + 2 * group.rank), batch_size=2)
+    graph.put_edge_index(
+        ring[:, [7, 0]], edge_type=("author", "writes", "paper"), layout="coo", size=(8, 8)
+    )
+    (batch,) = NeighborLoader(
+        (store, graph), [2], ("paper", torch.arange(2) + 2 * group.rank), batch_size=2
+    )
     assert len(batch["author"].x) == (2 if group.rank == 0 else 0)
     assert torch.equal(batch["paper"].x.cpu(), X[batch["paper"].n_id])
     assert torch.equal(batch["author"].x.cpu(), -X[batch["author"].n_id])
@@ -62,7 +68,9 @@ def test_each_setting_applies_to_the_attributes_that_it_fits(group, folder):
     labels, times = torch.tensor([2049, 2051, 0]), torch.tensor([1e6, 0.5])
     cache = wm.Cache(0.5, hotness=torch.arange(8))
     for dtype in ("float16", None):
-        store = wm.pyg.FeatureStore(dtype=dtype, wire="bfloat16", cache=cache, partition=[1, 2, 2, 3])
+        store = wm.pyg.FeatureStore(
+            dtype=dtype, wire="bfloat16", cache=cache, partition=[1, 2, 2, 3]
+        )
         store["paper", "x", None] = X
         store["author", "y", None] = labels
         store["author", "z", slice(None)] = labels.numpy()[::-1]

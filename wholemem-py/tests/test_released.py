@@ -39,7 +39,13 @@ def accepts_every_call(new, old):
 def test_the_comparison_tells_a_break():
     old = ["a", "b=1", "*", "c=2", "**settings"]
     assert accepts_every_call(["a", "b=1", "d=0", "*", "e=3", "c=2", "**settings"], old)
-    for new in (["b=1", "a", *old[2:]], ["a", "b=2", *old[2:]], old[:-1], [*old[:3], "e", *old[3:]], None):
+    for new in (
+        ["b=1", "a", *old[2:]],
+        ["a", "b=2", *old[2:]],
+        old[:-1],
+        [*old[:3], "e", *old[3:]],
+        None,
+    ):
         assert not accepts_every_call(new, old)
 
 
@@ -54,4 +60,6 @@ def test_every_recorded_signature_stands_and_every_other_is_recorded():
     assert not broken, "released programs may use these"
     if os.environ.get("WHOLEMEM_RECORD"):
         RECORD.write_text(text)
-    assert found == json.loads(RECORD.read_text()), "set WHOLEMEM_RECORD=1 if this is to be public for good"
+    assert found == json.loads(RECORD.read_text()), (
+        "set WHOLEMEM_RECORD=1 if this is to be public for good"
+    )

@@ -45,7 +45,8 @@ def save_at_the_same_time(group, folder, rounds):
 def test_of_two_saves_at_once_one_stays(device, tmp_path):
     rounds = range(ROUNDS)
     refused = [
-        run(device, "00", save_at_the_same_time, tmp_path, rounds[at : at + 100]) for at in rounds[::100]
+        run(device, "00", save_at_the_same_time, tmp_path, rounds[at : at + 100])
+        for at in rounds[::100]
     ]
     assert np.sum(refused) > 0
 
@@ -69,7 +70,9 @@ def load_during_saves(group, folder, loads):
         else:
             saved = optimizer.load(folder)
             assert (
-                saved == the_number(embedding.table) == the_number(optimizer.states(embedding)["state_sum"])
+                saved
+                == the_number(embedding.table)
+                == the_number(optimizer.states(embedding)["state_sum"])
             )
     if group.rank:
         (folder / "done").touch()
@@ -88,7 +91,11 @@ def test_every_load_during_saves_gives_one_save(device, tmp_path):
 
 def write_until_killed(group, folder, seed):
     table, draw = wm.Table(SHAPE, layout="hierarchy"), random.Random(seed)
-    writes = [(table.save, folder), (table.export_npy, folder / "x.npy"), (table.export_parts, folder / "x")]
+    writes = [
+        (table.save, folder),
+        (table.export_npy, folder / "x.npy"),
+        (table.export_parts, folder / "x"),
+    ]
     while True:
         table[:] = draw.randrange(1 << 20)
         write, path = draw.choice(writes)
@@ -106,7 +113,10 @@ def write_everything(group, folder):
 
 def read_everything(folder):
     numbers = {the_number(wm.Table.load(folder))}
-    for paths, raw in ((folder / "x.npy", {}), (folder / "x_part_*", {"dim": SHAPE[1], "dtype": "float32"})):
+    for paths, raw in (
+        (folder / "x.npy", {}),
+        (folder / "x_part_*", {"dim": SHAPE[1], "dtype": "float32"}),
+    ):
         try:
             numbers.add(the_number(wm.Table.from_files(paths, **raw)))
         except wm.FileError as error:
@@ -138,7 +148,9 @@ def test_killed_jobs_leave_whole_files(group, device, tmp_path):
 def test_what_an_older_export_left_is_not_read_as_rows(group, tmp_path):
     wm.Table(SHAPE).export_parts(tmp_path / "x")
     np.ones(SHAPE, "f4").tofile(tmp_path / "x_part_0_of_1.0123456789abcdef.partial")
-    assert the_number(wm.Table.from_files(tmp_path / "x_part_*", dim=SHAPE[1], dtype="float32")) == 0
+    assert (
+        the_number(wm.Table.from_files(tmp_path / "x_part_*", dim=SHAPE[1], dtype="float32")) == 0
+    )
 
 
 @on_ranks("0011")
@@ -196,4 +208,6 @@ def test_a_copy_is_exact_whatever_its_source_sends(group, folder):
         for cache in (None, wm.Cache(0.5), wm.Cache(0.5, np.arange(400))):
             source = wm.Table.from_array(rows, wire="bfloat16", cache=cache, **settings)
             assert not np.array_equal(source[np.arange(400)], rows)
-            np.testing.assert_array_equal(wm.Table.from_table(source, partition=wm.RoundRobin(7))[:], rows)
+            np.testing.assert_array_equal(
+                wm.Table.from_table(source, partition=wm.RoundRobin(7))[:], rows
+            )

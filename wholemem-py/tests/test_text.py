@@ -92,7 +92,11 @@ def test_whole_numbers_columns_and_headers(group, tmp_path):
     path = saved(tmp_path / "x.txt", "name,label,9\nann,1e3,1\nbo,7.0,2\ncy,9007199254740993.0,3\n")
     labels = wm.Table.from_files(path, format="csv", columns="label", dtype="int64", dim=0)
     assert labels[:].tolist() == [1000, 7, 2**53 + 1]
-    assert wm.Table.from_files(path, format="csv", columns=["9"], header=True)[:].tolist() == [[1], [2], [3]]
+    assert wm.Table.from_files(path, format="csv", columns=["9"], header=True)[:].tolist() == [
+        [1],
+        [2],
+        [3],
+    ]
 
     path = saved(tmp_path / "edge.csv", "0,1\n0,5\n")
     with pytest.warns(match="line 1 counts from 0"):
@@ -111,7 +115,9 @@ def test_empty_lines_at_the_end_are_no_rows(group, tmp_path):
 
 def test_a_cut_gzip_file_is_an_error(group, tmp_path):
     with pytest.raises(wm.FileError, match=r"x\.csv\.gz"):
-        wm.Table.from_files(saved(tmp_path / "x.csv.gz", gzip.compress(PLAIN.encode() * 1000)[:-10]))
+        wm.Table.from_files(
+            saved(tmp_path / "x.csv.gz", gzip.compress(PLAIN.encode() * 1000)[:-10])
+        )
 
 
 @on_ranks("0011")
@@ -119,9 +125,15 @@ def test_each_rank_finds_its_rows_in_files_that_are_read_in_turn(group, folder):
     rows = np.random.default_rng(0).integers(10**6, size=(30_000, 3))
     if group.rank == 0:
         for number, part in enumerate(np.split(rows, [1, 1, 17_000])):
-            pd.DataFrame(part, columns=list("abc")).to_csv(folder / f"p{number}.csv.gz", index=False)
-            np.savez_compressed(folder / f"p{number}.npz", np.asfortranarray(part) if number % 2 else part)
+            pd.DataFrame(part, columns=list("abc")).to_csv(
+                folder / f"p{number}.csv.gz", index=False
+            )
+            np.savez_compressed(
+                folder / f"p{number}.npz", np.asfortranarray(part) if number % 2 else part
+            )
     group.barrier()
     for partition in (None, wm.RoundRobin(7)):
         for name in ("p*.csv.gz", "p*.npz"):
-            np.testing.assert_array_equal(wm.Table.from_files(folder / name, partition=partition)[:], rows)
+            np.testing.assert_array_equal(
+                wm.Table.from_files(folder / name, partition=partition)[:], rows
+            )

@@ -55,7 +55,9 @@ def test_ids_of_other_libraries_are_copied_at_the_lookup(group):
     assert embedding.table[:].ravel().tolist() == [0, -2, 0, 0]
 
 
-@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: torch.compile(model, backend="eager")])
+@pytest.mark.parametrize(
+    "wrap", [lambda model: model, lambda model: torch.compile(model, backend="eager")]
+)
 def test_a_parent_zeroes_and_freezes_and_lists_what_it_did(group, wrap):
     inner, optimizer = model_with_optimizer(group)
     model, ids = wrap(inner), torch.tensor([1], device=group.device)
@@ -181,7 +183,9 @@ def test_the_optimizers_parameters_are_scaled_or_zeroed_but_not_clipped(group):
     np.testing.assert_allclose(embedding.table[0], [-2.5, -3])
 
 
-@pytest.mark.parametrize(("setting", "words"), [({"lr": -1.0}, "lr"), ({"momentum": 0.9}, "momentum")])
+@pytest.mark.parametrize(
+    ("setting", "words"), [({"lr": -1.0}, "lr"), ({"momentum": 0.9}, "momentum")]
+)
 def test_a_refused_step_changes_no_table(group, setting, words):
     first, second = zeros(), zeros()
     optimizer = wm.torch.SGD([{"params": first}, {"params": second, **setting}], lr=1.0)
@@ -229,7 +233,9 @@ def test_a_checkpoint_goes_by_names(group, tmp_path):
 
 def test_parameter_groups_follow_their_embeddings(group, tmp_path):
     def optimizer(**rates):
-        groups = [{"params": nn.ModuleDict({name: zeros()}), "lr": lr} for name, lr in rates.items()]
+        groups = [
+            {"params": nn.ModuleDict({name: zeros()}), "lr": lr} for name, lr in rates.items()
+        ]
         return wm.torch.SGD(groups)
 
     optimizer(user=0.1, item=0.2).save(tmp_path)

@@ -34,7 +34,9 @@ def test_it_trains_as_torch_does_when_every_row_is_used(group, name):
 
 
 def test_padding_groups_and_freezing(group):
-    model = torch.nn.ModuleList([wm.torch.Embedding(3, 2, padding_idx=-1), wm.torch.Embedding(3, 2)])
+    model = torch.nn.ModuleList(
+        [wm.torch.Embedding(3, 2, padding_idx=-1), wm.torch.Embedding(3, 2)]
+    )
     optimizer = wm.torch.SGD([{"params": [model[0]], "lr": 2.0}, {"params": model[1]}], lr=1.0)
     model[1].requires_grad_(False)
     before = [each.table[:] for each in model]
@@ -66,8 +68,15 @@ def test_ddp_with_autocast_and_a_scaler_equals_one_process(group, folder):
         for number in range(4):
             for rank in ranks:
                 with torch.autocast(kind, torch.bfloat16):
-                    loss = forward(torch.tensor([rank, number, 7], device=kind)).float().square().mean()
-                scaler.scale(loss / len(ranks) * (np.inf if (number, rank) == (1, 2) else 1)).backward()
+                    loss = (
+                        forward(torch.tensor([rank, number, 7], device=kind))
+                        .float()
+                        .square()
+                        .mean()
+                    )
+                scaler.scale(
+                    loss / len(ranks) * (np.inf if (number, rank) == (1, 2) else 1)
+                ).backward()
             if number == 2:
                 scaler.unscale_(optimizers[0])
             for optimizer in optimizers:
@@ -82,7 +91,9 @@ def test_ddp_with_autocast_and_a_scaler_equals_one_process(group, folder):
         return torch.nn.Sequential(embedding, torch.nn.Linear(4, 2)).to(group.device)
 
     ours = model_of(wm.torch.Embedding(8, 4, layout="hierarchy"))
-    plain = model_of(torch.nn.Embedding.from_pretrained(ours[0].table[torch.arange(8)], freeze=False))
+    plain = model_of(
+        torch.nn.Embedding.from_pretrained(ours[0].table[torch.arange(8)], freeze=False)
+    )
     optimizers = [wm.torch.SGD(ours, 0.1, average=True), torch.optim.SGD(ours.parameters(), 0.1)]
     found = train(ours, torch.nn.parallel.DistributedDataParallel(ours), optimizers, [group.rank])
     expected = train(plain, plain, [torch.optim.SGD(plain.parameters(), 0.1)], range(group.size))
@@ -105,7 +116,9 @@ def test_an_overflow_in_one_ranks_rows_skips_the_step_everywhere(group, folder):
 
 @on_ranks("0011")
 def test_a_step_includes_tables_that_a_rank_did_not_use(group, folder):
-    tables = [wm.Table((2, 2), layout="chunked", group=group.split(group.rank // 2)) for _ in range(2)]
+    tables = [
+        wm.Table((2, 2), layout="chunked", group=group.split(group.rank // 2)) for _ in range(2)
+    ]
     embeddings = [wm.torch.Embedding.from_table(table) for table in tables]
     optimizer = wm.torch.SGD(embeddings, 1.0)
     embeddings[group.rank % 2]([1]).sum().backward()
@@ -114,12 +127,16 @@ def test_a_step_includes_tables_that_a_rank_did_not_use(group, folder):
 
 
 def repeat_wholegraph(group):
-    initial, ids, gradients = (np.load(CASES / f"{name}.npy") for name in ("initial", "ids", "grads"))
+    initial, ids, gradients = (
+        np.load(CASES / f"{name}.npy") for name in ("initial", "ids", "grads")
+    )
     described = json.loads((CASES / "cases.json").read_text())
     mine = slice(group.rank, None, group.size)
     for name, case in described["cases"].items():
         given = dict(case["params"])
-        kind = {"sgd": "SGD", "adam": "Adam", "adagrad": "Adagrad", "rmsprop": "RMSprop"}[case["optimizer"]]
+        kind = {"sgd": "SGD", "adam": "Adam", "adagrad": "Adagrad", "rmsprop": "RMSprop"}[
+            case["optimizer"]
+        ]
         kind += "W" * bool(given.pop("adam_w", False))
         given |= {"betas": (given.pop("beta1"), 0.999)} if "beta1" in given else {}
         given |= {} if kind == "SGD" else {"eps": 1e-8}
@@ -129,7 +146,10 @@ def repeat_wholegraph(group):
             for step_ids, step_gradients in zip(ids[:, mine], gradients[:, mine], strict=True):
                 embedding(step_ids).backward(torch.tensor(step_gradients, device=group.device))
                 optimizer.step()
-            for state, table in {"embedding_tensor": embedding.table, **optimizer.states(embedding)}.items():
+            for state, table in {
+                "embedding_tensor": embedding.table,
+                **optimizer.states(embedding),
+            }.items():
                 saved = np.concatenate(
                     [np.fromfile(CASES / f"{name}_{state}_part_{i}_of_3", "f4") for i in range(3)]
                 )

@@ -25,8 +25,12 @@ class Dense(nn.Module):
 
     def __init__(self, start, padding_idx):
         super().__init__()
-        self.rows = nn.Embedding.from_pretrained(start.clone(), freeze=False, padding_idx=padding_idx)
-        self.uses = nn.Embedding.from_pretrained(start[:, :1] * 0, freeze=False, padding_idx=padding_idx)
+        self.rows = nn.Embedding.from_pretrained(
+            start.clone(), freeze=False, padding_idx=padding_idx
+        )
+        self.uses = nn.Embedding.from_pretrained(
+            start[:, :1] * 0, freeze=False, padding_idx=padding_idx
+        )
         self.states = {name: start * 0 for name in ("m", "v", "t")}
 
     def forward(self, ids):
@@ -93,14 +97,21 @@ class Program:
         self.kind = group.device.partition(":")[0]
         starts = torch.randn(2, ROWS, DIM, generator=self.generator).to(group.device)
         paddings = [self.draw.choice([None, 0]), None]
-        tables = [wm.Table.from_array(start, **self.draw.choice(placements(group))) for start in starts]
+        tables = [
+            wm.Table.from_array(start, **self.draw.choice(placements(group))) for start in starts
+        ]
         pairs = zip(tables, paddings, strict=True)
-        self.ours = Model(*(wm.torch.Embedding.from_table(table, padding_idx=row) for table, row in pairs))
+        self.ours = Model(
+            *(wm.torch.Embedding.from_table(table, padding_idx=row) for table, row in pairs)
+        )
         self.dense = Model(*map(Dense, starts, paddings)).to(group.device)
         self.ours.to(group.device)
 
         self.method = self.draw.choice(["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"])
-        self.settings = {"weight_decay": self.draw.choice([0, 0.1]), "average": self.draw.random() < 0.5}
+        self.settings = {
+            "weight_decay": self.draw.choice([0, 0.1]),
+            "average": self.draw.random() < 0.5,
+        }
         self.settings |= {} if self.method == "SGD" else {"eps": EPS}
         self.optimizer = getattr(wm.torch, self.method)(self.ours, lr=0.05, **self.settings)
         self.scaler = torch.amp.GradScaler(
@@ -112,7 +123,9 @@ class Program:
     def buffer(self, model, values):
         """`values`, in the memory that the last ones of their shape had."""
         key = (model, values.shape, values.dtype)
-        return self.buffers.setdefault(key, torch.empty_like(values, device=self.kind)).copy_(values)
+        return self.buffers.setdefault(key, torch.empty_like(values, device=self.kind)).copy_(
+            values
+        )
 
     def batch(self, poisoned=False):
         form = self.draw.choice(["broadcast", "sum", "twice", "head"])
@@ -131,13 +144,16 @@ class Program:
                 model.get_submodule(frozen_midway).requires_grad_(False)
             for rank, output in outputs.items():
                 gradient = (
-                    weights[rank].flatten()[: output.numel()].view(output.shape) * self.scaler.get_scale()
+                    weights[rank].flatten()[: output.numel()].view(output.shape)
+                    * self.scaler.get_scale()
                 )
                 for _ in range(passes * output.requires_grad):
                     given = gradient.to(self.kind, output.dtype, copy=True)
                     # `position` would keep the buffer as its own gradient, and add to it.
                     reuses = model is self.ours and form != "broadcast"
-                    output.backward(self.buffer(model, given) if reuses else given, retain_graph=True)
+                    output.backward(
+                        self.buffer(model, given) if reuses else given, retain_graph=True
+                    )
 
     def bad_batch(self):
         self.batch(poisoned=True)
@@ -216,5 +232,7 @@ def run_programs(group, seeds):
 @pytest.mark.parametrize("nodes", ["0", "0011"])
 def test_random_programs_train_as_a_dense_embedding(device, nodes):
     seeds = range(PROGRAMS)
-    trained = sum(run(device, nodes, run_programs, seeds[first : first + 20])[0] for first in seeds[::20])
+    trained = sum(
+        run(device, nodes, run_programs, seeds[first : first + 20])[0] for first in seeds[::20]
+    )
     assert trained > 0.8 * PROGRAMS

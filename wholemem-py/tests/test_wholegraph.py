@@ -30,11 +30,16 @@ def test_a_program_runs_unchanged_on_cpus(tmp_path):
     (found, _) = results("ours", tmp_path, 2, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
     torch.manual_seed(0)
     assert torch.equal(found["chunked_cuda"], torch.randn(101, 12).half())
-    assert torch.equal(found["adam m loaded"], found["adam m trained"]) and found["adam m loaded"].any()
+    assert (
+        torch.equal(found["adam m loaded"], found["adam m trained"])
+        and found["adam m loaded"].any()
+    )
 
 
 @only_gpu
-@pytest.mark.skipif(not importlib.util.find_spec("libwholegraph"), reason="WholeGraph is not installed")
+@pytest.mark.skipif(
+    not importlib.util.find_spec("libwholegraph"), reason="WholeGraph is not installed"
+)
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_wholegraph_gives_the_same_and_each_loads_the_other(device, tmp_path, ranks):
     results("ours", tmp_path, ranks)
@@ -56,20 +61,28 @@ def test_views_windows_and_one_sided_scatters(group, folder):
         shards, firsts = tensor.get_all_chunked_tensor(host_view=location == "cpu")
         assert torch.equal(torch.cat(shards).cpu(), X) and firsts == [0, 4, 8]
         window = tensor.get_sub_tensor([3, 1], [-1, 3])
-        assert window.shape == (8, 2) and window.gather(torch.tensor([0, -1])).tolist() == [[13, 14], [0, 0]]
+        assert window.shape == (8, 2) and window.gather(torch.tensor([0, -1])).tolist() == [
+            [13, 14],
+            [0, 0],
+        ]
         local, first = window.get_local_tensor()
         assert torch.equal(local.cpu(), X[3:, 1:3][first : first + len(local)])
         tensor.local_to_file(wgth.get_part_file_name(folder / "x", group.rank, 3))
         comm.barrier()
         files = wgth.get_part_file_list(folder / "x", 3)
-        flat = wgth.create_wholememory_tensor_from_filelist(comm, "chunked", location, files, X.dtype, 0)
+        flat = wgth.create_wholememory_tensor_from_filelist(
+            comm, "chunked", location, files, X.dtype, 0
+        )
         assert flat.gather(torch.tensor([43, 2])).tolist() == [43, 2]
 
 
 @on_ranks("0011")
 def test_nodes_caches_and_the_older_forms(group, folder):
     comm = wgth.get_global_communicator()
-    assert [comm.support_type_location(kind, "cuda") for kind in ("chunked", "hierarchy")] == [False, True]
+    assert [comm.support_type_location(kind, "cuda") for kind in ("chunked", "hierarchy")] == [
+        False,
+        True,
+    ]
     with pytest.raises(wm.UnsupportedError, match=r"island|node"):
         wgth.create_embedding(comm, "chunked", "cpu", X.dtype, [11, 4])
     assert wgth.get_local_node_communicator().get_rank() == group.rank % 2
@@ -109,7 +122,9 @@ def use_cugraph_pyg(group):
     for kind in (DistTensor, DistEmbedding):
         for location in ("cpu", "cuda"):
             for backend in ("nccl", "vmm"):
-                assert torch.equal(kind.from_tensor(X, device=location, backend=backend)[ids].cpu(), X)
+                assert torch.equal(
+                    kind.from_tensor(X, device=location, backend=backend)[ids].cpu(), X
+                )
                 table = kind(shape=[11, 4], dtype=X.dtype, device=location, backend=backend)
                 table[mine] = X[mine]
                 table.get_comm().barrier()
@@ -122,7 +137,9 @@ def use_cugraph_pyg(group):
 
 
 @only_gpu
-@pytest.mark.skipif(not importlib.util.find_spec("cugraph_pyg"), reason="cugraph-pyg is not installed")
+@pytest.mark.skipif(
+    not importlib.util.find_spec("cugraph_pyg"), reason="cugraph-pyg is not installed"
+)
 @pytest.mark.parametrize("nodes", ["0", "000"])
 def test_cugraph_pygs_stores_run_unchanged(device, nodes):
     with Pool(device, nodes, backend="nccl") as pool:
@@ -130,7 +147,9 @@ def test_cugraph_pygs_stores_run_unchanged(device, nodes):
 
 
 @only_gpu
-@pytest.mark.skipif(not importlib.util.find_spec("cugraph_pyg"), reason="cugraph-pyg is not installed")
+@pytest.mark.skipif(
+    not importlib.util.find_spec("cugraph_pyg"), reason="cugraph-pyg is not installed"
+)
 @pytest.mark.parametrize(
     ("module", "count"),
     [
@@ -145,7 +164,9 @@ def test_cugraph_pygs_stores_run_unchanged(device, nodes):
 def test_cugraph_pygs_own_store_tests_pass(device, tmp_path, module, count):
     """They all use one port, and only a module's tests share a process group. Most start processes."""
     tests = Path(importlib.util.find_spec("cugraph_pyg").origin).with_name("tests")
-    path = os.pathsep.join([str(PROGRAM.with_name("cugraph_site")), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join(
+        [str(PROGRAM.with_name("cugraph_site")), os.environ.get("PYTHONPATH", "")]
+    )
     command = "-m", "pytest", "-q", "-p", "no:cacheprovider", tests / module
     output = python(*command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, timeout=600)
     assert int(re.search(r"(\d+) passed", output)[1]) == count
@@ -187,7 +208,9 @@ for path in [*root.glob("torch/*.py"), *root.glob("utils/*.py")]:
 """
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("pylibwholegraph"), reason="WholeGraph is not installed")
+@pytest.mark.skipif(
+    not importlib.util.find_spec("pylibwholegraph"), reason="WholeGraph is not installed"
+)
 def test_every_public_name_of_wholegraphs_is_there():
     root = Path(importlib.util.find_spec("pylibwholegraph").origin).parent
     assert len(python("-c", EVERY_NAME, root).split()) > 150
@@ -199,14 +222,23 @@ def test_the_helpers_of_wholegraphs_examples(tmp_path):
         if name.startswith("add_"):
             getattr(wgth, name)(parser)
     args = parser.parse_args(["-e", "3", "--train-embedding", "-n", "5"])
-    assert (args.epochs, args.batchsize, args.train_embedding, args.cache_type) == (3, 1024, True, "none")
+    assert (args.epochs, args.batchsize, args.train_embedding, args.cache_type) == (
+        3,
+        1024,
+        True,
+        "none",
+    )
     assert wgth.common_options.parse_max_neighbors(args.layernum, args.neighbors) == [5, 5, 5]
 
     splits = {
-        f"{name}_{key}": np.arange(9) for name in ("train", "valid", "test") for key in ("idx", "label")
+        f"{name}_{key}": np.arange(9)
+        for name in ("train", "valid", "test")
+        for key in ("idx", "label")
     }
     train, valid, _ = wgth.create_node_classification_datasets(splits)
-    shares = [wgth.get_train_dataloader(train, 9, replica_id=rank, num_replicas=2) for rank in range(2)]
+    shares = [
+        wgth.get_train_dataloader(train, 9, replica_id=rank, num_replicas=2) for rank in range(2)
+    ]
     assert len({int(node) for share in shares for ids, _ in share for node in ids}) == 8
     assert [ids.tolist() for ids, _ in wgth.get_valid_test_dataloader(valid, 5)] == [
         [0, 1, 2, 3, 4],
@@ -233,7 +265,12 @@ def test_sub_tensors_keep_to_their_window(group, folder):
     for settings in placements(group):
         location = {"host": "cpu", "device": "cuda"}[settings["location"]]
         embedding = wgth.create_embedding(
-            comm, settings["layout"], location, X.dtype, [11, 4], round_robin_size=2 * (location == "cpu")
+            comm,
+            settings["layout"],
+            location,
+            X.dtype,
+            [11, 4],
+            round_robin_size=2 * (location == "cpu"),
         )
         tensor = embedding.get_embedding_tensor()
         top = tensor.get_sub_tensor([2, 0], [5, 4])
@@ -263,7 +300,9 @@ def test_a_cache_takes_wholegraphs_memory_and_is_never_stale(group, folder):
         for policy in (builtin, wgth.create_wholememory_cache_policy(holders, ratio=0.8)):
             assert policy._cache_for(comm.group, memory_type).ratio == pytest.approx(ratio)
 
-    embedding = wgth.create_embedding(comm, "distributed", "cpu", X.dtype, [11, 4], cache_policy=builtin)
+    embedding = wgth.create_embedding(
+        comm, "distributed", "cpu", X.dtype, [11, 4], cache_policy=builtin
+    )
     view, _ = embedding.get_embedding_tensor().get_local_tensor()
     view.fill_(1)
     comm.barrier()
@@ -278,7 +317,9 @@ def test_a_cache_takes_wholegraphs_memory_and_is_never_stale(group, folder):
 
 @on_ranks("0")
 def test_gradients_are_copied_and_a_refused_load_changes_nothing(group, folder):
-    embedding = wgth.create_embedding(wgth.get_global_communicator(), "chunked", "cuda", X.dtype, [4, 1])
+    embedding = wgth.create_embedding(
+        wgth.get_global_communicator(), "chunked", "cuda", X.dtype, [4, 1]
+    )
     optimizer = wgth.create_wholememory_optimizer(embedding, "adagrad", {})
     embedding.save(f"{folder}/old")
     model = torch.nn.Sequential(wgth.WholeMemoryEmbeddingModule(embedding))

@@ -25,7 +25,10 @@ from pylibwholegraph.torch.comm import set_world_info  # noqa: E402
 
 if size == 1:
     dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo", f"file://{folder}/{side}.store", rank=0, world_size=1
+        "nccl" if device == "cuda" else "gloo",
+        f"file://{folder}/{side}.store",
+        rank=0,
+        world_size=1,
     )
 else:
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
@@ -53,7 +56,9 @@ def after_creation():
 for memory_type in ("continuous", "chunked", "distributed"):
     for location in ("cuda", "cpu"):
         name = f"{memory_type}_{location}"
-        tensor = wgth.create_wholememory_tensor(comm, memory_type, location, [101, 12], torch.float32, None)
+        tensor = wgth.create_wholememory_tensor(
+            comm, memory_type, location, [101, 12], torch.float32, None
+        )
         after_creation()
         tensor.scatter(values[mine], mine)
         if device == "cuda":
@@ -87,7 +92,9 @@ for method, parameters in {
     for stage in ("trained", "loaded"):
         results[f"{method} {stage}"] = embedding.gather(everything)
         for state in embedding.get_optimizer_state_names():
-            results[f"{method} {state} {stage}"] = embedding.get_optimizer_state(state).gather(everything)
+            results[f"{method} {state} {stage}"] = embedding.get_optimizer_state(state).gather(
+                everything
+            )
         module(mine).sum().backward()
         optimizer.step(1.0)
         embedding.load(f"{other if other.with_suffix('.0').exists() else folder / side}_{method}")

@@ -20,7 +20,9 @@ _LONG_SLICE = 1 << 20
 class Prefetch:
     """A gather that is under way."""
 
-    def __init__(self, rows: Any, flight: _native.Prefetch | None, ids: Any, gpu: int | None) -> None:
+    def __init__(
+        self, rows: Any, flight: _native.Prefetch | None, ids: Any, gpu: int | None
+    ) -> None:
         self._rows, self._flight, self._ids = rows, flight, ids
         self._gpu, self._stream = gpu, current_stream(gpu)
         self._ready_in = self._stream
@@ -59,7 +61,12 @@ class Access:
 
     def _adopt(self, native: _native.Table, group: Group) -> None:
         shape, dtype, self.layout, self.location = native.describe()
-        self._native, self.group, self.shape, self.dtype = native, group, tuple(shape), DTYPES[dtype]
+        self._native, self.group, self.shape, self.dtype = (
+            native,
+            group,
+            tuple(shape),
+            DTYPES[dtype],
+        )
         self._row, self._gpu = self.shape[1:], group._gpu
         self._collective = self.layout in ("distributed", "hierarchy")
         self._shortcut_for: type | None = None
@@ -94,7 +101,9 @@ class Access:
         library = library_of(out)
         return library.is_compact(out) and not (ids is not None and ids.overlaps(library.hold(out)))
 
-    def _room(self, library: Library, like: Any, shape: tuple[int, ...], dtype: Any) -> tuple[Any, Held]:
+    def _room(
+        self, library: Library, like: Any, shape: tuple[int, ...], dtype: Any
+    ) -> tuple[Any, Held]:
         """A new array for rows, which are to be indexed by `shape`."""
         rows = library.empty(
             like, shape + self._row, self.dtype if dtype is None else as_dtype(dtype), self._gpu
@@ -145,7 +154,9 @@ class Access:
             raise
         stream = current_stream(self._gpu)
         if index is None:
-            self._native.gather_ranges(np.array([run.start]), np.array([run.stop]), room.raw, stream)
+            self._native.gather_ranges(
+                np.array([run.start]), np.array([run.stop]), room.raw, stream
+            )
         else:
             self._native.gather(index.raw, room.raw, stream, bool(padding))
         if library.needs_wait or (out is not None and target.needs_wait):
@@ -165,8 +176,13 @@ class Access:
                 for bounds in (like, as_ids(library_of(ends), ends, self.shape[0]))
             )
             # The native call names a bad range.
-            good = len(first) == len(last) and ((first >= 0) & (first <= last) & (last <= len(self))).all()
-            rows, room = self._room(library, like, (int((last - first).sum()) if good else 0,), dtype)
+            good = (
+                len(first) == len(last)
+                and ((first >= 0) & (first <= last) & (last <= len(self))).all()
+            )
+            rows, room = self._room(
+                library, like, (int((last - first).sum()) if good else 0,), dtype
+            )
         except Exception as error:
             self._refuse_gather(error)
             raise
@@ -176,7 +192,12 @@ class Access:
         return rows
 
     def prefetch(
-        self, ids: Any, dtype: Any = None, padding: bool = False, *, multiprocessors: int | None = None
+        self,
+        ids: Any,
+        dtype: Any = None,
+        padding: bool = False,
+        *,
+        multiprocessors: int | None = None,
     ) -> Prefetch:
         """Starts a `gather`, and returns once its transfers are under way.
 
@@ -187,18 +208,28 @@ class Access:
         if library.needs_wait:
             return Prefetch(self.gather(ids, None, dtype, padding), None, None, self._gpu)
         try:
-            budget = None if multiprocessors is None else natural(multiprocessors, "multiprocessors")
+            budget = (
+                None if multiprocessors is None else natural(multiprocessors, "multiprocessors")
+            )
             index = library.hold(library.copy(as_ids(library, ids, self.shape[0])))
             rows, room = self._room(library, index.owner, index.shape, dtype)
         except Exception as error:
             self._refuse_gather(error)
             raise
         stream = current_stream(self._gpu)
-        flight = self._native.prefetch((index, room), (index.raw, room.raw), stream, bool(padding), budget)
+        flight = self._native.prefetch(
+            (index, room), (index.raw, room.raw), stream, bool(padding), budget
+        )
         return Prefetch(rows, flight, index.owner, self._gpu)
 
     def scatter(
-        self, ids: Any, values: Any, *, padding: bool = False, unique: bool = False, one_sided: bool = False
+        self,
+        ids: Any,
+        values: Any,
+        *,
+        padding: bool = False,
+        unique: bool = False,
+        one_sided: bool = False,
     ) -> None:
         """Writes `values`, with a cast. Collective. Of repeated ids the last on the highest rank wins.
 
@@ -210,12 +241,16 @@ class Access:
         """
         write(self, ids, values, Flags(False, bool(padding), bool(unique), bool(one_sided)))
 
-    def scatter_add(self, ids: Any, values: Any, *, padding: bool = False, one_sided: bool = False) -> None:
+    def scatter_add(
+        self, ids: Any, values: Any, *, padding: bool = False, one_sided: bool = False
+    ) -> None:
         """Adds `values` to the rows of `ids`, repeated ones too. Otherwise as `scatter`."""
         write(self, ids, values, Flags(True, bool(padding), False, bool(one_sided)))
 
     def _refuse_columns(self, collective: bool) -> NoReturn:
-        error = InvalidInputError("a table is indexed by rows alone: take the columns from the result")
+        error = InvalidInputError(
+            "a table is indexed by rows alone: take the columns from the result"
+        )
         if collective:
             self.group._refuse(error)
         raise error
@@ -240,7 +275,9 @@ class Access:
         )
 
     def __iter__(self) -> NoReturn:
-        raise InvalidInputError("a table is not iterated: use `table[:]`, or `table.local_blocks()`")
+        raise InvalidInputError(
+            "a table is not iterated: use `table[:]`, or `table.local_blocks()`"
+        )
 
 
 def gather_many(tables: Iterable[Access], ids: Any, padding: bool = False) -> list[Any]:

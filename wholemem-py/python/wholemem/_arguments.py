@@ -55,12 +55,20 @@ def as_ids(library: Library, ids: Any, rows: int) -> Any:
     try:
         dtype = library.dtype(array)
     except InvalidInputError:
-        if getattr(array, "dtype", None) == np.dtype(object) and all(type(i) is int for i in array.flat):
-            raise OutOfRangeError(f"id {max(array.flat, key=abs)} is out of range for {rows} rows") from None
-        raise InvalidInputError(f"ids must be integers, not {getattr(array, 'dtype', type(ids))}") from None
+        if getattr(array, "dtype", None) == np.dtype(object) and all(
+            type(i) is int for i in array.flat
+        ):
+            raise OutOfRangeError(
+                f"id {max(array.flat, key=abs)} is out of range for {rows} rows"
+            ) from None
+        raise InvalidInputError(
+            f"ids must be integers, not {getattr(array, 'dtype', type(ids))}"
+        ) from None
     if dtype is DTYPES["bool"]:
         if tuple(array.shape) != (rows,):
-            raise OutOfRangeError(f"a mask of shape {tuple(array.shape)} does not fit a table of {rows} rows")
+            raise OutOfRangeError(
+                f"a mask of shape {tuple(array.shape)} does not fit a table of {rows} rows"
+            )
         return library.positions(array)
     _check_count(math.prod(array.shape))
     if dtype is _INT64 or dtype is _INT32:

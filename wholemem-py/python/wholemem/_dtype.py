@@ -8,7 +8,18 @@ import numpy as np
 from ._errors import InvalidInputError
 
 # The native module knows them by their positions.
-_NAMES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
+_NAMES = (
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "int8",
+    "uint8",
+    "int16",
+    "int32",
+    "int64",
+    "bool",
+)
 _SHORT = ("f16", "bf16", "f32", "f64", "i8", "u8", "i16", "i32", "i64", "bool")
 _SIZES = (2, 2, 4, 8, 1, 1, 2, 4, 8, 1)
 

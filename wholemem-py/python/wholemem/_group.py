@@ -96,7 +96,9 @@ class Group:
         return f"Group(rank={self.rank}, size={self.size}, device={self.device!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reduce_for_worker(self, "a group belongs to its process, and cannot be pickled or copied")
+        return reduce_for_worker(
+            self, "a group belongs to its process, and cannot be pickled or copied"
+        )
 
 
 def _close_all() -> None:

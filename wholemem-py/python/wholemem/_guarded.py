@@ -44,7 +44,11 @@ class Guarded(torch.Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: Any = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         arguments = [*args, *kwargs.values()]
@@ -66,7 +70,11 @@ class Guarded(torch.Tensor):
             return type(result)(map(self._pass_guard_to, result))
         if type(result) is np.ndarray:
             return guarded_array(result, self.guard) if self._holds(result.ctypes.data) else result
-        if type(result) is torch.Tensor and result.layout is torch.strided and self._holds(result.data_ptr()):
+        if (
+            type(result) is torch.Tensor
+            and result.layout is torch.strided
+            and self._holds(result.data_ptr())
+        ):
             return self.of(result, self.guard)
         return result
 

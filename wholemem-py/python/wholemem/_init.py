@@ -49,7 +49,9 @@ def init(
     global _default, _default_settings
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not (isinstance(seconds, int | float) and seconds > 0):
-        raise InvalidInputError(f"the timeout must be a number of seconds above zero, not {timeout!r}")
+        raise InvalidInputError(
+            f"the timeout must be a number of seconds above zero, not {timeout!r}"
+        )
     if staging not in ("pinned", "pageable"):
         raise InvalidInputError(f"staging is 'pinned' or 'pageable', not {staging!r}")
     settings: dict[str, Any] = {
@@ -96,12 +98,16 @@ def warn_if_outgrown(group: Group) -> None:
 
 def _choose_device(device: Any) -> dict[str, Any]:
     """`cuda` is None for whichever there is; `gpu` is None to go by the rank's position on its machine."""
-    name = f"cuda:{device}" if isinstance(device, int) else "auto" if device is None else str(device)
+    name = (
+        f"cuda:{device}" if isinstance(device, int) else "auto" if device is None else str(device)
+    )
     match = re.fullmatch(r"cpu(?::0)?|auto|cuda(?::(\d{1,4}))?", name)
     if match is None:
         raise InvalidInputError(f"the device is 'cpu', 'cuda' or 'cuda:N', not {device!r}")
     torch = sys.modules.get("torch")
-    if name.startswith("cpu") or (name == "auto" and torch is not None and not torch.cuda.is_available()):
+    if name.startswith("cpu") or (
+        name == "auto" and torch is not None and not torch.cuda.is_available()
+    ):
         return {"cuda": False, "gpu": None}
     gpu, local_rank = None, os.environ.get("LOCAL_RANK", "")
     if match[1]:

@@ -80,14 +80,18 @@ class _TorchJoin:
         if position not in self._gradient_hooks:
             hook = functools.partial(self._on_gradient, position)
             trained = [parameter for parameter in ddp.parameters() if parameter.requires_grad]
-            self._gradient_hooks[position] = [parameter.register_hook(hook) for parameter in trained]
+            self._gradient_hooks[position] = [
+                parameter.register_hook(hook) for parameter in trained
+            ]
 
     def _on_gradient(self, position: int, gradient: Any) -> None:
         if position in self._awaiting_backward and _group_joins:
             self._awaiting_backward.remove(position)
             # This runs when backward ends, after any lookup that it repeats and before DDP's own wait.
             engine = sys.modules["torch"].autograd.Variable._execution_engine
-            engine.queue_callback(functools.partial(_group_joins[-1].pause, _backward_point(position)))
+            engine.queue_callback(
+                functools.partial(_group_joins[-1].pause, _backward_point(position))
+            )
 
     def shadow(self, group_join: _native.Join) -> None:
         """On a finished rank: serves and shadows the others until all have finished."""
@@ -107,9 +111,13 @@ class _TorchJoin:
             serve_before(self.join, "_get_num_nonjoined_procs", _forward_point(0))
             for position, joinable in enumerate(self.join._joinables):
                 if position > 0:
-                    serve_before(self.join._join_hooks[position], "main_hook", _forward_point(position))
+                    serve_before(
+                        self.join._join_hooks[position], "main_hook", _forward_point(position)
+                    )
                 if _is_ddp(joinable):
-                    serve_before(joinable, "_match_all_reduce_for_bwd_pass", _backward_point(position))
+                    serve_before(
+                        joinable, "_match_all_reduce_for_bwd_pass", _backward_point(position)
+                    )
             self._finish()
         server.serve_until(None)
 

@@ -71,7 +71,9 @@ class Library:
         """Holds `array` itself if it is compact, and otherwise a copy."""
         if not (array.flags.c_contiguous and array.flags.aligned):
             array = array.copy()
-        return Held((self.address(array), array.size, self.dtype(array).code, None), array.shape, array)
+        return Held(
+            (self.address(array), array.size, self.dtype(array).code, None), array.shape, array
+        )
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, gpu: int | None) -> Any:
         return np.empty(shape, "float32" if dtype is DTYPES["bfloat16"] else str(dtype))
@@ -150,10 +152,16 @@ class Foreign(Library):
         module = self._module(like)
         if not hasattr(module, "empty_like"):
             return super().empty(like, shape, dtype, gpu)
-        name = "float32" if dtype is DTYPES["bfloat16"] and not hasattr(module, "bfloat16") else str(dtype)
+        name = (
+            "float32"
+            if dtype is DTYPES["bfloat16"] and not hasattr(module, "bfloat16")
+            else str(dtype)
+        )
         out = module.empty_like(like.reshape(-1), dtype=name, shape=shape)
         if out.dtype != name:
-            raise UnsupportedError(f"{module.__name__} makes no {name} arrays: ask for another dtype")
+            raise UnsupportedError(
+                f"{module.__name__} makes no {name} arrays: ask for another dtype"
+            )
         return out
 
     def is_writable(self, array: Any) -> bool:

@@ -66,7 +66,9 @@ class Settings(TypedDict, total=False):
 def group_of(settings: Settings) -> Group:
     group = settings.get("group")
     if group is not None and not isinstance(group, Group):
-        raise InvalidInputError("`group` must come from wholemem.init, which takes a process group too")
+        raise InvalidInputError(
+            "`group` must come from wholemem.init, which takes a process group too"
+        )
     return group or init()
 
 
@@ -77,7 +79,9 @@ def _cache(cache: Any) -> tuple[float, int | None, Any, bool] | None:
         raise InvalidInputError(f"`cache` must be a wholemem.Cache, not {cache!r}")
     hotness = cache.hotness
     if hotness is not None:
-        hotness = np.ascontiguousarray(library_of(hotness).to_numpy(hotness), np.float32).reshape(-1)
+        hotness = np.ascontiguousarray(library_of(hotness).to_numpy(hotness), np.float32).reshape(
+            -1
+        )
     return 0.1 if cache.ratio is None else cache.ratio, cache.bytes, hotness, bool(cache.private)
 
 
@@ -93,7 +97,9 @@ def plan(group: Group, settings: Settings) -> _native.Plan:
     elif np.iterable(partition) and not isinstance(partition, str):
         counts = [natural(count, "a partition's count") for count in partition]
     elif partition not in (None, "even"):
-        raise InvalidInputError(f"a partition is None, each rank's count or a RoundRobin, not {partition!r}")
+        raise InvalidInputError(
+            f"a partition is None, each rank's count or a RoundRobin, not {partition!r}"
+        )
     checked = {
         "dtype": None if dtype is None else as_dtype(dtype).code,
         "layout": str(settings.get("layout") or "auto"),

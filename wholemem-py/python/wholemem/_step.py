@@ -43,7 +43,9 @@ class Gradients:
 
     def add(self, ids: torch.Tensor, rows: torch.Tensor) -> None:
         """Keeps copies. Loaders reuse their ids, and autograd hands one buffer to several inputs."""
-        ids = ids.to(rows.device, torch.int64, copy=True, memory_format=torch.contiguous_format).view(-1)
+        ids = ids.to(
+            rows.device, torch.int64, copy=True, memory_format=torch.contiguous_format
+        ).view(-1)
         if self._padding_idx is not None:
             ids.masked_fill_(ids == self._padding_idx, -1)
         rows = rows.detach().clone(memory_format=torch.contiguous_format).view(len(ids), *self._row)
@@ -62,7 +64,9 @@ class Gradients:
 
     def as_float32(self) -> list[torch.Tensor]:
         """The rows of each lookup, to be scaled or inspected in place. Those of padding are zeros."""
-        self._lookups = [lookup._replace(rows=lookup.rows.float()) for lookup in self._in_this_stream()]
+        self._lookups = [
+            lookup._replace(rows=lookup.rows.float()) for lookup in self._in_this_stream()
+        ]
         for ids, rows, _ in self._lookups if self._padding_idx is not None else ():
             rows.masked_fill_((ids < 0).view(-1, *[1] * len(self._row)), 0)
         return [lookup.rows for lookup in self._lookups]
@@ -93,7 +97,9 @@ def hyperparameters(given: Mapping[str, Any]) -> dict[str, Any]:
     return numbers
 
 
-def step(table: Table, native: _native.Optimizer, gradients: Gradients, numbers: dict[str, Any]) -> None:
+def step(
+    table: Table, native: _native.Optimizer, gradients: Gradients, numbers: dict[str, Any]
+) -> None:
     """Applies `gradients`, and uses them up. Collective, also on a rank that has none."""
     with table.group._preparing():
         ids, rows = gradients.joined()

@@ -110,7 +110,9 @@ class Table(Access):
             shape = blocks.shape if shape is None else shape
             sequence = row_blocks(blocks)
             if inferred:
-                if isinstance(blocks, Sequence) and not any(hasattr(block, "compute") for block in blocks):
+                if isinstance(blocks, Sequence) and not any(
+                    hasattr(block, "compute") for block in blocks
+                ):
                     dtype, _ = peek_dtype(floats_first(blocks))
                 else:
                     dtype, sequence = peek_dtype(sequence)
@@ -215,7 +217,9 @@ class Table(Access):
         Args:
             kind: "numpy", "torch" or "dlpack". By default, numpy where it can see the rows, and else torch.
         """
-        return as_array(self._native.view(self.group.rank), self.dtype, kind, self._native.is_cached())
+        return as_array(
+            self._native.view(self.group.rank), self.dtype, kind, self._native.is_cached()
+        )
 
     def whole(self, kind: str | None = None) -> Any:
         """All rows of a Continuous table. Otherwise as `local`."""
@@ -223,7 +227,10 @@ class Table(Access):
 
     def local_ids(self) -> npt.NDArray[np.int64]:
         """The ids of the rows of `local()`."""
-        ids, (_, block) = np.arange(self._native.local_rows(), dtype=np.int64), self._native.partition()
+        ids, (_, block) = (
+            np.arange(self._native.local_rows(), dtype=np.int64),
+            self._native.partition(),
+        )
         if block is not None and block < len(self):
             ids += ids // block * (block * (self.group.size - 1))
         return ids + (self._native.first_id() or 0)
@@ -238,7 +245,11 @@ class Table(Access):
 
     def local_blocks(self, rows: int | None = None) -> Iterator[npt.NDArray[Any]]:
         """Copies of this rank's rows as numpy arrays, `rows` at a time, or about 32 MiB."""
-        step = max(1, _BLOCK_BYTES // (4 * math.prod(self._row))) if rows is None else natural(rows, "rows")
+        step = (
+            max(1, _BLOCK_BYTES // (4 * math.prod(self._row)))
+            if rows is None
+            else natural(rows, "rows")
+        )
         if step == 0:
             raise InvalidInputError("a block needs at least one row")
         held = self._native.local_rows()
@@ -294,9 +305,7 @@ class Table(Access):
         self._native.close()
 
     def __repr__(self) -> str:
-        return (
-            f"Table({self.shape}, dtype={self.dtype!r}, layout={self.layout!r}, location={self.location!r})"
-        )
+        return f"Table({self.shape}, dtype={self.dtype!r}, layout={self.layout!r}, location={self.location!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         refusal = "a table belongs to its rank, and cannot be pickled or deep-copied: use `save` to keep it"
@@ -305,4 +314,6 @@ class Table(Access):
 
 def _typed(settings: Settings, code: int) -> Settings:
     """`settings`, with the source's dtype unless they have one."""
-    return settings if settings.get("dtype") is not None else {**settings, "dtype": list(DTYPES)[code]}
+    return (
+        settings if settings.get("dtype") is not None else {**settings, "dtype": list(DTYPES)[code]}
+    )

@@ -24,8 +24,16 @@ class Torch(Library):
     ) -> tuple[type | None, Any]:
         if gpu is None:
             return None, None
-        allocate, dim, code = self.empty(None, (0,), dtype, gpu).new_empty, math.prod(row), dtype.code
-        native, stream, wide = table.gather, torch._C._cuda_getCurrentRawStream, DTYPES["int64"].code
+        allocate, dim, code = (
+            self.empty(None, (0,), dtype, gpu).new_empty,
+            math.prod(row),
+            dtype.code,
+        )
+        native, stream, wide = (
+            table.gather,
+            torch._C._cuda_getCurrentRawStream,
+            DTYPES["int64"].code,
+        )
         int64, strided = torch.int64, torch.strided
 
         def gather(ids: torch.Tensor, padding: bool) -> torch.Tensor | None:
@@ -50,7 +58,9 @@ class Torch(Library):
 
     def convert(self, data: Any) -> Any:
         if data.layout is not torch.strided or not (data.is_cuda or data.is_cpu):
-            raise InvalidInputError(f"a {data.layout} tensor on {data.device} is no dense array in memory")
+            raise InvalidInputError(
+                f"a {data.layout} tensor on {data.device} is no dense array in memory"
+            )
         if data.dtype in _WIDE_UNSIGNED:
             signed = data.long()
             if data.element_size() == 8 and (signed < 0).any():
@@ -68,7 +78,9 @@ class Torch(Library):
         if not array.is_contiguous():
             array = array.contiguous()
         gpu = array.get_device()
-        return Held((array.data_ptr(), array.numel(), code, None if gpu < 0 else gpu), array.shape, array)
+        return Held(
+            (array.data_ptr(), array.numel(), code, None if gpu < 0 else gpu), array.shape, array
+        )
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, gpu: int | None) -> Any:
         if like is not None and like.get_device() == (-1 if gpu is None else gpu):
@@ -114,7 +126,9 @@ class Torch(Library):
 def follow_stream(gpu: int, stream: int, arrays: Iterable[Any]) -> None:
     """Has torch's current stream wait for the raw `stream`, and use the `arrays` that were made there."""
     current = torch.cuda.current_stream(gpu)
-    current.wait_stream(torch.cuda.ExternalStream(stream, gpu) if stream else torch.cuda.default_stream(gpu))
+    current.wait_stream(
+        torch.cuda.ExternalStream(stream, gpu) if stream else torch.cuda.default_stream(gpu)
+    )
     for array in arrays:
         if getattr(array, "is_cuda", False):
             array.record_stream(current)

@@ -49,7 +49,9 @@ class Gloo:
         import torch.distributed as dist
 
         self.rank, self.size, self._torch = rank, size, torch
-        store = dist.PrefixStore(f"wholemem/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = dist.PrefixStore(
+            f"wholemem/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store
+        )
         store = dist.PrefixStore(str(store.add(f"groups of {rank}", 1)), store)
         # gloo's own rendezvous can neither be interrupted nor say who is missing.
         names = [f"rank {peer}" for peer in range(size)]
@@ -57,7 +59,9 @@ class Gloo:
         if not _within(timeout, lambda: store.check(names)):
             absent = [peer for peer, name in enumerate(names) if not store.check([name])]
             listed = ", ".join(names[peer] for peer in absent[:8])
-            raise build("Timeout", f"timed out waiting for {listed} to call init", next(iter(absent), None))
+            raise build(
+                "Timeout", f"timed out waiting for {listed} to call init", next(iter(absent), None)
+            )
         self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._store = store
         self._waiters = _native.Waiters()
@@ -68,7 +72,12 @@ class Gloo:
             for peer, tag, data in messages:
                 try:
                     pending.append(
-                        (peer, post([self._torch.frombuffer(data, dtype=self._torch.uint8)], peer, tag))
+                        (
+                            peer,
+                            post(
+                                [self._torch.frombuffer(data, dtype=self._torch.uint8)], peer, tag
+                            ),
+                        )
                     )
                 except RuntimeError as cause:
                     raise _lost(peer, cause) from None
@@ -100,7 +109,9 @@ class Gloo:
         """A wait that times out closes the connections, which ends every other wait."""
         for peer in set(range(self.size)) - {self.rank}:
             with contextlib.suppress(RuntimeError):
-                self._group.recv([self._torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                self._group.recv([self._torch.empty(1)], peer, _UNUSED_TAG).wait(
+                    timedelta(milliseconds=1)
+                )
 
 
 class Mpi:
@@ -183,7 +194,9 @@ def _number(variable: str, default: int | None = None) -> int:
 def _of_process_group(group: Any, timeout: timedelta) -> Gloo | None:
     dist = sys.modules.get("torch.distributed")
     if dist is None or not isinstance(group, dist.ProcessGroup):
-        raise InvalidInputError(f"{group!r} is no process group or MPI communicator that holds this rank")
+        raise InvalidInputError(
+            f"{group!r} is no process group or MPI communicator that holds this rank"
+        )
     store = dist.distributed_c10d._get_process_group_store(group)
     return Gloo(store, group.rank(), group.size(), timeout) if group.size() > 1 else None
 
@@ -194,7 +207,9 @@ def _of_torchrun(timeout: timedelta) -> Gloo:
     rank, size, port = _number("RANK"), _number("WORLD_SIZE"), _number("MASTER_PORT")
     hosts = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     address = os.environ.get("MASTER_ADDR", "localhost")
-    store = dist.TCPStore(address, port, None, hosts, timeout, wait_for_workers=False, multi_tenant=True)
+    store = dist.TCPStore(
+        address, port, None, hosts, timeout, wait_for_workers=False, multi_tenant=True
+    )
     return Gloo(store, rank, size, timeout)
 
 

@@ -87,7 +87,9 @@ def as_array(view: _native.View, dtype: DType, kind: str | None, cached: bool) -
     if kind != "numpy":
         raise InvalidInputError(f"a view is for 'numpy', 'torch' or 'dlpack', not {kind!r}")
     if not fits_numpy:
-        raise UnsupportedError("numpy sees neither GPU memory nor bfloat16: `local_blocks` gives copies")
+        raise UnsupportedError(
+            "numpy sees neither GPU memory nor bfloat16: `local_blocks` gives copies"
+        )
     if 0 in view.shape:
         return np.empty(view.shape, str(dtype))
     array = np.asarray(_HostRows(view, dtype))

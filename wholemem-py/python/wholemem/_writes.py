@@ -150,7 +150,10 @@ def _may_share_rows(table: "Access", pieces: Pieces, flags: Flags) -> bool:
     if flags.one_sided or flags.unique or group.size == 1:
         return False
     spans = sorted(
-        [_most(table, flags, max(0, bound) * (rank == group.rank)) for bound in (pieces.start, pieces.stop)]
+        [
+            _most(table, flags, max(0, bound) * (rank == group.rank))
+            for bound in (pieces.start, pieces.stop)
+        ]
         for rank in range(group.size)
     )
     return any(after[0] < before[1] for before, after in itertools.pairwise(spans))

@@ -126,7 +126,9 @@ class FeatureStore(torch_geometric.data.FeatureStore):
         elif attr.index is None:
             self._features[_key(attr)] = self._put_whole(tensor)
         else:
-            self._features[_key(attr)] = self._put_rows(tensor, attr.index, self._features.get(_key(attr)))
+            self._features[_key(attr)] = self._put_rows(
+                tensor, attr.index, self._features.get(_key(attr))
+            )
         return True
 
     def _put_whole(self, tensor: Any) -> _Feature:
@@ -183,7 +185,9 @@ class FeatureStore(torch_geometric.data.FeatureStore):
                 raise
             if places or table._collective:
                 rows = table.gather(flat[0] if len(flat) == 1 else torch.cat(flat))
-                for place, ids, part in zip(places, wanted, rows.split(list(map(len, flat))), strict=False):
+                for place, ids, part in zip(
+                    places, wanted, rows.split(list(map(len, flat))), strict=False
+                ):
                     found[place] = part.reshape((*ids.shape, *row))
         return found
 

@@ -29,7 +29,11 @@ class _Grad(torch.Tensor):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: Any = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "_amp_foreach_non_finite_check_and_unscale_":
@@ -42,10 +46,16 @@ class _Grad(torch.Tensor):
             return None
         if name in ("_foreach_mul_", "_foreach_div_", "_foreach_zero_") and not kwargs:
             for position, grad in enumerate(args[0]):
-                others = [each[position] if isinstance(each, list | tuple) else each for each in args[1:]]
+                others = [
+                    each[position] if isinstance(each, list | tuple) else each for each in args[1:]
+                ]
                 getattr(grad, name.removeprefix("_foreach_"))(*others)
             return None
-        if args and isinstance(args[0], cls) and not any(isinstance(each, cls) for each in args[1:]):
+        if (
+            args
+            and isinstance(args[0], cls)
+            and not any(isinstance(each, cls) for each in args[1:])
+        ):
             return args[0]._apply(func, name, args[1:], kwargs)
         raise _refusal(name)
 
@@ -63,8 +73,12 @@ class _Grad(torch.Tensor):
             if name in _DESCRIBING or name.startswith(("is_", "_is_")):
                 return func(self, *args, **kwargs)
             if name in _FINITENESS:
-                total = sum(float(rows.sum(dtype=torch.float64)) for rows in self.gradients.as_float32())
-                return func(self.new_full((), 1.0 if math.isfinite(total) else total), *args, **kwargs)
+                total = sum(
+                    float(rows.sum(dtype=torch.float64)) for rows in self.gradients.as_float32()
+                )
+                return func(
+                    self.new_full((), 1.0 if math.isfinite(total) else total), *args, **kwargs
+                )
         raise _refusal(name)
 
 

@@ -16,7 +16,9 @@ def _unique_endings(names: list[str], positions: Iterable[int], depth: int) -> d
     """The last `depth` parts of those names that they tell apart. Bare numbers are positions, not names."""
     endings = {position: ".".join(names[position].split(".")[-depth:]) for position in positions}
     counts = collections.Counter(endings.values())
-    return {end: position for position, end in endings.items() if counts[end] == 1 and _is_name(end)}
+    return {
+        end: position for position, end in endings.items() if counts[end] == 1 and _is_name(end)
+    }
 
 
 def _is_name(name: str) -> bool:
@@ -42,7 +44,9 @@ def match_names(own: list[str], saved: list[str]) -> list[int]:
         if position in matched:
             continue
         if not left:
-            raise InvalidInputError(f"the checkpoint has no table for the embedding {name or position!r}")
+            raise InvalidInputError(
+                f"the checkpoint has no table for the embedding {name or position!r}"
+            )
         matched[position] = left.pop(0)
         other = saved[matched[position]]
         if len(saved) > 1 and _is_name(name) and _is_name(other) and name != other:

@@ -38,7 +38,9 @@ _alive: "weakref.WeakSet[Embedding]" = weakref.WeakSet()
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, ids: torch.Tensor, embedding: "Embedding") -> torch.Tensor:
+    def forward(
+        ctx: Any, anchor: torch.Tensor, ids: torch.Tensor, embedding: "Embedding"
+    ) -> torch.Tensor:
         ctx.save_for_backward(ids)
         ctx.embedding = embedding
         return embedding.table.gather(ids)
@@ -73,7 +75,11 @@ class Embedding(torch.nn.Module):
     ) -> None:
         self._adopt(Table((rows, dim), **settings), padding_idx)
         with self.table.group._preparing():
-            seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else natural(seed, "the seed")
+            seed = (
+                int(torch.randint(2**62, (), device="cpu"))
+                if seed is None
+                else natural(seed, "the seed")
+            )
         first = self.table.group._native.all_gather(seed.to_bytes(8))[0]
         self.table._native.fill_normal(int.from_bytes(first), 0.0, 1.0)
         if self.padding_idx is not None:
@@ -90,7 +96,10 @@ class Embedding(torch.nn.Module):
         super().__init__()
         if padding_idx is not None and not -len(table) <= padding_idx < len(table):
             raise InvalidInputError(f"padding_idx {padding_idx} lies outside {len(table)} rows")
-        self.table, self.padding_idx = table, None if padding_idx is None else padding_idx % len(table)
+        self.table, self.padding_idx = (
+            table,
+            None if padding_idx is None else padding_idx % len(table),
+        )
         self._anchor = Anchor(Gradients(table, self.padding_idx), table.group.device)
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._warned: set[str] = set()
@@ -154,9 +163,13 @@ class Embedding(torch.nn.Module):
         root = self._walked() if self._walked else None
         self._walked = None
         modules = root.modules() if root is not None else ()
-        dense = [each for module in modules for each in module._parameters.values() if each is not None]
+        dense = [
+            each for module in modules for each in module._parameters.values() if each is not None
+        ]
         trained = [each for each in dense if each.requires_grad]
-        all_differ = not trained if self._anchor.tensor.requires_grad else len(trained) == len(dense)
+        all_differ = (
+            not trained if self._anchor.tensor.requires_grad else len(trained) == len(dense)
+        )
         if (self._walked_to_freeze or (dense and all_differ)) and not self._set_directly:
             self._warn_once("freezing")
         if trained and self._anchor.gradients and all(each.grad is None for each in trained):
@@ -186,7 +199,9 @@ class Embedding(torch.nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Self:
-        before = torch.empty(0, dtype=TORCH_DTYPES[self.table.dtype], device=self.table.group.device)
+        before = torch.empty(
+            0, dtype=TORCH_DTYPES[self.table.dtype], device=self.table.group.device
+        )
         after = fn(before)
         if (after.dtype, after.device) != (before.dtype, before.device):
             self._warn_once("moving")

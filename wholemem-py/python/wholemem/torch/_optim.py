@@ -27,9 +27,13 @@ class _Trained(NamedTuple):
 
 
 def _find(modules: Any) -> dict[Embedding, str]:
-    listed: list[Any] = [modules] if isinstance(modules, torch.nn.Module | torch.Tensor) else list(modules)
+    listed: list[Any] = (
+        [modules] if isinstance(modules, torch.nn.Module | torch.Tensor) else list(modules)
+    )
     if not all(isinstance(module, torch.nn.Module) for module in listed):
-        raise InvalidInputError("give the optimizer embeddings, or modules that hold them, not parameters")
+        raise InvalidInputError(
+            "give the optimizer embeddings, or modules that hold them, not parameters"
+        )
     found: dict[Embedding, str] = {}
     for module in listed:
         for name, each in module.named_modules():
@@ -55,11 +59,18 @@ class Optimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
 
     def __init__(
-        self, method: str, embeddings: Embeddings, settings: dict[str, Any], average: bool, rounding: bool
+        self,
+        method: str,
+        embeddings: Embeddings,
+        settings: dict[str, Any],
+        average: bool,
+        rounding: bool,
     ) -> None:
         self._method = method
         self._trained: dict[torch.Tensor, _Trained] = {}
-        listed: list[Any] = [embeddings] if isinstance(embeddings, torch.nn.Module) else list(embeddings)
+        listed: list[Any] = (
+            [embeddings] if isinstance(embeddings, torch.nn.Module) else list(embeddings)
+        )
         groups = listed if listed and isinstance(listed[0], dict) else [{"params": listed}]
         super().__init__(groups, {**settings, "average": average, "stochastic_rounding": rounding})
 
@@ -67,9 +78,13 @@ class Optimizer(torch.optim.Optimizer):
         """Trains the embeddings under "params" too. Collective."""
         embeddings = _find(param_group["params"])
         natives = [_native.Optimizer(each.table._native, self._method) for each in embeddings]
-        super().add_param_group({**param_group, "params": [each._anchor.tensor for each in embeddings]})
+        super().add_param_group(
+            {**param_group, "params": [each._anchor.tensor for each in embeddings]}
+        )
         for (each, name), native in zip(embeddings.items(), natives, strict=True):
-            self._trained[each._anchor.tensor] = _Trained(each, native, name, len(self.param_groups) - 1)
+            self._trained[each._anchor.tensor] = _Trained(
+                each, native, name, len(self.param_groups) - 1
+            )
             each._optimizers.add(self)
 
     def _groups(self) -> list[Group]:
@@ -125,7 +140,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def join_hook(self, **kwargs: Any) -> NoReturn:
         """Refuses a place among the joinables of torch's `Join`."""
-        raise UnsupportedError("leave this optimizer out of torch's Join: `with group.join(), Join([ddp]):`")
+        raise UnsupportedError(
+            "leave this optimizer out of torch's Join: `with group.join(), Join([ddp]):`"
+        )
 
     def states(self, embedding: Embedding) -> dict[str, Table]:
         """The float32 states of one embedding, by name."""
@@ -171,7 +188,8 @@ class Optimizer(torch.optim.Optimizer):
                     for each in self.param_groups
                 ],
                 "embeddings": [
-                    {"name": each.name, "group": each.group_index} for each in self._trained.values()
+                    {"name": each.name, "group": each.group_index}
+                    for each in self._trained.values()
                 ],
                 "extra": extra,
             }
@@ -198,13 +216,19 @@ class Optimizer(torch.optim.Optimizer):
         snapshot = _native.Snapshot(group._native, path)
         with group._preparing():
             note = _parse_note(snapshot.note())
-            saved = note.get("embeddings") or [{"name": "", "group": each.group_index} for each in trained]
-            positions = match_names([each.name for each in trained], [each["name"] for each in saved])
+            saved = note.get("embeddings") or [
+                {"name": "", "group": each.group_index} for each in trained
+            ]
+            positions = match_names(
+                [each.name for each in trained], [each["name"] for each in saved]
+            )
         self._checkpoint(positions).load(snapshot)
 
         saved_groups = note.get("param_groups", [])
         for index, own in enumerate(self.param_groups):
-            first = next(at for at, each in zip(positions, trained, strict=True) if each.group_index == index)
+            first = next(
+                at for at, each in zip(positions, trained, strict=True) if each.group_index == index
+            )
             source = saved[first]["group"] if len(saved_groups) >= len(self.param_groups) else index
             for key, value in saved_groups[source].items() if source < len(saved_groups) else ():
                 own[key] = tuple(value) if key == "betas" else value

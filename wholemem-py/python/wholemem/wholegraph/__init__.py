@@ -23,7 +23,11 @@ from .common_options import (
     add_node_classfication_options,
     add_training_options,
 )
-from .data_loader import create_node_classification_datasets, get_train_dataloader, get_valid_test_dataloader
+from .data_loader import (
+    create_node_classification_datasets,
+    get_train_dataloader,
+    get_valid_test_dataloader,
+)
 from .distributed_launch import (
     add_distributed_launch_options,
     distributed_launch,

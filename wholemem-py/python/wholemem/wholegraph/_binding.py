@@ -6,7 +6,9 @@ from typing import Any
 from ._left_out import RMM, native_name, refusal
 
 WholeMemoryDataType = IntEnum(
-    "WholeMemoryDataType", "DtUnknown DtFloat DtHalf DtDouble DtBF16 DtInt DtInt64 DtInt16 DtInt8", start=0
+    "WholeMemoryDataType",
+    "DtUnknown DtFloat DtHalf DtDouble DtBF16 DtInt DtInt64 DtInt16 DtInt8",
+    start=0,
 )
 WholeMemoryMemoryType = IntEnum(
     "WholeMemoryMemoryType", "MtNone MtContinuous MtChunked MtDistributed MtHierarchy", start=0
@@ -19,7 +21,9 @@ WholeMemoryAccessType = IntEnum("WholeMemoryAccessType", "AtNone AtReadOnly AtRe
 WholeMemoryOptimizerType = IntEnum(
     "WholeMemoryOptimizerType", "OptNone OptSgd OptLazyAdam OptRmsProp OptAdaGrad", start=0
 )
-WholeMemoryDistributedBackend = IntEnum("WholeMemoryDistributedBackend", "DbNone DbNCCL DbNVSHMEM", start=0)
+WholeMemoryDistributedBackend = IntEnum(
+    "WholeMemoryDistributedBackend", "DbNone DbNCCL DbNVSHMEM", start=0
+)
 
 
 def init(*flags: Any, **more: Any) -> None:

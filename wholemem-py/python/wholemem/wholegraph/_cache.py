@@ -60,7 +60,9 @@ def create_builtin_cache_policy(
 ) -> WholeMemoryCachePolicy | None:
     """Room for `cache_ratio` of the rows: on each "local_device", each "local_node", or "all_devices"."""
     if builtin_cache_type not in ("none", "local_device", "local_node", "all_devices"):
-        raise InvalidInputError(f"the cache type {builtin_cache_type!r} is none of WholeGraph's four")
+        raise InvalidInputError(
+            f"the cache type {builtin_cache_type!r} is none of WholeGraph's four"
+        )
     if builtin_cache_type == "none":
         return None
     cache = Cache(cache_ratio, private=builtin_cache_type == "local_device")

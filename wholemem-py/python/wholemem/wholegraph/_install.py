@@ -47,10 +47,13 @@ def install() -> None:
         _register(f"pylibwholegraph.torch.{name}", importlib.import_module(f"{__package__}.{name}"))
     for name, reasons in LEFT_OUT.items():
         _register(
-            f"pylibwholegraph.torch.{name}", None, **{each: left_out(each, reasons[each]) for each in reasons}
+            f"pylibwholegraph.torch.{name}",
+            None,
+            **{each: left_out(each, reasons[each]) for each in reasons},
         )
     _register(
-        "pylibwholegraph.torch.dlpack_utils", torch_import_from_dlpack=_helpers.torch_import_from_dlpack
+        "pylibwholegraph.torch.dlpack_utils",
+        torch_import_from_dlpack=_helpers.torch_import_from_dlpack,
     )
     _register("pylibwholegraph.binding")
     _register("pylibwholegraph.binding.wholememory_binding", _binding)

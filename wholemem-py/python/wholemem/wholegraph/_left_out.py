@@ -26,7 +26,8 @@ LEFT_OUT: dict[str, dict[str, str]] = {
         _SAMPLING,
     ),
     "gnn_model": dict.fromkeys(
-        ("HomoGNNModel", "set_framework", "create_gnn_layers", "create_sub_graph", "layer_forward"), _MODELS
+        ("HomoGNNModel", "set_framework", "create_gnn_layers", "create_sub_graph", "layer_forward"),
+        _MODELS,
     ),
     "wholememory_ops": {
         "wholememory_gather_forward_functor": f"{_NATIVE}: call the tensor's `gather`",

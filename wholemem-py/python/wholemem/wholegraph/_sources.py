@@ -11,13 +11,22 @@ from .._files import as_files
 
 FileList = str | Sequence[str]
 
-_FORMATS = {"binary": "raw", "bin": "raw", "raw": "raw", "parquet": "parquet", "pq": "parquet", "auto": None}
+_FORMATS = {
+    "binary": "raw",
+    "bin": "raw",
+    "raw": "raw",
+    "parquet": "parquet",
+    "pq": "parquet",
+    "auto": None,
+}
 
 
 def files_of(filelist: FileList, file_format: str, dim: int | None) -> _native.Files:
     """`dim` is 0 for a 1-D table, and None where Parquet is to tell."""
     if str(file_format).lower() not in _FORMATS:
-        raise InvalidInputError(f"the file format is 'binary', 'parquet' or 'auto', not {file_format!r}")
+        raise InvalidInputError(
+            f"the file format is 'binary', 'parquet' or 'auto', not {file_format!r}"
+        )
     format = _FORMATS[file_format.lower()]
     if format == "raw" and _first(filelist).lower().removesuffix(".gz").endswith((".csv", ".tsv")):
         raise InvalidInputError(f"{_first(filelist)} is text, not binary: pass file_format='auto'")

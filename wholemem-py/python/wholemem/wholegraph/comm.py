@@ -91,7 +91,9 @@ def get_global_communicator(distributed_backend: str = "nccl") -> WholeMemoryCom
 def get_local_node_communicator() -> WholeMemoryCommunicator:
     """The ranks of this node."""
     world = get_global_communicator().group
-    return _once("node", lambda: world.split(next(node[0] for node in world.nodes if world.rank in node)))
+    return _once(
+        "node", lambda: world.split(next(node[0] for node in world.nodes if world.rank in node))
+    )
 
 
 def get_local_device_communicator() -> WholeMemoryCommunicator:
@@ -104,11 +106,15 @@ def get_local_mnnvl_communicator() -> NoReturn:
     raise refusal("get_local_mnnvl_communicator", MULTI_NODE_NVLINK)
 
 
-def comm_set_distributed_backend(wm_comm: WholeMemoryCommunicator, distributed_backend: str) -> None:
+def comm_set_distributed_backend(
+    wm_comm: WholeMemoryCommunicator, distributed_backend: str
+) -> None:
     wm_comm.distributed_backend = distributed_backend
 
 
-def create_group_communicator(group_size: int = -1, comm_stride: int = 1) -> WholeMemoryCommunicator:
+def create_group_communicator(
+    group_size: int = -1, comm_stride: int = 1
+) -> WholeMemoryCommunicator:
     """Divides all ranks into groups of `group_size`, whose members lie `comm_stride` apart."""
     world = get_global_communicator().group
     span = (world.size if group_size == -1 else group_size) * comm_stride
@@ -116,7 +122,9 @@ def create_group_communicator(group_size: int = -1, comm_stride: int = 1) -> Who
         raise InvalidInputError(
             f"{world.size} ranks make no groups of {group_size} with stride {comm_stride}"
         )
-    return WholeMemoryCommunicator(world.split(world.rank // span * span + world.rank % comm_stride))
+    return WholeMemoryCommunicator(
+        world.split(world.rank // span * span + world.rank % comm_stride)
+    )
 
 
 def split_communicator(

@@ -28,13 +28,20 @@ def create_node_classification_datasets(
 
     def split(name: str) -> NodeClassificationDataset:
         labels = data_and_label[f"{name}_label"].astype(np.int64)
-        return NodeClassificationDataset(list(zip(data_and_label[f"{name}_idx"], labels, strict=True)))
+        return NodeClassificationDataset(
+            list(zip(data_and_label[f"{name}_idx"], labels, strict=True))
+        )
 
     return split("train"), split("valid"), split("test")
 
 
 def get_train_dataloader(
-    train_dataset: Any, batch_size: int, *, replica_id: int = 0, num_replicas: int = 1, num_workers: int = 0
+    train_dataset: Any,
+    batch_size: int,
+    *,
+    replica_id: int = 0,
+    num_replicas: int = 1,
+    num_workers: int = 0,
 ) -> DataLoader[Any]:
     """Shuffled batches of one replica's share. All shares are equally long."""
     share: Any = DistributedSampler(train_dataset, num_replicas, replica_id, drop_last=True)

@@ -82,7 +82,9 @@ def get_value_from_env(env_name: str, fill_default: Any = None) -> Any:
 def get_value_from_option_and_env(
     option_value: Any, env_name: str, empty_value: Any, fill_default: Any = None
 ) -> Any:
-    return get_value_from_env(env_name, fill_default) if option_value == empty_value else option_value
+    return (
+        get_value_from_env(env_name, fill_default) if option_value == empty_value else option_value
+    )
 
 
 def is_main_process() -> bool:
@@ -147,5 +149,7 @@ def distributed_launch(args: Any, main_func: Callable[[], Any]) -> None:
         "spawn": distributed_launch_spawn,
     }
     if args.launch_agent not in agents:
-        raise InvalidInputError(f"the launch agent is 'mpi', 'pytorch' or 'spawn', not {args.launch_agent!r}")
+        raise InvalidInputError(
+            f"the launch agent is 'mpi', 'pytorch' or 'spawn', not {args.launch_agent!r}"
+        )
     agents[args.launch_agent](args, main_func)

@@ -47,7 +47,11 @@ class WholeMemoryEmbedding:
         return self._optimizer is not None
 
     def gather(
-        self, indice: torch.Tensor, *, is_training: bool = False, force_dtype: torch.dtype | None = None
+        self,
+        indice: torch.Tensor,
+        *,
+        is_training: bool = False,
+        force_dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
         """The rows of `indice`. A negative id reads as zeros."""
         if self._multiprocessors > 0:
@@ -99,7 +103,10 @@ class WholeMemoryEmbedding:
 
     def _states(self) -> dict[str, WholeMemoryTensor]:
         comm, states = self._tensor.get_comm(), self._optimizer.states() if self._optimizer else []
-        return {name: WholeMemoryTensor(Table._over(native, comm.group), comm) for name, native in states}
+        return {
+            name: WholeMemoryTensor(Table._over(native, comm.group), comm)
+            for name, native in states
+        }
 
     def save(self, file_prefix: str) -> None:
         """Writes WholeGraph's part files of the rows and of each state."""
@@ -114,7 +121,9 @@ class WholeMemoryEmbedding:
         tensors = {**rows, **self._states()}
         # Rows without their states would train on wrongly, so nothing is loaded unless all can be.
         for name, tensor in tensors.items():
-            tensor.table._native.check_files(tensor._part_files(f"{file_prefix}_{name}", part_count))
+            tensor.table._native.check_files(
+                tensor._part_files(f"{file_prefix}_{name}", part_count)
+            )
         for name, tensor in tensors.items():
             tensor.from_file_prefix(f"{file_prefix}_{name}", part_count)
 
@@ -125,7 +134,9 @@ class WholeMemoryOptimizer:
     def __init__(self, optimizer_type: str, param_dict: dict[str, Any]) -> None:
         if unknown := param_dict.keys() - _PARAMETERS:
             raise InvalidInputError(f"an optimizer has no parameter {min(unknown)!r}")
-        self._method = "adamw" if optimizer_type == "adam" and param_dict.get("adam_w") else optimizer_type
+        self._method = (
+            "adamw" if optimizer_type == "adam" and param_dict.get("adam_w") else optimizer_type
+        )
         betas = param_dict.get("beta1", 0.9), param_dict.get("beta2", 0.999)
         eps = param_dict.get("epsilon", 1e-8)
         self._settings = {**param_dict, "betas": betas, "eps": eps, "stochastic_rounding": False}
@@ -135,7 +146,9 @@ class WholeMemoryOptimizer:
         """Trains it too. Collective."""
         if wm_embedding.need_grad():
             raise InvalidInputError("the embedding has an optimizer already")
-        wm_embedding._optimizer = _native.Optimizer(wm_embedding._tensor.table._native, self._method)
+        wm_embedding._optimizer = _native.Optimizer(
+            wm_embedding._tensor.table._native, self._method
+        )
         wm_embedding._settings = self._settings
         wm_embedding.dummy_input.requires_grad_()
         self.embeddings.append(wm_embedding)
@@ -181,7 +194,9 @@ class WholeMemoryEmbeddingModule(torch.nn.Module):
     def forward(self, indice: torch.Tensor, force_dtype: torch.dtype | None = None) -> torch.Tensor:
         embedding = self.wm_embedding
         if self.training and embedding.need_grad():
-            return EmbeddingLookupFn.apply(indice, embedding.dummy_input, embedding, True, force_dtype)
+            return EmbeddingLookupFn.apply(
+                indice, embedding.dummy_input, embedding, True, force_dtype
+            )
         return embedding.gather(indice, force_dtype=force_dtype)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
@@ -192,7 +207,9 @@ class WholeMemoryEmbeddingModule(torch.nn.Module):
         elif walk.caller == "requires_grad_" and not walk.arguments["requires_grad"]:
             self._warn_once("is not frozen by `requires_grad_(False)`: call `eval()` on its module")
         elif walk.caller == "zero_grad" and self.wm_embedding._gradients:
-            self._warn_once("keeps its gradients through `zero_grad`: use `wholemem.torch.Embedding`")
+            self._warn_once(
+                "keeps its gradients through `zero_grad`: use `wholemem.torch.Embedding`"
+            )
         elif walk.caller.startswith("clip_grad_") and self.wm_embedding._gradients:
             self._warn_once(f"is not clipped with its model: {CLIPPING_ADVICE}")
         return super().named_modules(*args, **kwargs)
@@ -291,7 +308,9 @@ def create_wholememory_optimizer(
     if isinstance(embeddings, str):
         embeddings, optimizer_type, param_dict = None, embeddings, optimizer_type or param_dict
     optimizer = WholeMemoryOptimizer(optimizer_type, param_dict or {})
-    for embedding in [embeddings] if isinstance(embeddings, WholeMemoryEmbedding) else embeddings or ():
+    for embedding in (
+        [embeddings] if isinstance(embeddings, WholeMemoryEmbedding) else embeddings or ()
+    ):
         optimizer.add_embedding(embedding)
     return optimizer
 

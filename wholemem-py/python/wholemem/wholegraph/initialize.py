@@ -39,7 +39,9 @@ def init_torch_env_and_create_wm_comm(
 ) -> tuple[comm.WholeMemoryCommunicator, comm.WholeMemoryCommunicator]:
     """As `init_torch_env`. Returns the communicators of all ranks and of the node."""
     init_torch_env(world_rank, world_size, local_rank, local_size)
-    return comm.get_global_communicator(distributed_backend_type), comm.get_local_node_communicator()
+    return comm.get_global_communicator(
+        distributed_backend_type
+    ), comm.get_local_node_communicator()
 
 
 def finalize() -> None:

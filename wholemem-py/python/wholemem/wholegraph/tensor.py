@@ -32,7 +32,11 @@ class WholeMemoryTensor:
     """A table, or a window on one. `table` is the `wholemem.Table`."""
 
     def __init__(
-        self, table: Table, comm: WholeMemoryCommunicator, cached: bool = False, window: Sequence[range] = ()
+        self,
+        table: Table,
+        comm: WholeMemoryCommunicator,
+        cached: bool = False,
+        window: Sequence[range] = (),
     ) -> None:
         self.table, self._comm, self._cached = table, comm, cached
         self._window, self._is_window = tuple(window or map(range, table.shape)), bool(window)
@@ -52,7 +56,9 @@ class WholeMemoryTensor:
         return (*self.table.shape[1:], 1)
 
     def storage_offset(self) -> int:
-        return sum(span.start * stride for span, stride in zip(self._window, self.stride(), strict=True))
+        return sum(
+            span.start * stride for span, stride in zip(self._window, self.stride(), strict=True)
+        )
 
     def get_comm(self) -> WholeMemoryCommunicator:
         return self._comm
@@ -63,7 +69,9 @@ class WholeMemoryTensor:
         if len(span) == len(self.table):
             return indice
         if indice.numel() and (largest := int(indice.max())) >= len(span):
-            error = OutOfRangeError(f"id {largest} is out of range for a sub-tensor of {len(span)} rows")
+            error = OutOfRangeError(
+                f"id {largest} is out of range for a sub-tensor of {len(span)} rows"
+            )
             if collective:
                 self.table.group._refuse(error)
             raise error
@@ -73,7 +81,9 @@ class WholeMemoryTensor:
         narrow = self.shape[1:] != self.table.shape[1:]
         return rows[..., self._window[1].start : self._window[1].stop] if narrow else rows
 
-    def gather(self, indice: torch.Tensor, *, force_dtype: torch.dtype | None = None) -> torch.Tensor:
+    def gather(
+        self, indice: torch.Tensor, *, force_dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
         """The rows of `indice`. A negative id reads as zeros."""
         ids = self._ids(indice, self.table._collective)
         return self._columns(self.table.gather(ids, None, force_dtype, True)).contiguous()
@@ -117,7 +127,9 @@ class WholeMemoryTensor:
             values = values.expand(*ids.shape, len(columns))
             largest = int(ids.max()) if ids.numel() else -1
             if largest >= len(self.table):
-                raise OutOfRangeError(f"id {largest} is out of range for a table of {len(self.table)} rows")
+                raise OutOfRangeError(
+                    f"id {largest} is out of range for a table of {len(self.table)} rows"
+                )
         own = json.dumps([columns.start, columns.stop]).encode()
         for window in dict.fromkeys(group._native.all_gather(own)):
             turn = slice(None) if window == own else slice(0)
@@ -128,12 +140,16 @@ class WholeMemoryTensor:
     def get_sub_tensor(self, starts: Sequence[int], ends: Sequence[int]) -> "WholeMemoryTensor":
         """A window from `starts` to `ends`, in which -1 stands for the edge."""
         if not len(starts) == len(ends) == self.dim():
-            raise InvalidInputError(f"a window on {self.dim()} dimensions needs as many starts and ends")
+            raise InvalidInputError(
+                f"a window on {self.dim()} dimensions needs as many starts and ends"
+            )
         window = []
         for span, start, end in zip(self._window, starts, ends, strict=True):
             first, last = 0 if start == -1 else start, len(span) if end == -1 else end
             if not 0 <= first <= last <= len(span):
-                raise InvalidInputError(f"the window from {starts} to {ends} does not fit {self.shape}")
+                raise InvalidInputError(
+                    f"the window from {starts} to {ends} does not fit {self.shape}"
+                )
             window.append(span[first:last])
         return WholeMemoryTensor(self.table, self._comm, self._cached, window)
 
@@ -157,7 +173,8 @@ class WholeMemoryTensor:
         rows, ranks = len(self.table), self._comm.get_size()
         if block is not None:
             counts = [
-                rows // (block * ranks) * block + min(block, max(rows % (block * ranks) - r * block, 0))
+                rows // (block * ranks) * block
+                + min(block, max(rows % (block * ranks) - r * block, 0))
                 for r in range(ranks)
             ]
         return self._view(
@@ -172,14 +189,18 @@ class WholeMemoryTensor:
         """All rows of a continuous tensor with no copy, and 0."""
         return self._view(None, 0, host_view)
 
-    def get_all_chunked_tensor(self, host_view: bool = False) -> tuple[list[torch.Tensor], list[int]]:
+    def get_all_chunked_tensor(
+        self, host_view: bool = False
+    ) -> tuple[list[torch.Tensor], list[int]]:
         """What `get_local_tensor` gives on each rank, for a continuous or chunked tensor."""
         shards = [self._shard(rank, host_view) for rank in range(self._comm.get_size())]
         return [rows for rows, _ in shards], [first for _, first in shards]
 
     def _whole(self) -> Table:
         if self.shape != self.table.shape:
-            raise UnsupportedError("a sub-tensor is not loaded or saved: use the tensor that it belongs to")
+            raise UnsupportedError(
+                "a sub-tensor is not loaded or saved: use the tensor that it belongs to"
+            )
         return self.table
 
     def from_filelist(
@@ -209,7 +230,9 @@ class WholeMemoryTensor:
         )
         try:
             with open(partial, "wb") as file:
-                for block in rows.split(max(1, _WRITE_BYTES // (self.stride()[0] * rows.element_size()))):
+                for block in rows.split(
+                    max(1, _WRITE_BYTES // (self.stride()[0] * rows.element_size()))
+                ):
                     file.write(block.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
                 file.flush()
                 os.fsync(file.fileno())
