@@ -8,7 +8,6 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ._access import Prefetch, gather_many
 from ._errors import (
     BusyError,
     DeadlineError,
@@ -23,9 +22,11 @@ from ._errors import (
     PoisonedError,
     UnsupportedError,
 )
+from ._gather_many import gather_many
 from ._group import Group
 from ._init import init
 from ._native import VERSION as __version__  # noqa: F401
+from ._prefetch import Prefetch
 from ._settings import Cache, RoundRobin
 from ._table import Table
 

@@ -1,51 +1,23 @@
 """Reading and writing a table's rows by id."""
 
-from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
+import numpy.typing as npt
 
 from . import _native
 from ._arguments import as_ids, check_out, natural
+from ._collective import NO_PEERS
 from ._dtype import DTYPES, DType, as_dtype
 from ._errors import InvalidInputError, UnsupportedError
 from ._group import Group
 from ._libraries import Held, Library, current_stream, library_of
-from ._writes import Flags, piece_rows, write
+from ._prefetch import Prefetch
+from ._writes import piece_rows, write
 
 # A longer slice is read as a range, whose ids are never spelled out at once.
 _LONG_SLICE = 1 << 20
-
-
-class Prefetch:
-    """A gather that is under way."""
-
-    def __init__(
-        self, rows: Any, flight: _native.Prefetch | None, ids: Any, gpu: int | None
-    ) -> None:
-        self._rows, self._flight, self._ids = rows, flight, ids
-        self._gpu, self._stream = gpu, current_stream(gpu)
-        self._ready_in = self._stream
-        self._failure: BaseException | None = None
-
-    def wait(self) -> Any:
-        """The rows as of the `prefetch` call. On a GPU, torch's current stream waits, not the host."""
-        if self._failure is not None:
-            raise self._failure
-        stream = current_stream(self._gpu)
-        if self._flight is not None:
-            flight, self._flight = self._flight, None
-            try:
-                flight.wait(stream)
-            except BaseException as error:
-                self._failure = error
-                raise
-            self._ready_in = stream
-        if self._gpu is not None and not stream == self._ready_in == self._stream:
-            from ._tensors import follow_stream
-
-            follow_stream(self._gpu, self._ready_in, (self._rows, self._ids))
-        return self._rows
+_ROWS_ALONE = "a table is indexed by rows alone: take the columns from the result"
 
 
 class Access:
@@ -60,61 +32,64 @@ class Access:
     group: Group
 
     def _adopt(self, native: _native.Table, group: Group) -> None:
-        shape, dtype, self.layout, self.location = native.describe()
-        self._native, self.group, self.shape, self.dtype = (
-            native,
-            group,
-            tuple(shape),
-            DTYPES[dtype],
-        )
-        self._row, self._gpu = self.shape[1:], group._gpu
-        self._collective = self.layout in ("distributed", "hierarchy")
-        self._shortcut_for: type | None = None
+        shape, dtype, layout, location = native.describe()
+        self.shape = tuple(shape)
+        self.dtype = DTYPES[dtype]
+        self.layout = layout
+        self.location = location
+        self.group = group
+        self._native = native
+        self._row_shape = self.shape[1:]
+        self._gpu = group._gpu
+        # Whether gathers are collective. Writes are so on every layout.
+        self._collective = layout in ("distributed", "hierarchy")
+        self._gather_entry = group._entry if self._collective else NO_PEERS
+        self._seeks_shortcut = self._gpu is not None and not self._collective
+        # The fields of a `Shortcut`, which `gather` reads fastest from here.
+        self._shortcut_type: type | None = None
         self._shortcut: Any = None
-        self._piece_rows = piece_rows(self._row)
+        self._piece_rows = piece_rows(self._row_shape)
         self._addresses: range | None = None
 
-    def _refuse_gather(self, error: Exception) -> None:
-        if self._collective:
-            self.group._refuse(error)
-
-    def _views_itself(self, array: Any) -> bool:
+    def _contains_address(self, address: int) -> bool:
+        """Whether an array that starts at `address` is a view of this table."""
         if self._addresses is None:
-            self._addresses = range(*self._native.addresses())
-        return library_of(array).address(array) in self._addresses
+            start, end = self._native.addresses()
+            self._addresses = range(start, end)
+        return address in self._addresses
 
-    def _unaliased(self, data: Any) -> Any:
-        """`data` as an array that a write to this table cannot change while it is read."""
-        library = library_of(data)
-        array = library.convert(data)
-        return library.copy(array) if self._views_itself(array) else array
+    def _new_output(self, library: Library, like: Any, shape: tuple[int, ...], dtype: Any) -> Held:
+        """A new array for the rows of ids that have `shape`."""
+        dtype = self.dtype if dtype is None else as_dtype(dtype)
+        rows = library.empty(like, shape + self._row_shape, dtype, self._gpu)
+        return library_of(rows).hold(rows)
 
-    def _takes_rows_directly(self, out: Any, ids: Held | None) -> bool:
-        """Whether a gather can write `out` while it still reads the table and `ids`."""
-        if self._views_itself(out):
-            if self.group.size > 1:
-                raise UnsupportedError(
-                    "`out` is a view of the table, which other ranks may be reading: gather first, "
-                    "and then scatter the rows"
-                )
-            return False
+    def _output_for(self, out: Any, shape: tuple[int, ...], dtype: Any, index: Held | None) -> Held:
+        """The caller's `out`, if a gather can write it while it reads the table and `index`.
+
+        Otherwise a new array, whose rows the gather then copies to `out`.
+        """
         library = library_of(out)
-        return library.is_compact(out) and not (ids is not None and ids.overlaps(library.hold(out)))
-
-    def _room(
-        self, library: Library, like: Any, shape: tuple[int, ...], dtype: Any
-    ) -> tuple[Any, Held]:
-        """A new array for rows, which are to be indexed by `shape`."""
-        rows = library.empty(
-            like, shape + self._row, self.dtype if dtype is None else as_dtype(dtype), self._gpu
-        )
-        return rows, library_of(rows).hold(rows)
+        dtype = check_out(library, out, (*shape, *self._row_shape), dtype)
+        if library.is_compact(out):
+            output = library.hold(out)
+            overlaps_ids = index is not None and index.overlaps(output)
+            if not overlaps_ids and not self._contains_address(output.address):
+                library.note_write(out)
+                return output
+        if self.group.size > 1 and self._contains_address(library.address(out)):
+            raise UnsupportedError(
+                "`out` is a view of the table, which other ranks may be reading: gather first, "
+                "and then scatter the rows"
+            )
+        return self._new_output(library, out, shape, dtype)
 
     def gather(self, ids: Any, out: Any = None, dtype: Any = None, padding: bool = False) -> Any:
-        """The rows of `ids`, in the shape `ids.shape + (columns,)`. Collective, except on mapped layouts.
+        """The rows of `ids`, in the shape `ids.shape + (columns,)`.
 
-        torch ids give a tensor on the group's device, CuPy and JAX ids an array of theirs, and all
-        others a numpy array, in which bfloat16 becomes float32.
+        Collective, except on mapped layouts. torch ids give a tensor on the group's device, CuPy
+        and JAX ids an array of theirs, and all others a numpy array, in which bfloat16 becomes
+        float32.
 
         Args:
             ids: Integers in any shape, a slice, or a mask over all rows.
@@ -122,74 +97,81 @@ class Access:
             dtype: The type to cast to.
             padding: Whether a negative id reads as zeros, where it would be an error.
         """
-        if type(ids) is self._shortcut_for and out is None and dtype is None:
+        if type(ids) is self._shortcut_type and out is None and dtype is None:
             rows = self._shortcut(ids, bool(padding))
             if rows is not None:
                 return rows
-        try:
-            library = library_of(ids)
-            if self._shortcut_for is None and not self._collective:
-                self._shortcut_for, self._shortcut = library.shortcut(
-                    self._native, self._row, self.dtype, self._gpu
-                )
-            run = range(len(self))[ids] if isinstance(ids, slice) else range(0)
-            if len(run) > _LONG_SLICE and run.step == 1:
-                index = None
-                shape: tuple[int, ...] = (len(run),)
-            else:
-                ids = as_ids(library, ids, self.shape[0])
-                index = library.hold(ids)
-                shape = index.shape
-            if out is None:
-                rows, room = self._room(library, ids, shape, dtype)
-            else:
-                found, target = check_out(out, (*shape, *self._row), dtype), library_of(out)
-                if self._takes_rows_directly(out, index):
-                    rows, room = out, target.hold(out)
-                    target.note_write(out)
-                else:
-                    rows, room = self._room(target, out, shape, found)
-        except Exception as error:
-            self._refuse_gather(error)
-            raise
-        stream = current_stream(self._gpu)
-        if index is None:
-            self._native.gather_ranges(
-                np.array([run.start]), np.array([run.stop]), room.raw, stream
-            )
+        if isinstance(ids, slice):
+            rows = self._gather_slice(ids, out, dtype, padding)
         else:
-            self._native.gather(index.raw, room.raw, stream, bool(padding))
-        if library.needs_wait or (out is not None and target.needs_wait):
-            self._native.synchronize()
-        if out is None or rows is out:
+            rows = self._gather_ids(ids, out, dtype, padding)
+        if out is None:
             return rows
-        out[...] = rows
+        if library_of(out).needs_wait:
+            self._native.synchronize()
+        if rows is not out:
+            out[...] = rows
         return out
+
+    def _gather_ids(self, ids: Any, out: Any, dtype: Any, padding: bool) -> Any:
+        """Returns the array that has got the rows, which may not be `out`."""
+        with self._gather_entry:
+            library = library_of(ids)
+            ids = as_ids(library, ids, self.shape[0])
+            index = library.hold(ids)
+            if out is None:
+                if self._seeks_shortcut:
+                    self._find_shortcut(library)
+                output = self._new_output(library, ids, index.shape, dtype)
+            else:
+                output = self._output_for(out, index.shape, dtype, index)
+            padding = bool(padding)
+            stream = current_stream(self._gpu)
+        self._native.gather(index.raw, output.raw, stream, padding)
+        if library.needs_wait:
+            self._native.synchronize()
+        return output.array
+
+    def _find_shortcut(self, library: Library) -> None:
+        shortcut = library.shortcut(self._native, self._row_shape, self.dtype, self._gpu)
+        if shortcut is not None:
+            # The function comes first, since another thread calls it once it sees the type.
+            self._shortcut = shortcut.gather
+            self._shortcut_type = shortcut.ids_type
+            self._seeks_shortcut = False
+
+    def _gather_slice(self, ids: slice, out: Any, dtype: Any, padding: bool) -> Any:
+        """As `_gather_ids`."""
+        with self._gather_entry:
+            run = range(self.shape[0])[ids]
+        if len(run) <= _LONG_SLICE or run.step != 1:
+            return self._gather_ids(run, out, dtype, padding)
+        with self._gather_entry:
+            if out is None:
+                output = self._new_output(Library(), None, (len(run),), dtype)
+            else:
+                output = self._output_for(out, (len(run),), dtype, None)
+            starts = np.array([run.start])
+            ends = np.array([run.stop])
+            stream = current_stream(self._gpu)
+        self._native.gather_ranges(starts, ends, output.raw, stream)
+        return output.array
 
     def gather_ranges(self, starts: Any, ends: Any, dtype: Any = None) -> Any:
         """The rows `starts[i]:ends[i]`, back to back: the neighbour lists of a CSR graph."""
-        try:
+        with self._gather_entry:
             library = library_of(starts)
-            like = as_ids(library, starts, self.shape[0])
-            first, last = (
-                np.ascontiguousarray(library_of(bounds).to_numpy(bounds), np.int64).reshape(-1)
-                for bounds in (like, as_ids(library_of(ends), ends, self.shape[0]))
-            )
-            # The native call names a bad range.
-            good = (
-                len(first) == len(last)
-                and ((first >= 0) & (first <= last) & (last <= len(self))).all()
-            )
-            rows, room = self._room(
-                library, like, (int((last - first).sum()) if good else 0,), dtype
-            )
-        except Exception as error:
-            self._refuse_gather(error)
-            raise
-        self._native.gather_ranges(first, last, room.raw, current_stream(self._gpu))
+            starts = as_ids(library, starts, len(self))
+            ends = as_ids(library_of(ends), ends, len(self))
+            host_starts = _on_host(starts)
+            host_ends = _on_host(ends)
+            count = _rows_in_ranges(host_starts, host_ends, len(self))
+            output = self._new_output(library, starts, (count,), dtype)
+            stream = current_stream(self._gpu)
+        self._native.gather_ranges(host_starts, host_ends, output.raw, stream)
         if library.needs_wait:
             self._native.synchronize()
-        return rows
+        return output.array
 
     def prefetch(
         self,
@@ -204,23 +186,23 @@ class Access:
         Args:
             multiprocessors: The most that copying the rows may occupy on a GPU.
         """
-        library = library_of(ids)
+        with self._gather_entry:
+            library = library_of(ids)
         if library.needs_wait:
             return Prefetch(self.gather(ids, None, dtype, padding), None, None, self._gpu)
-        try:
-            budget = (
-                None if multiprocessors is None else natural(multiprocessors, "multiprocessors")
-            )
-            index = library.hold(library.copy(as_ids(library, ids, self.shape[0])))
-            rows, room = self._room(library, index.owner, index.shape, dtype)
-        except Exception as error:
-            self._refuse_gather(error)
-            raise
-        stream = current_stream(self._gpu)
-        flight = self._native.prefetch(
-            (index, room), (index.raw, room.raw), stream, bool(padding), budget
+        with self._gather_entry:
+            if multiprocessors is not None:
+                multiprocessors = natural(multiprocessors, "multiprocessors")
+            # A copy, since the caller may change its ids before the gather has read them.
+            ids = library.copy(as_ids(library, ids, self.shape[0]))
+            index = library.hold(ids)
+            output = self._new_output(library, ids, index.shape, dtype)
+            padding = bool(padding)
+            stream = current_stream(self._gpu)
+        pending = self._native.prefetch(
+            (index, output), (index.raw, output.raw), stream, padding, multiprocessors
         )
-        return Prefetch(rows, flight, index.owner, self._gpu)
+        return Prefetch(output.array, pending, index.array, self._gpu)
 
     def scatter(
         self,
@@ -231,38 +213,35 @@ class Access:
         unique: bool = False,
         one_sided: bool = False,
     ) -> None:
-        """Writes `values`, with a cast. Collective. Of repeated ids the last on the highest rank wins.
+        """Writes `values`, with a cast. Collective.
+
+        Of repeated ids, the last one on the highest rank wins.
 
         Args:
             values: A row for each id, or one row or number for all.
             padding: Whether a negative id is skipped, where it would be an error.
             unique: Promises that no id repeats on any rank, which saves time.
-            one_sided: Involves no other rank; for Continuous and Chunked. Others see it after a barrier.
+            one_sided: Involves no other rank; for Continuous and Chunked. Others see the rows
+                after a barrier.
         """
-        write(self, ids, values, Flags(False, bool(padding), bool(unique), bool(one_sided)))
+        write(self, ids, values, add=False, padding=padding, unique=unique, one_sided=one_sided)
 
     def scatter_add(
         self, ids: Any, values: Any, *, padding: bool = False, one_sided: bool = False
     ) -> None:
         """Adds `values` to the rows of `ids`, repeated ones too. Otherwise as `scatter`."""
-        write(self, ids, values, Flags(True, bool(padding), False, bool(one_sided)))
-
-    def _refuse_columns(self, collective: bool) -> NoReturn:
-        error = InvalidInputError(
-            "a table is indexed by rows alone: take the columns from the result"
-        )
-        if collective:
-            self.group._refuse(error)
-        raise error
+        write(self, ids, values, add=True, padding=padding, unique=False, one_sided=one_sided)
 
     def __getitem__(self, ids: Any) -> Any:
         if type(ids) is tuple:
-            self._refuse_columns(self._collective)
+            with self._gather_entry:
+                raise InvalidInputError(_ROWS_ALONE)
         return self.gather(slice(None) if ids is ... else ids)
 
     def __setitem__(self, ids: Any, values: Any) -> None:
         if type(ids) is tuple:
-            self._refuse_columns(True)
+            with self.group._entry:
+                raise InvalidInputError(_ROWS_ALONE)
         self.scatter(slice(None) if ids is ... else ids, values)
 
     def __len__(self) -> int:
@@ -280,26 +259,16 @@ class Access:
         )
 
 
-def gather_many(tables: Iterable[Access], ids: Any, padding: bool = False) -> list[Any]:
-    """The rows of `ids` from each of `tables`.
+def _on_host(ids: Any) -> npt.NDArray[np.int64]:
+    """`ids` as a flat numpy array."""
+    return np.ascontiguousarray(library_of(ids).to_numpy(ids), np.int64).reshape(-1)
 
-    Uncached tables of one layout, location and partition, such as features and labels, share one route.
-    """
-    tables = list(tables)
-    if not all(isinstance(table, Access) for table in tables):
-        raise InvalidInputError("`tables` must hold wholemem tables")
-    if not tables:
-        return []
-    try:
-        library = library_of(ids)
-        ids = as_ids(library, ids, len(tables[0]))
-        index = library.hold(ids)
-        rooms = [table._room(library, ids, index.shape, None) for table in tables]
-    except Exception as error:
-        max(tables, key=lambda table: table._collective)._refuse_gather(error)
-        raise
-    targets = [(table._native, room.raw) for table, (_, room) in zip(tables, rooms, strict=True)]
-    _native.gather_many(index.raw, targets, current_stream(tables[0]._gpu), bool(padding))
-    for table in tables if library.needs_wait else ():
-        table._native.synchronize()
-    return [rows for rows, _ in rooms]
+
+def _rows_in_ranges(starts: npt.NDArray[np.int64], ends: npt.NDArray[np.int64], rows: int) -> int:
+    """How many rows the ranges hold, or 0 if one is bad. The native call then names that one."""
+    if len(starts) != len(ends):
+        return 0
+    good = (starts >= 0) & (starts <= ends) & (ends <= rows)
+    if not good.all():
+        return 0
+    return int((ends - starts).sum())

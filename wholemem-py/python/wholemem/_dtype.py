@@ -1,40 +1,46 @@
 """Element types."""
 
-import contextlib
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._errors import InvalidInputError
 
+
+class _Element(NamedTuple):
+    name: str
+    short_name: str
+    size: int
+
+
 # The native module knows them by their positions.
-_NAMES = (
-    "float16",
-    "bfloat16",
-    "float32",
-    "float64",
-    "int8",
-    "uint8",
-    "int16",
-    "int32",
-    "int64",
-    "bool",
+_ELEMENTS = (
+    _Element("float16", "f16", 2),
+    _Element("bfloat16", "bf16", 2),
+    _Element("float32", "f32", 4),
+    _Element("float64", "f64", 8),
+    _Element("int8", "i8", 1),
+    _Element("uint8", "u8", 1),
+    _Element("int16", "i16", 2),
+    _Element("int32", "i32", 4),
+    _Element("int64", "i64", 8),
+    _Element("bool", "bool", 1),
 )
-_SHORT = ("f16", "bf16", "f32", "f64", "i8", "u8", "i16", "i32", "i64", "bool")
-_SIZES = (2, 2, 4, 8, 1, 1, 2, 4, 8, 1)
+_NAMES = [element.name for element in _ELEMENTS]
+_LONG_NAMES = {element.short_name: element.name for element in _ELEMENTS}
 
 
 class DType(str):
     """A type's name, which also equals numpy's and torch's dtype of that name."""
 
-    @property
+    @functools.cached_property
     def code(self) -> int:
-        # As a plain string: our own `==` asks numpy, which takes microseconds for each name.
         return _NAMES.index(str(self))
 
-    @property
+    @functools.cached_property
     def _size(self) -> int:
-        return _SIZES[self.code]
+        return _ELEMENTS[self.code].size
 
     def __eq__(self, other: object) -> bool:
         return str.__eq__(self, _name(other))
@@ -50,11 +56,12 @@ def _name(spec: Any) -> str:
         return str(spec)
     name = str(spec).removeprefix("torch.")
     # numpy would read "i8" as eight bytes, and "f16" as sixteen.
-    if name in _SHORT:
-        return _NAMES[_SHORT.index(name)]
-    with contextlib.suppress(TypeError, ValueError):
+    if name in _LONG_NAMES:
+        return _LONG_NAMES[name]
+    try:
         return np.dtype(spec).name
-    return name
+    except (TypeError, ValueError):
+        return name
 
 
 DTYPES = {name: DType(name) for name in _NAMES}

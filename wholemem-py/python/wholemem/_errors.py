@@ -78,7 +78,10 @@ def build(kind: str, message: str, rank: int | None) -> Error:
 
 def kind_of(error: Exception) -> str:
     """The kind under which a rank's own exception reaches its peers."""
+    # torch's OutOfMemoryError is no MemoryError.
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return "OutOfMemory"
-    kinds = (kind for kind, known in _BY_KIND.items() if isinstance(error, known))
-    return next(kinds, "Io" if isinstance(error, OSError) else "InvalidInput")
+    for kind, known in _BY_KIND.items():
+        if isinstance(error, known):
+            return kind
+    return "Io" if isinstance(error, OSError) else "InvalidInput"

@@ -9,14 +9,15 @@ from . import _native
 
 
 class _LastHandler:
-    """atexit lets go of its handlers once it has run them all, so this one works when it is deleted.
+    """An atexit handler that does its work when it is deleted.
 
-    That way a program can save from a handler, whenever it has registered that.
+    atexit lets go of its handlers once it has run them all. So a program can save from a handler of
+    its own, whenever it has registered that.
     """
 
     def __init__(self) -> None:
         self.process = os.getpid()
-        self.farewells: list[Callable[[], None]] = []
+        self.callbacks: list[Callable[[], None]] = []
 
     def __call__(self) -> None:
         pass
@@ -24,20 +25,21 @@ class _LastHandler:
     def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
         if self.process == getpid():
             _native.prepare_exit()
-            for farewell in reversed(self.farewells):
-                farewell()
+            for callback in reversed(self.callbacks):
+                callback()
 
 
-_farewells: dict[int, list[Callable[[], None]]] = {}
+# By process, since a forked child must not run its parent's.
+_callbacks: dict[int, list[Callable[[], None]]] = {}
 
 
-def at_very_end(farewell: Callable[[], Any]) -> None:
-    """Has `farewell` run when this process ends, once and before those that were added earlier."""
-    if os.getpid() not in _farewells:
+def at_very_end(callback: Callable[[], Any]) -> None:
+    """Has `callback` run once when this process ends, before those that were added earlier."""
+    if os.getpid() not in _callbacks:
         handler = _LastHandler()
-        _farewells[os.getpid()] = handler.farewells
+        _callbacks[os.getpid()] = handler.callbacks
         atexit.register(handler)
-    farewells = _farewells[os.getpid()]
-    if farewell in farewells:
-        farewells.remove(farewell)
-    farewells.append(farewell)
+    callbacks = _callbacks[os.getpid()]
+    if callback in callbacks:
+        callbacks.remove(callback)
+    callbacks.append(callback)

@@ -27,15 +27,33 @@ def as_files(
         raise InvalidInputError(f"the format {format!r} is none of {', '.join(_FORMATS)}")
     if not isinstance(header, bool | np.bool_ | None):
         raise InvalidInputError(f"`header` is True or False, not {header!r}")
-    if isinstance(paths, set | frozenset):
-        raise InvalidInputError("a set of paths has no order: give a list")
-    single = isinstance(paths, str | bytes | os.PathLike) or not np.iterable(paths)
-    names = [columns] if isinstance(columns, str | int) else columns
     reading = {
-        "row": None if dim is None else [natural(dim, "dim")] if dim else [],
+        "row": _row_shape(dim),
         "raw_dtype": None if raw_dtype is None else as_dtype(raw_dtype).code,
-        "names": None if names is None else [str(name) for name in names],
+        "names": _column_names(columns),
         "format": None if format is None else str(format).lstrip("."),
         "header": None if header is None else bool(header),
     }
-    return _native.Files([as_path(path) for path in ([paths] if single else paths)], reading)
+    return _native.Files(_path_list(paths), reading)
+
+
+def _path_list(paths: Any) -> list[str]:
+    if isinstance(paths, set | frozenset):
+        raise InvalidInputError("a set of paths has no order: give a list")
+    if isinstance(paths, str | bytes | os.PathLike) or not np.iterable(paths):
+        return [as_path(paths)]
+    return [as_path(path) for path in paths]
+
+
+def _row_shape(dim: Any) -> list[int] | None:
+    if dim is None:
+        return None
+    return [natural(dim, "dim")] if dim else []
+
+
+def _column_names(columns: Any) -> list[str] | None:
+    if columns is None:
+        return None
+    if isinstance(columns, str | int):
+        return [str(columns)]
+    return [str(column) for column in columns]

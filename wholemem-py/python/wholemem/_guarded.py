@@ -1,4 +1,7 @@
-"""Tensors that view a cached table. torch has no read-only tensors, so these refuse what works in place."""
+"""Tensors that view a cached table.
+
+torch has no read-only tensors, so these refuse the operations that work in place.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,13 +29,21 @@ _OPERATORS = (
 _IN_PLACE_OPERATORS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS)}
 
 
+def _works_in_place(name: str) -> bool:
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
 def _guarded_among(*arguments: Any) -> list["Guarded"]:
-    lists = (each if isinstance(each, list | tuple) else [each] for each in arguments)
-    return [tensor for each in lists for tensor in each if isinstance(tensor, Guarded)]
+    """The guarded tensors among `arguments`, and in those that are lists."""
+    found: list[Guarded] = []
+    for argument in arguments:
+        items = argument if isinstance(argument, list | tuple) else [argument]
+        found.extend(item for item in items if isinstance(item, Guarded))
+    return found
 
 
 class Guarded(torch.Tensor):
-    """A tensor that is written only while its guard allows it. So are the views that torch makes of it."""
+    """A tensor that is written only while its guard allows it, like every view made of it."""
 
     guard: Guard
 
@@ -50,11 +61,11 @@ class Guarded(torch.Tensor):
         args: Any = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         arguments = [*args, *kwargs.values()]
-        in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-        first = arguments[0] if in_place or kwargs.get("inplace") else None
-        for written in _guarded_among(first, kwargs.get("out")):
+        target = arguments[0] if _works_in_place(name) or kwargs.get("inplace") else None
+        for written in _guarded_among(target, kwargs.get("out")):
             if not written.guard.allows():
                 raise UnsupportedError(written.guard.refusal)
         with torch._C.DisableTorchFunctionSubclass():
@@ -67,14 +78,11 @@ class Guarded(torch.Tensor):
 
     def _pass_guard_to(self, result: Any) -> Any:
         if type(result) in (list, tuple):
-            return type(result)(map(self._pass_guard_to, result))
-        if type(result) is np.ndarray:
-            return guarded_array(result, self.guard) if self._holds(result.ctypes.data) else result
-        if (
-            type(result) is torch.Tensor
-            and result.layout is torch.strided
-            and self._holds(result.data_ptr())
-        ):
+            return type(result)(self._pass_guard_to(item) for item in result)
+        if type(result) is np.ndarray and self._holds(result.ctypes.data):
+            return guarded_array(result, self.guard)
+        is_dense_tensor = type(result) is torch.Tensor and result.layout is torch.strided
+        if is_dense_tensor and self._holds(result.data_ptr()):
             return self.of(result, self.guard)
         return result
 

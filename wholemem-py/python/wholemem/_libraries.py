@@ -1,9 +1,11 @@
 """The array libraries, each behind the same few operations."""
 
+import dataclasses
 import functools
 import math
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,26 +15,43 @@ from ._dtype import DTYPES, DType, as_dtype
 from ._errors import InvalidInputError, OutOfRangeError, UnsupportedError
 
 Raw = tuple[int, int, int, int | None]
-"""An address, a number of elements, the code of their dtype, and the GPU that holds them."""
+"""An array as the native module takes it. `Held.raw` names the four parts."""
 
 
 WIDE_UNSIGNED = ("uint16", "uint32", "uint64")
 """Types that no table has, and that are read as int64."""
 
 
-class Held(NamedTuple):
-    """Compact, aligned elements, with the object that keeps them alive."""
+@dataclasses.dataclass(slots=True, eq=False)
+class Held:
+    """A compact, aligned array, whose memory stays alive for as long as this does."""
 
-    raw: Raw
+    array: Any
+    address: int
+    count: int
+    dtype: DType
+    gpu: int | None
     shape: tuple[int, ...]
-    owner: Any
+    export: Any = None
+    """The DLPack export through which the array is read, if any."""
+
+    @property
+    def raw(self) -> Raw:
+        return self.address, self.count, self.dtype.code, self.gpu
 
     def overlaps(self, other: "Held") -> bool:
-        return self.raw[0] < other._end() and other.raw[0] < self._end()
+        return self.address < other._end() and other.address < self._end()
 
     def _end(self) -> int:
-        address, count, code, _ = self.raw
-        return address + count * list(DTYPES.values())[code]._size
+        return self.address + self.count * self.dtype._size
+
+
+class Shortcut(NamedTuple):
+    """A one-sided gather for the usual ids. With few ids, it saves a third of the time."""
+
+    ids_type: type
+    gather: Callable[[Any, bool], Any]
+    """Takes the ids and `padding`. Gives None for ids that need the general checks."""
 
 
 class Library:
@@ -53,27 +72,24 @@ class Library:
             if array.size and array.max() >= 2**63:
                 raise OutOfRangeError(f"{array.max()} is out of range for int64")
             return array.astype(np.int64)
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        if not array.dtype.isnative:
+            return array.astype(array.dtype.newbyteorder("="))
+        return array
 
     def shortcut(
-        self, table: _native.Table, row: tuple[int, ...], dtype: DType, gpu: int | None
-    ) -> tuple[type | None, Any]:
-        """A type of ids, and a one-sided `gather(ids, padding)` that serves the usual ones or gives None.
-
-        With few ids, the general checks would take a third of the time.
-        """
-        return None, None
+        self, table: _native.Table, row_shape: tuple[int, ...], dtype: DType, gpu: int | None
+    ) -> Shortcut | None:
+        """The shortcut for gathers from `table` by this library's ids, if it has one."""
+        return None
 
     def dtype(self, array: Any) -> DType:
         return _cached_dtype(array.dtype)
 
     def hold(self, array: Any) -> Held:
         """Holds `array` itself if it is compact, and otherwise a copy."""
-        if not (array.flags.c_contiguous and array.flags.aligned):
+        if not self.is_compact(array):
             array = array.copy()
-        return Held(
-            (self.address(array), array.size, self.dtype(array).code, None), array.shape, array
-        )
+        return Held(array, self.address(array), array.size, self.dtype(array), None, array.shape)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, gpu: int | None) -> Any:
         return np.empty(shape, "float32" if dtype is DTYPES["bfloat16"] else str(dtype))
@@ -85,7 +101,8 @@ class Library:
         """Tells the library that the native module has written `array`."""
 
     def is_compact(self, array: Any) -> bool:
-        return bool(array.flags.c_contiguous and array.flags.aligned)
+        flags = array.flags
+        return flags.c_contiguous and flags.aligned
 
     def copy(self, array: Any) -> Any:
         return array.copy()
@@ -139,24 +156,25 @@ class Foreign(Library):
         return as_dtype(_native.Foreign(array).dtype or getattr(array, "dtype", "of the array"))
 
     def hold(self, array: Any) -> Held:
-        found = _native.Foreign(array)
-        if not found.compact:
+        export = _native.Foreign(array)
+        if not export.compact:
             return self.hold(self.copy(array))
-        if found.gpu is not None and current_stream(found.gpu):
+        if export.gpu is not None and current_stream(export.gpu):
             # The array is ready for the default stream only; torch orders it for its own.
-            return library_of(tensor := sys.modules["torch"].from_dlpack(array)).hold(tensor)
-        raw = (found.address, math.prod(found.shape), self.dtype(array).code, found.gpu)
-        return Held(raw, tuple(found.shape), found)
+            tensor = sys.modules["torch"].from_dlpack(array)
+            held = library_of(tensor).hold(tensor)
+            return dataclasses.replace(held, array=array, export=held.array)
+        shape = tuple(export.shape)
+        dtype = self.dtype(array)
+        return Held(array, export.address, math.prod(shape), dtype, export.gpu, shape, export)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, gpu: int | None) -> Any:
         module = self._module(like)
         if not hasattr(module, "empty_like"):
             return super().empty(like, shape, dtype, gpu)
-        name = (
-            "float32"
-            if dtype is DTYPES["bfloat16"] and not hasattr(module, "bfloat16")
-            else str(dtype)
-        )
+        name = str(dtype)
+        if name == "bfloat16" and not hasattr(module, "bfloat16"):
+            name = "float32"
         out = module.empty_like(like.reshape(-1), dtype=name, shape=shape)
         if out.dtype != name:
             raise UnsupportedError(
@@ -180,8 +198,7 @@ class Foreign(Library):
         return self._module(array).broadcast_to(array, shape)
 
     def to_numpy(self, array: Any) -> Any:
-        held = self.hold(array)
-        if held.raw[3] is None:
+        if self.hold(array).gpu is None:
             return np.from_dlpack(array)
         return array.get() if hasattr(array, "get") else np.asarray(array)
 
@@ -206,7 +223,7 @@ def library_of(array: Any) -> Library:
 
 
 def current_stream(gpu: int | None) -> int:
-    """torch's current stream on `gpu`, if the program uses torch there, and otherwise the default one."""
+    """torch's current stream on `gpu`, or the default one if torch is not in use there."""
     torch = sys.modules.get("torch")
     if gpu is None or torch is None or not torch.cuda._initialized:
         return 0

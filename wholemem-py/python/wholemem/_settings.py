@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -69,44 +69,64 @@ def group_of(settings: Settings) -> Group:
         raise InvalidInputError(
             "`group` must come from wholemem.init, which takes a process group too"
         )
-    return group or init()
+    return init() if group is None else group
 
 
-def _cache(cache: Any) -> tuple[float, int | None, Any, bool] | None:
+class _CacheSettings(NamedTuple):
+    """In the order in which the native module takes them."""
+
+    ratio: float
+    bytes: int | None
+    hotness: Any
+    private: bool
+
+
+def _cache_settings(cache: Any) -> _CacheSettings | None:
     if cache is None:
         return None
     if not isinstance(cache, Cache):
         raise InvalidInputError(f"`cache` must be a wholemem.Cache, not {cache!r}")
+    ratio = 0.1 if cache.ratio is None else cache.ratio
     hotness = cache.hotness
     if hotness is not None:
-        hotness = np.ascontiguousarray(library_of(hotness).to_numpy(hotness), np.float32).reshape(
-            -1
-        )
-    return 0.1 if cache.ratio is None else cache.ratio, cache.bytes, hotness, bool(cache.private)
+        hotness = library_of(hotness).to_numpy(hotness)
+        hotness = np.ascontiguousarray(hotness, np.float32).reshape(-1)
+    return _CacheSettings(ratio, cache.bytes, hotness, bool(cache.private))
+
+
+def lists_counts(partition: Any) -> bool:
+    """Whether `partition` gives each rank's number of rows."""
+    return np.iterable(partition) and not isinstance(partition, str)
+
+
+def _dtype_code(dtype: Any) -> int | None:
+    return None if dtype is None else as_dtype(dtype).code
 
 
 def plan(group: Group, settings: Settings) -> _native.Plan:
     """Checks `settings` as far as one rank can."""
-    if unknown := settings.keys() - Settings.__annotations__.keys():
+    unknown = settings.keys() - Settings.__annotations__.keys()
+    if unknown:
         raise InvalidInputError(f"a table has no setting {min(unknown)!r}")
-    partition, location = settings.get("partition"), settings.get("location")
-    dtype, wire = settings.get("dtype"), settings.get("wire")
-    counts = block = None
+    partition: Any = settings.get("partition")
+    counts = None
+    block = None
     if isinstance(partition, RoundRobin):
         block = natural(partition.block, "a round-robin block")
-    elif np.iterable(partition) and not isinstance(partition, str):
+    elif lists_counts(partition):
         counts = [natural(count, "a partition's count") for count in partition]
     elif partition not in (None, "even"):
         raise InvalidInputError(
             f"a partition is None, each rank's count or a RoundRobin, not {partition!r}"
         )
+    location = settings.get("location")
     checked = {
-        "dtype": None if dtype is None else as_dtype(dtype).code,
+        "dtype": _dtype_code(settings.get("dtype")),
         "layout": str(settings.get("layout") or "auto"),
         "location": None if location is None else str(location),
         "counts": counts,
         "block": block,
-        "cache": _cache(settings.get("cache")),
-        "wire": None if wire is None else as_dtype(wire).code,
+        "cache": _cache_settings(settings.get("cache")),
+        "wire": _dtype_code(settings.get("wire")),
     }
     return _native.Plan(group._native, checked)

@@ -7,11 +7,12 @@ import torch
 
 from . import _native
 from ._arguments import hold_values
-from ._errors import UnsupportedError
+from ._errors import InvalidInputError, UnsupportedError
 from ._libraries import current_stream, library_of
 from ._table import Table
 from ._tensors import follow_stream
 
+_METHODS = ("sgd", "adam", "adamw", "adagrad", "rmsprop")
 _DEFAULTS = {"weight_decay": 0.0, "alpha": 0.99, "eps": 1e-8, "scale": 1.0}
 # What torch's optimizers take and ours do not.
 _NOT_OFFERED = (
@@ -28,57 +29,71 @@ _NOT_OFFERED = (
 class _Lookup(NamedTuple):
     ids: torch.Tensor
     rows: torch.Tensor
+    """The gradient of each id."""
     stream: int
+    """The stream in which both are ready."""
 
 
 class Gradients:
-    """The gradients of one table since its last step: the ids of each lookup, with a row for each."""
+    """The gradients of one table since its last step: each lookup's ids, with a row for each."""
 
     def __init__(self, table: Table, padding_idx: int | None = None) -> None:
-        self._row, self._gpu, self._padding_idx = table.shape[1:], table._gpu, padding_idx
+        self._row_shape = table.shape[1:]
+        self._gpu = table._gpu
+        self._padding_idx = padding_idx
         self._lookups: list[_Lookup] = []
 
     def __bool__(self) -> bool:
         return bool(self._lookups)
 
     def add(self, ids: torch.Tensor, rows: torch.Tensor) -> None:
-        """Keeps copies. Loaders reuse their ids, and autograd hands one buffer to several inputs."""
-        ids = ids.to(
-            rows.device, torch.int64, copy=True, memory_format=torch.contiguous_format
-        ).view(-1)
+        """Keeps copies: loaders reuse their ids, and autograd hands one buffer to many inputs."""
+        ids = ids.to(rows.device, torch.int64, copy=True, memory_format=torch.contiguous_format)
+        ids = ids.view(-1)
         if self._padding_idx is not None:
             ids.masked_fill_(ids == self._padding_idx, -1)
-        rows = rows.detach().clone(memory_format=torch.contiguous_format).view(len(ids), *self._row)
+        rows = rows.detach().clone(memory_format=torch.contiguous_format)
+        rows = rows.view(len(ids), *self._row_shape)
         self._lookups.append(_Lookup(ids, rows, current_stream(self._gpu)))
 
     def clear(self) -> None:
         self._lookups = []
 
-    def _in_this_stream(self) -> list[_Lookup]:
+    def _move_to_current_stream(self) -> None:
+        if self._gpu is None:
+            return
         stream = current_stream(self._gpu)
         for position, lookup in enumerate(self._lookups):
-            if self._gpu is not None and lookup.stream != stream:
+            if lookup.stream != stream:
                 follow_stream(self._gpu, lookup.stream, (lookup.ids, lookup.rows))
                 self._lookups[position] = lookup._replace(stream=stream)
-        return self._lookups
 
     def as_float32(self) -> list[torch.Tensor]:
-        """The rows of each lookup, to be scaled or inspected in place. Those of padding are zeros."""
-        self._lookups = [
-            lookup._replace(rows=lookup.rows.float()) for lookup in self._in_this_stream()
-        ]
-        for ids, rows, _ in self._lookups if self._padding_idx is not None else ():
-            rows.masked_fill_((ids < 0).view(-1, *[1] * len(self._row)), 0)
+        """The rows of each lookup, to be scaled or inspected in place. Padding's are zeros."""
+        self._move_to_current_stream()
+        self._lookups = [lookup._replace(rows=lookup.rows.float()) for lookup in self._lookups]
+        if self._padding_idx is not None:
+            for lookup in self._lookups:
+                is_padding = lookup.ids < 0
+                lookup.rows.masked_fill_(is_padding[:, None] if self._row_shape else is_padding, 0)
         return [lookup.rows for lookup in self._lookups]
 
-    def joined(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def concatenated(self) -> tuple[torch.Tensor, torch.Tensor]:
         """All ids, and their rows."""
-        lookups = self._in_this_stream()
-        if len(lookups) == 1:
-            return lookups[0].ids, lookups[0].rows
-        if not lookups:
+        self._move_to_current_stream()
+        if not self._lookups:
             return torch.empty(0, dtype=torch.int64), torch.empty(0)
-        return torch.cat([each.ids for each in lookups]), torch.cat([each.rows for each in lookups])
+        if len(self._lookups) == 1:
+            return self._lookups[0].ids, self._lookups[0].rows
+        ids = torch.cat([lookup.ids for lookup in self._lookups])
+        rows = torch.cat([lookup.rows for lookup in self._lookups])
+        return ids, rows
+
+
+def check_method(method: Any) -> None:
+    """The native module checks this too, but before it has entered the collective call."""
+    if not isinstance(method, str) or method.lower() not in _METHODS:
+        raise InvalidInputError(f"the optimizer {method!r} is none of {', '.join(_METHODS)}")
 
 
 def hyperparameters(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,12 +102,13 @@ def hyperparameters(given: Mapping[str, Any]) -> dict[str, Any]:
         if given.get(name):
             raise UnsupportedError(f"wholemem's optimizers have no {name}")
     beta1, beta2 = given.get("betas", (0.9, 0.999))
-    numbers = {
-        **{name: float(given.get(name, default)) for name, default in _DEFAULTS.items()},
+    numbers: dict[str, Any] = {
         "lr": float(given["lr"]),
         "betas": (float(beta1), float(beta2)),
         "stochastic_rounding": bool(given.get("stochastic_rounding", True)),
     }
+    for name, default in _DEFAULTS.items():
+        numbers[name] = float(given.get(name, default))
     _native.check_step(numbers)
     return numbers
 
@@ -100,10 +116,11 @@ def hyperparameters(given: Mapping[str, Any]) -> dict[str, Any]:
 def step(
     table: Table, native: _native.Optimizer, gradients: Gradients, numbers: dict[str, Any]
 ) -> None:
-    """Applies `gradients`, and uses them up. Collective, also on a rank that has none."""
-    with table.group._preparing():
-        ids, rows = gradients.joined()
+    """Applies `gradients`, and clears them. Collective, also on a rank that has none."""
+    with table.group._entry:
+        ids, rows = gradients.concatenated()
         index = library_of(ids).hold(ids)
         values = hold_values(rows, index.shape, table.shape[1:])
-    native.step(index.raw, values.raw, current_stream(table._gpu), numbers)
+        stream = current_stream(table._gpu)
+    native.step(index.raw, values.raw, stream, numbers)
     gradients.clear()

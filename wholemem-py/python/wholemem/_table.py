@@ -12,15 +12,17 @@ import numpy.typing as npt
 
 from . import _native
 from ._access import Access
-from ._arguments import PathLike, as_path, as_shape, hold_array, natural
-from ._blocks import array_blocks, floats_first, peek_dtype, row_blocks, write_blocks
+from ._arguments import PathLike, as_path, as_shape, as_text, hold_array, natural
+from ._blocks import array_blocks, infer_dtype, is_dask_array, row_blocks, write_blocks
+from ._collective import NO_PEERS
 from ._dtype import DTYPES
 from ._errors import InvalidInputError, MismatchError
 from ._files import as_files
 from ._group import Group
+from ._init import default_entry
 from ._libraries import Library, current_stream
 from ._settings import Partition, RoundRobin, Settings, group_of, plan
-from ._views import as_array, revoke_views
+from ._views import revoke_views, view_as_array
 from ._workers import reduce_for_worker
 
 _BLOCK_BYTES = 32 << 20
@@ -32,8 +34,8 @@ class Table(Access):
     Every constructor is collective, and takes these keywords.
 
     Args:
-        dtype: "float32" by default, or else the source's, which is cast to any other. A value beyond its
-            range is an error, and so is a NaN for an integer type.
+        dtype: "float32" by default, or else the source's, which is cast to any other. A value
+            beyond its range is an error, and so is a NaN for an integer type.
         layout: "auto", "continuous", "chunked", "distributed" or "hierarchy".
         location: "device", "host" or "managed". By default, the GPU if the group has one.
         partition: None for even shares, each rank's number of rows, or a `RoundRobin`.
@@ -44,8 +46,9 @@ class Table(Access):
 
     def __init__(self, shape: int | Sequence[int], **settings: Unpack[Settings]) -> None:
         group = group_of(settings)
-        with group._preparing():
-            sizes, planned = as_shape(shape), plan(group, settings)
+        with group._entry:
+            sizes = as_shape(shape)
+            planned = plan(group, settings)
         self._adopt(planned.zeros(sizes), group)
 
     @classmethod
@@ -57,15 +60,18 @@ class Table(Access):
     @classmethod
     def from_array(cls, x: Any, **settings: Unpack[Settings]) -> Self:
         """A copy of `x`, which is the whole table on every rank."""
-        with group_of(settings)._preparing():
-            blocks, shape = array_blocks(x)
-        return cls.from_blocks(blocks, shape, **settings)
+        with group_of(settings)._entry:
+            source = array_blocks(x)
+        return cls.from_blocks(source.blocks, source.shape, **settings)
 
     @classmethod
     def from_local(cls, x: Any, **settings: Unpack[Settings]) -> Self:
-        """A table of each rank's `x`, in rank order. The rows stay there, unless `partition` is given."""
+        """A table of each rank's `x`, in rank order.
+
+        The rows stay on their ranks, unless `partition` is given.
+        """
         group = group_of(settings)
-        with group._preparing():
+        with group._entry:
             held = hold_array(x)
             if not held.shape:
                 raise InvalidInputError("a single number is no table")
@@ -81,7 +87,8 @@ class Table(Access):
             )
             raise MismatchError(f"the ranks disagree: {', and '.join(told)}")
         code, *row = next(iter(kinds), (parts[0][0], *parts[0][2:]))
-        counts, settings = [part[1] for part in parts], _typed(settings, code)
+        counts = [part[1] for part in parts]
+        settings = _typed(settings, code)
         moves = settings.get("partition") is not None
         first: Settings = (
             {"dtype": settings["dtype"], "location": "host", "group": group} if moves else settings
@@ -98,25 +105,23 @@ class Table(Access):
     ) -> Self:
         """A table of `blocks`: arrays of rows, in order, of which it holds one at a time.
 
-        Every rank gives the whole sequence, and computes only those lazy blocks that hold rows of its own
-        or whose size is unknown. A Dask array stands for its blocks, and brings its shape. Without a
-        `dtype`, the table has that of the first block with rows, or in a list the first of floats.
-        A later integer or fraction that it cannot hold is an error.
+        Every rank gives the whole sequence, and computes only those lazy blocks that hold rows of
+        its own or whose size is unknown. A Dask array stands for its blocks, and brings its shape.
+        Without a `dtype`, the table has that of the first block with rows, or in a list the first
+        of floats. A later integer or fraction that it cannot hold is an error.
         """
         inferred = settings.get("dtype") is None
-        with group_of(settings)._preparing():
-            if shape is None and not hasattr(blocks, "numblocks"):
-                raise InvalidInputError("give the shape of the table that the blocks fill")
-            shape = blocks.shape if shape is None else shape
-            sequence = row_blocks(blocks)
+        with group_of(settings)._entry:
+            if shape is None:
+                if not is_dask_array(blocks):
+                    raise InvalidInputError("give the shape of the table that the blocks fill")
+                shape = blocks.shape
             if inferred:
-                if isinstance(blocks, Sequence) and not any(
-                    hasattr(block, "compute") for block in blocks
-                ):
-                    dtype, _ = peek_dtype(floats_first(blocks))
-                else:
-                    dtype, sequence = peek_dtype(sequence)
-                settings = {**settings, "dtype": dtype}
+                typed = infer_dtype(blocks)
+                sequence = typed.blocks
+                settings = {**settings, "dtype": typed.dtype}
+            else:
+                sequence = row_blocks(blocks)
         table = cls(shape, **settings)
         with table._editing() as edit:
             if inferred:
@@ -127,8 +132,15 @@ class Table(Access):
     @classmethod
     def from_table(cls, table: "Table", **settings: Unpack[Settings]) -> Self:
         """A copy of `table`, on its group, in any layout, location and partition."""
-        group = settings.get("group") or table.group
-        with group._preparing():
+        names_group = settings.get("group") is not None
+        if not isinstance(table, Table):
+            entry = group_of(settings)._entry if names_group else default_entry()
+            with entry:
+                raise InvalidInputError(
+                    f"`table` must be a wholemem table, not {type(table).__name__}"
+                )
+        group = group_of(settings) if names_group else table.group
+        with group._entry:
             planned = plan(group, settings)
         # Views may still be written in torch's stream.
         group.barrier()
@@ -148,59 +160,71 @@ class Table(Access):
     ) -> Self:
         """The rows of one file, a list of files or a glob. Each rank loads only its own.
 
-        The extension gives the format: `.npy`, `.npz`, `.safetensors`, `.parquet` or `.pq` (a file or a
-        folder), `.csv` or `.tsv` (also `.gz`), and raw rows for one that stands for no format.
+        The extension gives the format: `.npy`, `.npz`, `.safetensors`, `.parquet` or `.pq` (a file
+        or a folder), `.csv` or `.tsv` (also `.gz`). Any other extension stands for raw rows.
 
         Args:
             dim: The columns of raw files, or 0 for a 1-D table. Other files are checked against it.
             raw_dtype: The type of raw files' elements, where it is not `dtype`.
-            columns: The Parquet or CSV columns to read, or the array of a safetensors or `.npz` file.
+            columns: The Parquet or CSV columns to read, or the array of a safetensors or `.npz`
+                file.
             format: An extension, or "raw", in place of the files' own.
-            header: Whether the first line of a CSV names the columns. By default, if it holds no number.
+            header: Whether the first line of a CSV names the columns. By default, it does if it
+                holds no number.
         """
         group = group_of(settings)
-        with group._preparing():
+        with group._entry:
             files = as_files(
                 paths, dim=dim, raw_dtype=raw_dtype, columns=columns, format=format, header=header
             )
             planned = plan(group, settings)
         table = cls._over(planned.files(files), group)
-        for warning in files.take_warnings()[:1]:
-            warnings.warn(warning, stacklevel=2)
+        messages = files.take_warnings()
+        if messages:
+            warnings.warn(messages[0], stacklevel=2)
         return table
 
     @classmethod
     def open(cls, paths: PathLike | Sequence[PathLike], **arguments: Any) -> Self:
-        """As `from_files`, but the rows stay on disk, where gathers read them. The table is read-only."""
-        if arguments.pop("location", None) not in (None, "file"):
-            raise InvalidInputError("an opened table stays in its files: `from_files` loads them")
+        """As `from_files`, but the table is read-only, and gathers read its rows from disk."""
+        with group_of({"group": arguments.get("group")})._entry:
+            if arguments.pop("location", None) not in (None, "file"):
+                raise InvalidInputError(
+                    "an opened table stays in its files: `from_files` loads them"
+                )
         return cls.from_files(paths, location="file", **arguments)
 
     @classmethod
     def load(cls, folder: PathLike, name: str | None = None, **settings: Unpack[Settings]) -> Self:
         """The table of a checkpoint, on any number of ranks. `name` picks one of several."""
         group = group_of(settings)
-        with group._preparing():
-            path, planned = as_path(folder), plan(group, settings)
+        with group._entry:
+            path = as_path(folder)
+            if name is not None:
+                name = as_text(name, "`name`")
+            planned = plan(group, settings)
         return cls._over(planned.checkpoint(path, name), group)
 
     def save(self, folder: PathLike) -> None:
-        """Writes a checkpoint. Whatever happens, the folder holds the old one or the new one. Collective."""
-        with self.group._preparing():
+        """Writes a checkpoint. Collective.
+
+        Whatever happens, the folder holds either the old checkpoint or the new one.
+        """
+        with self.group._entry:
             path = as_path(folder)
             self.group._await_views()
         self._native.save(path)
 
     def export_npy(self, path: PathLike) -> None:
         """Writes one `.npy` file, which every rank must be able to reach. Collective."""
-        self._export(path, False)
+        self._export(path, parts=False)
 
     def export_parts(self, prefix: PathLike) -> None:
         """Writes raw rows as WholeGraph does, to `{prefix}_part_{rank}_of_{ranks}`. Collective."""
-        self._export(prefix, True)
+        self._export(prefix, parts=True)
 
     def _export(self, path: PathLike, parts: bool) -> None:
-        with self.group._preparing():
+        with self.group._entry:
             path = as_path(path)
             self.group._await_views()
         self._native.export(path, parts)
@@ -212,31 +236,33 @@ class Table(Access):
         return counts if block is None else RoundRobin(block)
 
     def local(self, kind: str | None = None) -> Any:
-        """This rank's shard, with no copy, after its queued work on the table. It keeps the memory alive.
+        """This rank's shard with no copy, once the rank's queued work on the table is done.
+
+        The view keeps the memory alive.
 
         Args:
-            kind: "numpy", "torch" or "dlpack". By default, numpy where it can see the rows, and else torch.
+            kind: "numpy", "torch" or "dlpack". By default, numpy where it can see the rows, and
+                else torch.
         """
-        return as_array(
-            self._native.view(self.group.rank), self.dtype, kind, self._native.is_cached()
-        )
+        view = self._native.view(self.group.rank)
+        return view_as_array(view, self.dtype, kind, self._native.is_cached())
 
     def whole(self, kind: str | None = None) -> Any:
         """All rows of a Continuous table. Otherwise as `local`."""
-        return as_array(self._native.view(None), self.dtype, kind, self._native.is_cached())
+        view = self._native.view(None)
+        return view_as_array(view, self.dtype, kind, self._native.is_cached())
 
     def local_ids(self) -> npt.NDArray[np.int64]:
         """The ids of the rows of `local()`."""
-        ids, (_, block) = (
-            np.arange(self._native.local_rows(), dtype=np.int64),
-            self._native.partition(),
-        )
+        ids = np.arange(self._native.local_rows(), dtype=np.int64)
+        _, block = self._native.partition()
         if block is not None and block < len(self):
             ids += ids // block * (block * (self.group.size - 1))
         return ids + (self._native.first_id() or 0)
 
     def _owns(self, start: int, end: int) -> bool:
-        first, (_, block) = self._native.first_id(), self._native.partition()
+        first = self._native.first_id()
+        _, block = self._native.partition()
         if first is None or start >= end:
             return False
         if block is None:
@@ -245,19 +271,19 @@ class Table(Access):
 
     def local_blocks(self, rows: int | None = None) -> Iterator[npt.NDArray[Any]]:
         """Copies of this rank's rows as numpy arrays, `rows` at a time, or about 32 MiB."""
-        step = (
-            max(1, _BLOCK_BYTES // (4 * math.prod(self._row)))
-            if rows is None
-            else natural(rows, "rows")
-        )
-        if step == 0:
+        if rows is None:
+            block_rows = max(1, _BLOCK_BYTES // (4 * math.prod(self._row_shape)))
+        else:
+            block_rows = natural(rows, "rows")
+        if block_rows == 0:
             raise InvalidInputError("a block needs at least one row")
-        held = self._native.local_rows()
+        local_rows = self._native.local_rows()
         self.group._await_views()
-        for first in range(0, held, step):
-            block, room = self._room(Library(), None, (min(step, held - first),), None)
-            self._native.read_local(first, room.raw)
-            yield block
+        for first in range(0, local_rows, block_rows):
+            count = min(block_rows, local_rows - first)
+            block = self._new_output(Library(), None, (count,), None)
+            self._native.read_local(first, block.raw)
+            yield block.array
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[Self]:
@@ -272,7 +298,7 @@ class Table(Access):
     def _editing(self) -> Iterator[_native.Edit]:
         edit = self._native.edit(current_stream(self._gpu))
         try:
-            with self.group._preparing():
+            with self.group._entry:
                 try:
                     yield edit
                 except Exception:
@@ -285,31 +311,42 @@ class Table(Access):
             revoke_views()
 
     def migrate(self, to: str, read_mostly: bool = False) -> None:
-        """Moves this rank's managed shard to the "device" or the "host", with advice to keep it there."""
+        """Moves this rank's managed shard to the "device" or the "host", and advises it to stay."""
         self._native.migrate(to, read_mostly)
 
     def on(self, group: Group) -> Self:
-        """The same table, with its collective calls on a `group.duplicate()`, for another thread."""
+        """The same table for another thread, with its collective calls on a `group.duplicate()`."""
         return self._over(self._native.on(group._native), group)
 
     def stats(self) -> dict[str, int]:
-        """This rank's running counts: `rows_requested`, `rows_from_other_nodes`, `cache_hits` and others."""
+        """This rank's running counts.
+
+        Among them are `rows_requested`, `rows_from_other_nodes` and `cache_hits`.
+        """
         return dict(json.loads(self._native.stats()))
 
     def synchronize(self) -> None:
-        """Waits for this rank's work so far on the table, and raises for a one-sided call's bad id."""
+        """Waits for this rank's work on the table. Raises if a one-sided call has met a bad id."""
         self._native.synchronize()
 
     def close(self) -> None:
-        """Frees the memory, or leaves that to its last view. Collective; dropping a table is not."""
+        """Frees the memory, or leaves that to its last view. Collective, unlike dropping it."""
         self._native.close()
 
     def __repr__(self) -> str:
-        return f"Table({self.shape}, dtype={self.dtype!r}, layout={self.layout!r}, location={self.location!r})"
+        return (
+            f"Table({self.shape}, dtype={self.dtype!r}, layout={self.layout!r}, "
+            f"location={self.location!r})"
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        refusal = "a table belongs to its rank, and cannot be pickled or deep-copied: use `save` to keep it"
-        return reduce_for_worker(self, refusal, _shortcut_for=None, _shortcut=None)
+        refusal = (
+            "a table belongs to its rank, and cannot be pickled or deep-copied: "
+            "use `save` to keep it"
+        )
+        return reduce_for_worker(
+            self, refusal, _gather_entry=NO_PEERS, _shortcut_type=None, _shortcut=None
+        )
 
 
 def _typed(settings: Settings, code: int) -> Settings:

@@ -1,4 +1,4 @@
-"""torch as an array library. Imported only once the program has shown a tensor, or asked for one."""
+"""torch as an array library. It is imported only once the program uses tensors."""
 
 import math
 from collections.abc import Iterable
@@ -10,31 +10,28 @@ from . import _native
 from ._dtype import DTYPES, DType, as_dtype
 from ._errors import InvalidInputError, OutOfRangeError
 from ._guarded import Guarded
-from ._libraries import WIDE_UNSIGNED, Held, Library
+from ._libraries import WIDE_UNSIGNED, Held, Library, Shortcut
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 _OURS = {TORCH_DTYPES[name]: dtype for name, dtype in DTYPES.items()}
-_CODES = {theirs: ours.code for theirs, ours in _OURS.items()}
 _WIDE_UNSIGNED = {getattr(torch, name) for name in WIDE_UNSIGNED if hasattr(torch, name)}
 
 
 class Torch(Library):
     def shortcut(
-        self, table: _native.Table, row: tuple[int, ...], dtype: DType, gpu: int | None
-    ) -> tuple[type | None, Any]:
+        self, table: _native.Table, row_shape: tuple[int, ...], dtype: DType, gpu: int | None
+    ) -> Shortcut | None:
         if gpu is None:
-            return None, None
-        allocate, dim, code = (
-            self.empty(None, (0,), dtype, gpu).new_empty,
-            math.prod(row),
-            dtype.code,
-        )
-        native, stream, wide = (
-            table.gather,
-            torch._C._cuda_getCurrentRawStream,
-            DTYPES["int64"].code,
-        )
-        int64, strided = torch.int64, torch.strided
+            return None
+        # Everything that `gather` needs is looked up here, once.
+        allocate = self.empty(None, (0,), dtype, gpu).new_empty
+        native_gather = table.gather
+        raw_stream = torch._C._cuda_getCurrentRawStream
+        columns = math.prod(row_shape)
+        rows_code = dtype.code
+        ids_code = DTYPES["int64"].code
+        int64 = torch.int64
+        strided = torch.strided
 
         def gather(ids: torch.Tensor, padding: bool) -> torch.Tensor | None:
             if (
@@ -45,16 +42,16 @@ class Torch(Library):
             ):
                 return None
             count = ids.numel()
-            rows = allocate((count, *row))
-            native(
-                (ids.data_ptr(), count, wide, gpu),
-                (rows.data_ptr(), count * dim, code, gpu),
-                stream(gpu),
+            rows = allocate((count, *row_shape))
+            native_gather(
+                (ids.data_ptr(), count, ids_code, gpu),
+                (rows.data_ptr(), count * columns, rows_code, gpu),
+                raw_stream(gpu),
                 padding,
             )
             return rows
 
-        return torch.Tensor, gather
+        return Shortcut(torch.Tensor, gather)
 
     def convert(self, data: Any) -> Any:
         if data.layout is not torch.strided or not (data.is_cuda or data.is_cpu):
@@ -72,15 +69,12 @@ class Torch(Library):
         return _OURS.get(array.dtype) or as_dtype(array.dtype)
 
     def hold(self, array: Any) -> Held:
-        code = _CODES.get(array.dtype)
-        if code is None:
-            code = self.dtype(array).code
+        dtype = self.dtype(array)
         if not array.is_contiguous():
             array = array.contiguous()
-        gpu = array.get_device()
-        return Held(
-            (array.data_ptr(), array.numel(), code, None if gpu < 0 else gpu), array.shape, array
-        )
+        device = array.get_device()
+        gpu = None if device < 0 else device
+        return Held(array, array.data_ptr(), array.numel(), dtype, gpu, array.shape)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, gpu: int | None) -> Any:
         if like is not None and like.get_device() == (-1 if gpu is None else gpu):
@@ -120,15 +114,18 @@ class Torch(Library):
         return array.expand(shape)
 
     def to_numpy(self, array: Any) -> Any:
-        return (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)
+        if array.dtype is torch.bfloat16:
+            array = array.float()
+        return array.numpy(force=True)
 
 
 def follow_stream(gpu: int, stream: int, arrays: Iterable[Any]) -> None:
-    """Has torch's current stream wait for the raw `stream`, and use the `arrays` that were made there."""
+    """Has torch's current stream wait for the raw `stream`, and use the `arrays` made there."""
     current = torch.cuda.current_stream(gpu)
-    current.wait_stream(
-        torch.cuda.ExternalStream(stream, gpu) if stream else torch.cuda.default_stream(gpu)
-    )
+    if stream:
+        current.wait_stream(torch.cuda.ExternalStream(stream, gpu))
+    else:
+        current.wait_stream(torch.cuda.default_stream(gpu))
     for array in arrays:
         if getattr(array, "is_cuda", False):
             array.record_stream(current)

@@ -1,10 +1,11 @@
 """Host bytes between ranks, over gloo or mpi4py.
 
-The native module calls `start`, and then what that returns, until it gives None in place of the rank
-that is still awaited. After a failure, or at the deadline, it calls `abort`.
+The native module calls `start`, and then what that returns, until it gives None in place of the
+rank that is still awaited. After a failure, or at the deadline, it calls `abort`.
 """
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -12,10 +13,10 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _native
-from ._errors import DeadlineError, InvalidInputError, PeerLostError, UnsupportedError, build
+from ._errors import DeadlineError, Error, InvalidInputError, PeerLostError, UnsupportedError, build
 from ._exit import at_very_end
 
 Message = tuple[int, int, memoryview]
@@ -27,7 +28,15 @@ _ABORT_SECONDS = 15
 _FOR_EVER = timedelta(days=10_000)
 
 
-def _within(limit: timedelta, ready: Callable[[], bool]) -> bool:
+class _Transfer(NamedTuple):
+    """A send or a receive that is under way."""
+
+    peer: int
+    request: Any
+
+
+def _wait_until(limit: timedelta, ready: Callable[[], bool]) -> bool:
+    """Whether `ready` has turned true within `limit`."""
     end = time.monotonic() + limit.total_seconds()
     while not ready():
         if time.monotonic() > end:
@@ -36,9 +45,50 @@ def _within(limit: timedelta, ready: Callable[[], bool]) -> bool:
     return True
 
 
-def _lost(peer: int, cause: Exception) -> Exception:
-    # gloo starts with its source file, and goes on with advice.
-    return build("PeerLost", str(cause).split("] ", 1)[-1].split(". ")[0], peer)
+def _peer_lost(peer: int, cause: Exception) -> Exception:
+    # gloo's message starts with its source file in brackets, and goes on with advice.
+    message = str(cause).split("] ", 1)[-1]
+    first_sentence = message.split(". ")[0]
+    return build("PeerLost", first_sentence, peer)
+
+
+def _await_ranks(store: Any, rank: int, size: int, timeout: timedelta) -> None:
+    """gloo's own rendezvous can neither be interrupted nor say who is missing."""
+    names = [f"rank {peer}" for peer in range(size)]
+    store.set(names[rank], "here")
+    if _wait_until(timeout, lambda: store.check(names)):
+        return
+    absent = [peer for peer in range(size) if not store.check([names[peer]])]
+    listed = ", ".join(names[peer] for peer in absent[:8])
+    at_fault = absent[0] if absent else None
+    raise build("Timeout", f"timed out waiting for {listed} to call init", at_fault)
+
+
+class _GlooWait:
+    """A gloo transfer cannot be polled, so another thread waits for it, and is polled."""
+
+    def __init__(self, transfers: list[_Transfer]) -> None:
+        self._transfers = transfers
+        self._awaited = transfers[0].peer
+        self._done = threading.Event()
+        self._failure: Exception | None = None
+
+    def wait(self) -> None:
+        try:
+            for transfer in self._transfers:
+                self._awaited = transfer.peer
+                transfer.request.wait(_FOR_EVER)
+        except Exception as cause:
+            self._failure = _peer_lost(self._awaited, cause)
+        finally:
+            self._done.set()
+
+    def poll(self) -> int | None:
+        if not self._done.wait(0.02):
+            return self._awaited
+        if self._failure is not None:
+            raise self._failure
+        return None
 
 
 class Gloo:
@@ -48,116 +98,99 @@ class Gloo:
         import torch
         import torch.distributed as dist
 
-        self.rank, self.size, self._torch = rank, size, torch
-        store = dist.PrefixStore(
-            f"wholemem/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store
-        )
-        store = dist.PrefixStore(str(store.add(f"groups of {rank}", 1)), store)
-        # gloo's own rendezvous can neither be interrupted nor say who is missing.
-        names = [f"rank {peer}" for peer in range(size)]
-        store.set(names[rank], "here")
-        if not _within(timeout, lambda: store.check(names)):
-            absent = [peer for peer, name in enumerate(names) if not store.check([name])]
-            listed = ", ".join(names[peer] for peer in absent[:8])
-            raise build(
-                "Timeout", f"timed out waiting for {listed} to call init", next(iter(absent), None)
-            )
+        self.rank = rank
+        self.size = size
+        self._torch = torch
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        store = dist.PrefixStore(f"wholemem/{restarts}", store)
+        group_number = store.add(f"groups of {rank}", 1)
+        store = dist.PrefixStore(str(group_number), store)
+        _await_ranks(store, rank, size, timeout)
         self._group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._store = store
         self._waiters = _native.Waiters()
 
     def start(self, sends: list[Message], receives: list[Message]) -> Poll:
-        pending = []
-        for post, messages in ((self._group.recv, receives), (self._group.send, sends)):
-            for peer, tag, data in messages:
-                try:
-                    pending.append(
-                        (
-                            peer,
-                            post(
-                                [self._torch.frombuffer(data, dtype=self._torch.uint8)], peer, tag
-                            ),
-                        )
-                    )
-                except RuntimeError as cause:
-                    raise _lost(peer, cause) from None
-        awaited, done = [pending[0][0]], threading.Event()
-        failures: list[Exception] = []
+        transfers = [self._post(self._group.recv, message) for message in receives]
+        transfers += [self._post(self._group.send, message) for message in sends]
+        waiting = _GlooWait(transfers)
+        self._waiters.run(waiting.wait)
+        return waiting.poll
 
-        def wait() -> None:
-            try:
-                for awaited[0], work in pending:
-                    work.wait(_FOR_EVER)
-            except Exception as cause:
-                failures.append(_lost(awaited[0], cause))
-            finally:
-                done.set()
-
-        # A gloo transfer cannot be polled, so another thread waits for it.
-        self._waiters.run(wait)
-
-        def poll() -> int | None:
-            if not done.wait(0.02):
-                return awaited[0]
-            if failures:
-                raise failures[0]
-            return None
-
-        return poll
+    def _post(self, post: Callable[..., Any], message: Message) -> _Transfer:
+        peer, tag, data = message
+        try:
+            tensor = self._torch.frombuffer(data, dtype=self._torch.uint8)
+            return _Transfer(peer, post([tensor], peer, tag))
+        except RuntimeError as cause:
+            raise _peer_lost(peer, cause) from None
 
     def abort(self) -> None:
         """A wait that times out closes the connections, which ends every other wait."""
-        for peer in set(range(self.size)) - {self.rank}:
+        for peer in range(self.size):
+            if peer == self.rank:
+                continue
             with contextlib.suppress(RuntimeError):
-                self._group.recv([self._torch.empty(1)], peer, _UNUSED_TAG).wait(
-                    timedelta(milliseconds=1)
-                )
+                request = self._group.recv([self._torch.empty(1)], peer, _UNUSED_TAG)
+                request.wait(timedelta(milliseconds=1))
+
+
+def _is_complete(request: Any) -> bool:
+    # Each test moves only a fragment of a large message.
+    return any(request.Test() for _ in range(8))
 
 
 class Mpi:
     """A duplicate of an mpi4py communicator."""
 
-    _library = threading.Lock()
+    _mpi_lock = threading.Lock()
 
     def __init__(self, communicator: Any, timeout: timedelta) -> None:
         from mpi4py import MPI
 
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
             raise UnsupportedError("initialize MPI with MPI_THREAD_SERIALIZED or above")
-        self.rank, self.size, self._mpi = communicator.rank, communicator.size, MPI
-        self._timeout, self._failed = timeout, False
+        self.rank = communicator.rank
+        self.size = communicator.size
+        self._mpi = MPI
+        self._timeout = timeout
+        self._failed = False
         self._communicator, request = communicator.Idup()
-        if not _within(timeout, request.Test):
+        if not _wait_until(timeout, request.Test):
             at_very_end(self._end_job)
             raise DeadlineError("timed out waiting for every rank to call init")
         self._communicator.Set_errhandler(MPI.ERRORS_RETURN)
-        at_very_end(self._say_farewell)
+        at_very_end(self._prepare_finalize)
 
     def start(self, sends: list[Message], receives: list[Message]) -> Poll:
-        comm, byte = self._communicator, self._mpi.BYTE
-        with self._library:
-            pending = [(peer, comm.Irecv([data, byte], peer, tag)) for peer, tag, data in receives]
-            pending += [(peer, comm.Isend([data, byte], peer, tag)) for peer, tag, data in sends]
+        communicator = self._communicator
+        byte = self._mpi.BYTE
+        pending = []
+        with self._mpi_lock:
+            for peer, tag, data in receives:
+                pending.append(_Transfer(peer, communicator.Irecv([data, byte], peer, tag)))
+            for peer, tag, data in sends:
+                pending.append(_Transfer(peer, communicator.Isend([data, byte], peer, tag)))
+        return functools.partial(self._poll, pending)
 
-        def poll() -> int | None:
-            with self._library:
-                # Each test moves only a fragment of a large message.
-                while pending and any(pending[-1][1].Test() for _ in range(8)):
-                    pending.pop()
-            return pending[-1][0] if pending else None
-
-        return poll
+    def _poll(self, pending: list[_Transfer]) -> int | None:
+        """Removes the transfers that are complete from the end of `pending`."""
+        with self._mpi_lock:
+            while pending and _is_complete(pending[-1].request):
+                pending.pop()
+        return pending[-1].peer if pending else None
 
     def abort(self) -> None:
         self._failed = True
 
-    def _say_farewell(self) -> None:
-        """`MPI_Finalize` waits for every rank. After a failure, it runs only if they are all about to."""
+    def _prepare_finalize(self) -> None:
+        """`MPI_Finalize` waits for every rank. After a failure, it runs only if all will come."""
         if self._mpi.Is_finalized():
             return
         failed = self._failed or _native.any_poisoned() or hasattr(sys, "last_value")
         limit = min(self._timeout, timedelta(seconds=10)) if failed else self._timeout
-        if not _within(limit, self._communicator.Ibarrier().Test) and failed:
+        all_came = _wait_until(limit, self._communicator.Ibarrier().Test)
+        if failed and not all_came:
             self._end_job()
 
     def _end_job(self) -> None:
@@ -180,11 +213,16 @@ def _import_mpi() -> Any:
     from mpi4py import MPI
 
     if ours:
-        at_very_end(lambda: None if MPI.Is_finalized() else MPI.Finalize())
+        at_very_end(functools.partial(_finalize_mpi, MPI))
     return MPI
 
 
-def _number(variable: str, default: int | None = None) -> int:
+def _finalize_mpi(mpi: Any) -> None:
+    if not mpi.Is_finalized():
+        mpi.Finalize()
+
+
+def _env_number(variable: str, default: int | None = None) -> int:
     text = os.environ.get(variable, str(default))
     if not text.strip().isdigit():
         raise InvalidInputError(f"the environment variable {variable} must hold a number")
@@ -204,11 +242,13 @@ def _of_process_group(group: Any, timeout: timedelta) -> Gloo | None:
 def _of_torchrun(timeout: timedelta) -> Gloo:
     import torch.distributed as dist
 
-    rank, size, port = _number("RANK"), _number("WORLD_SIZE"), _number("MASTER_PORT")
-    hosts = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    rank = _env_number("RANK")
+    size = _env_number("WORLD_SIZE")
+    port = _env_number("MASTER_PORT")
+    hosts_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     address = os.environ.get("MASTER_ADDR", "localhost")
     store = dist.TCPStore(
-        address, port, None, hosts, timeout, wait_for_workers=False, multi_tenant=True
+        address, port, None, hosts_store, timeout, wait_for_workers=False, multi_tenant=True
     )
     return Gloo(store, rank, size, timeout)
 
@@ -223,25 +263,31 @@ def _of_mpirun(launched: int, timeout: timedelta) -> Mpi:
     return Mpi(world, timeout)
 
 
+def _of_launcher(timeout: timedelta) -> Gloo | Mpi | None:
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_available() and dist.is_initialized():
+        return _of_process_group(dist.group.WORLD, timeout)
+    if "RANK" in os.environ and _env_number("WORLD_SIZE", 1) > 1:
+        return _of_torchrun(timeout)
+    launched = max(_env_number("OMPI_COMM_WORLD_SIZE", 1), _env_number("PMI_SIZE", 1))
+    mpi = sys.modules.get("mpi4py.MPI")
+    if launched > 1 or "PMIX_RANK" in os.environ or (mpi is not None and mpi.Is_initialized()):
+        return _of_mpirun(launched, timeout)
+    return None
+
+
 def find_transport(group: Any, timeout: timedelta) -> Gloo | Mpi | None:
-    """The transport between the ranks of `group`, or else of the launcher. None for a rank that is alone."""
-    dist, mpi = sys.modules.get("torch.distributed"), sys.modules.get("mpi4py.MPI")
+    """The transport between the ranks of `group`, or else of the launcher. None for a lone rank."""
     try:
+        if group is None:
+            return _of_launcher(timeout)
+        mpi = sys.modules.get("mpi4py.MPI")
         if mpi is not None and isinstance(group, mpi.Comm):
             return Mpi(group, timeout)
-        if group is not None:
-            return _of_process_group(group, timeout)
-        if dist is not None and dist.is_available() and dist.is_initialized():
-            return _of_process_group(dist.group.WORLD, timeout)
-        if "RANK" in os.environ and _number("WORLD_SIZE", 1) > 1:
-            return _of_torchrun(timeout)
-        launched = max(_number("OMPI_COMM_WORLD_SIZE", 1), _number("PMI_SIZE", 1))
-        if launched > 1 or "PMIX_RANK" in os.environ or (mpi is not None and mpi.Is_initialized()):
-            return _of_mpirun(launched, timeout)
+        return _of_process_group(group, timeout)
     except ImportError as cause:
         raise UnsupportedError(f"to run under this launcher, install {cause.name}") from cause
+    except Error:
+        raise
     except RuntimeError as cause:
-        if type(cause).__module__ == "wholemem":
-            raise
         raise PeerLostError(f"the ranks could not meet: {cause}") from cause
-    return None

@@ -11,6 +11,10 @@ from . import _native
 from ._dtype import DType
 from ._errors import InvalidInputError, UnsupportedError
 
+_OUTSIDE_EDIT = (
+    "a view of a cached table is writable only inside the `with table.edit():` in which it was made"
+)
+
 
 class Guard(NamedTuple):
     """When the views of a cached table may be written, and what to say at other times."""
@@ -33,7 +37,7 @@ class _HostRows:
 
 
 class _EditRows(np.ndarray[Any, Any]):
-    """An array that becomes read-only when its edit ends, as do the views that numpy makes of it."""
+    """An array that becomes read-only when its edit ends, like every view made of it."""
 
     guard: Guard | None = None
 
@@ -68,29 +72,44 @@ def revoke_views() -> None:
             del _writable[key]
 
 
-def as_array(view: _native.View, dtype: DType, kind: str | None, cached: bool) -> Any:
-    fits_numpy = view.gpu is None and dtype != "bfloat16"
-    guard = Guard(
-        lambda: view.writable,
-        "a view of a cached table is writable only inside the `with table.edit():` in which it was made",
-    )
+def view_as_array(view: _native.View, dtype: DType, kind: str | None, cached: bool) -> Any:
+    """`view` as an array of `kind`, as `Table.local` describes it."""
+    guard = Guard(lambda: view.writable, _OUTSIDE_EDIT) if cached else None
     if kind is None:
-        kind = "numpy" if fits_numpy else "torch" if importlib.util.find_spec("torch") else "dlpack"
+        kind = _default_kind(view, dtype)
+    if kind == "numpy":
+        return _as_numpy(view, dtype, guard)
+    if kind == "torch":
+        return _as_tensor(view, dtype, guard)
     if kind == "dlpack":
         return view
-    if kind == "torch":
-        from ._guarded import Guarded
-        from ._tensors import tensor_of
+    raise InvalidInputError(f"a view is for 'numpy', 'torch' or 'dlpack', not {kind!r}")
 
-        tensor = tensor_of(view, dtype)
-        return Guarded.of(tensor, guard) if cached else tensor
-    if kind != "numpy":
-        raise InvalidInputError(f"a view is for 'numpy', 'torch' or 'dlpack', not {kind!r}")
-    if not fits_numpy:
+
+def _fits_numpy(view: _native.View, dtype: DType) -> bool:
+    return view.gpu is None and dtype != "bfloat16"
+
+
+def _default_kind(view: _native.View, dtype: DType) -> str:
+    if _fits_numpy(view, dtype):
+        return "numpy"
+    return "torch" if importlib.util.find_spec("torch") else "dlpack"
+
+
+def _as_numpy(view: _native.View, dtype: DType, guard: Guard | None) -> np.ndarray[Any, Any]:
+    if not _fits_numpy(view, dtype):
         raise UnsupportedError(
             "numpy sees neither GPU memory nor bfloat16: `local_blocks` gives copies"
         )
     if 0 in view.shape:
         return np.empty(view.shape, str(dtype))
     array = np.asarray(_HostRows(view, dtype))
-    return guarded_array(array, guard) if cached else array
+    return array if guard is None else guarded_array(array, guard)
+
+
+def _as_tensor(view: _native.View, dtype: DType, guard: Guard | None) -> Any:
+    from ._guarded import Guarded
+    from ._tensors import tensor_of
+
+    tensor = tensor_of(view, dtype)
+    return tensor if guard is None else Guarded.of(tensor, guard)

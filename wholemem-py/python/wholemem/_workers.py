@@ -16,8 +16,9 @@ class _Absent:
         if name.startswith("__"):
             raise AttributeError(name)
         raise UnsupportedError(
-            "a spawned process cannot use its parent's tables and groups: let a DataLoader's workers only "
-            "sample, and use tables in the main process; for PyG's loaders, pass filter_per_worker=False"
+            "a spawned process cannot use its parent's tables and groups: let a DataLoader's "
+            "workers only sample, and use tables in the main process; for PyG's loaders, pass "
+            "filter_per_worker=False"
         )
 
 
@@ -28,7 +29,10 @@ def _rebuild(kind: type, state: dict[str, Any]) -> Any:
 
 
 def reduce_for_worker(item: Any, refusal: str, **reset: Any) -> tuple[Any, ...]:
-    """What `__reduce__` returns while a process is being spawned. At any other time, an error."""
+    """What `__reduce__` returns while a process is being spawned. At other times, an error.
+
+    `reset` replaces the attributes that hold native objects.
+    """
     if get_spawning_popen() is None:
         raise InvalidInputError(refusal)
     return _rebuild, (type(item), {**vars(item), **reset, "_native": None})

@@ -1,6 +1,7 @@
 """A feature store for PyTorch Geometric."""
 
 import dataclasses
+import functools
 import math
 import warnings
 from typing import Any, NamedTuple, Unpack
@@ -11,10 +12,11 @@ import torch_geometric.data
 from torch_geometric.data import TensorAttr
 
 from ._arguments import as_ids
+from ._collective import Call, call_in_order, combined
 from ._dtype import DType, as_dtype
 from ._errors import InvalidInputError
 from ._libraries import library_of
-from ._settings import Cache, Settings, group_of
+from ._settings import Cache, Settings, group_of, lists_counts
 from ._table import Table
 from ._tensors import TORCH_DTYPES
 
@@ -24,39 +26,58 @@ _MAX_ROWS = 2**40
 _BLOCK_ROWS = 1 << 14
 
 
+class _Key(NamedTuple):
+    group_name: Any
+    attr_name: str
+
+
 class _Feature(NamedTuple):
     table: Table
-    row: tuple[int, ...]
+    row_shape: tuple[int, ...]
     """The shape of a row, which the table holds flat."""
 
 
-def _key(attr: TensorAttr) -> tuple[Any, str]:
-    return attr.group_name, attr.attr_name
+class _Request(NamedTuple):
+    """One attribute of a get."""
+
+    position: int
+    """Its place among the attributes that were asked for."""
+    ids: torch.Tensor
 
 
-def _tensor(data: Any) -> torch.Tensor:
+def _key(attr: TensorAttr) -> _Key:
+    return _Key(attr.group_name, attr.attr_name)
+
+
+def _as_tensor(data: Any) -> torch.Tensor:
     library = library_of(data)
     array = library.convert(data)
-    if isinstance(array, np.ndarray):
-        if library.dtype(array) == "bfloat16":
-            return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
-        # torch takes no negative strides, and warns of read-only arrays, which are only read here.
-        with warnings.catch_warnings(action="ignore"):
-            return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
-    return array if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
+    if isinstance(array, torch.Tensor):
+        return array
+    if not isinstance(array, np.ndarray):
+        return torch.from_dlpack(array)
+    if library.dtype(array) == "bfloat16":
+        return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
+    # torch takes no negative strides.
+    if any(stride < 0 for stride in array.strides):
+        array = array.copy()
+    # torch warns of read-only arrays, but this one is only read.
+    with warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(array)
 
 
-def _flat(row: tuple[int, ...]) -> tuple[int, ...]:
-    return (math.prod(row),) if row else ()
+def _flat(row_shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (math.prod(row_shape),) if row_shape else ()
 
 
 def _ids(index: Any, rows: int) -> torch.Tensor:
-    index = slice(None) if index is None else index
+    if index is None:
+        index = slice(None)
     return torch.as_tensor(as_ids(library_of(index), index, rows))
 
 
 def _rows_to_hold(index: Any, values: torch.Tensor) -> int:
-    """The rows that an attribute's first put stands for, where its index goes by their number."""
+    """The number of rows that the slice or mask of an attribute's first put refers to."""
     if isinstance(index, slice) and index.stop is None:
         return (index.start or 0) + len(values) * (index.step or 1)
     is_mask = str(getattr(index, "dtype", "")).endswith("bool")
@@ -65,12 +86,12 @@ def _rows_to_hold(index: Any, values: torch.Tensor) -> int:
 
 def _fits(values: torch.Tensor, dtype: DType) -> bool:
     """Whether `dtype` holds `values`: floats up to rounding, and others exactly."""
-    theirs = TORCH_DTYPES[dtype]
-    if theirs is values.dtype:
+    target = TORCH_DTYPES[dtype]
+    if target is values.dtype:
         return True
     for block in values.detach().split(_BLOCK_ROWS):
-        cast = block.to(theirs)
-        if theirs.is_floating_point:
+        cast = block.to(target)
+        if target.is_floating_point:
             kept = cast.isinf() == block.isinf()
         else:
             kept = (cast.to(block.dtype) == block) & ((cast < 0) == (block < 0))
@@ -80,18 +101,59 @@ def _fits(values: torch.Tensor, dtype: DType) -> bool:
 
 
 def _kind(dtype: DType) -> str:
-    return "float" if "float" in dtype else "int" if "int" in dtype else "bool"
+    if "float" in dtype:
+        return "float"
+    return "int" if "int" in dtype else "bool"
+
+
+def _check_fit(feature: _Feature, values: torch.Tensor, row_shape: tuple[int, ...]) -> None:
+    """Checks flat `values`, whose rows were given in `row_shape`, against their attribute."""
+    # The table checks the size of a row, but cannot know its shape.
+    same_size = _flat(row_shape) == _flat(feature.row_shape)
+    if len(values) and same_size and row_shape not in (feature.row_shape, _flat(row_shape)):
+        raise InvalidInputError(
+            f"the rows have the shape {row_shape}, but the attribute's have {feature.row_shape}"
+        )
+    if not _fits(values, feature.table.dtype):
+        raise InvalidInputError(
+            f"the values do not fit the attribute, which is {feature.table.dtype}"
+        )
+
+
+def _drop_misfits(settings: Settings, rows: int) -> None:
+    """Takes out a hotness or a partition that is for another number of rows."""
+    cache = settings.get("cache")
+    if isinstance(cache, Cache) and cache.hotness is not None and len(cache.hotness) != rows:
+        settings["cache"] = dataclasses.replace(cache, hotness=None)
+    partition: Any = settings.get("partition")
+    if lists_counts(partition) and sum(partition) != rows:
+        settings["partition"] = None
+
+
+def _gather(feature: _Feature, requests: list[_Request], found: list[torch.Tensor | None]) -> None:
+    """Serves all `requests` with one gather, and puts the rows of each in its place in `found`."""
+    if not requests:
+        feature.table.gather(torch.empty(0))
+        return
+    with feature.table._gather_entry:
+        device = requests[0].ids.device
+        flat = [request.ids.reshape(-1).to(device) for request in requests]
+        ids = flat[0] if len(flat) == 1 else torch.cat(flat)
+    parts = feature.table.gather(ids).split([len(each) for each in flat])
+    for request, rows in zip(requests, parts, strict=True):
+        found[request.position] = rows.reshape((*request.ids.shape, *feature.row_shape))
 
 
 class FeatureStore(torch_geometric.data.FeatureStore):
-    """Keeps each attribute in a `Table`, made with the keywords given here. Puts and gets are collective.
+    """Keeps each attribute in a `Table`, made with the keywords given here.
 
-    A put with the index None takes the whole tensor, the same on every rank, or a `Table` as it is. With
-    an index, each rank writes those rows; an attribute's first put sets their number. A get gives tensors
-    on the group's device. A removal takes the whole attribute, whatever its index.
+    Puts and gets are collective. A put with the index None takes the whole tensor, the same on
+    every rank, or a `Table` as it is. With an index, each rank writes those rows; an attribute's
+    first put sets their number. A get gives tensors on the group's device. A removal takes the
+    whole attribute, whatever its index.
 
-    Each keyword applies to the attributes that it fits: a float `dtype` to floats and an integer one to
-    integers, if their values are in its range; `wire` to float32; and a cache's hotness or a
+    Each keyword applies to the attributes that it fits: a float `dtype` to floats and an integer
+    one to integers, if their values are in its range; `wire` to float32; and a cache's hotness or a
     partition's counts to attributes of that many rows.
     """
 
@@ -99,96 +161,96 @@ class FeatureStore(torch_geometric.data.FeatureStore):
         super().__init__()
         self._group = group_of(settings)
         self._settings: Settings = {**settings, "group": self._group}
-        self._features: dict[tuple[Any, str], _Feature] = {}
+        self._features: dict[_Key, _Feature] = {}
 
     def _settings_for(self, values: torch.Tensor, rows: int) -> Settings:
         """The keywords for an attribute of `rows`, of which this rank has `values`. Collective."""
-        settings = self._settings.copy()
-        with self._group._preparing():
+        with self._group._entry:
+            settings = self._settings.copy()
+            _drop_misfits(settings, rows)
             own = as_dtype(values.dtype)
             wanted = own if settings.get("dtype") is None else as_dtype(settings["dtype"])
             fits = _kind(wanted) == _kind(own) and _fits(values, wanted)
-        settings["dtype"] = own if self._group._native.max("put an attribute", not fits) else wanted
+        any_misfit = self._group._native.max("put an attribute", not fits)
+        settings["dtype"] = own if any_misfit else wanted
         if settings["dtype"] != "float32":
             settings["wire"] = None
-        cache, partition = settings.get("cache"), settings.get("partition")
-        if isinstance(cache, Cache) and cache.hotness is not None and len(cache.hotness) != rows:
-            settings["cache"] = dataclasses.replace(cache, hotness=None)
-        if np.iterable(partition) and not isinstance(partition, str) and sum(partition) != rows:
-            settings["partition"] = None
         return settings
 
     def _put_tensor(self, tensor: Any, attr: TensorAttr) -> bool:
+        key = _key(attr)
         if isinstance(tensor, Table):
+            # This put involves no other rank.
             if attr.index is not None:
                 raise InvalidInputError("a Table is put as a whole, with the index None")
-            self._features[_key(attr)] = _Feature(tensor, tensor.shape[1:])
-        elif attr.index is None:
-            self._features[_key(attr)] = self._put_whole(tensor)
+            self._features[key] = _Feature(tensor, tensor.shape[1:])
+            return True
+        with self._group._entry:
+            feature = self._features.get(key)
+        if attr.index is None:
+            self._features[key] = self._put_whole(tensor)
         else:
-            self._features[_key(attr)] = self._put_rows(
-                tensor, attr.index, self._features.get(_key(attr))
-            )
+            self._features[key] = self._put_rows(tensor, attr.index, feature)
         return True
 
     def _put_whole(self, tensor: Any) -> _Feature:
-        with self._group._preparing():
-            values = _tensor(tensor)
-            row = tuple(values.shape[1:])
-            values = values.reshape(len(values), *_flat(row))
-        return _Feature(Table.from_array(values, **self._settings_for(values, len(values))), row)
+        with self._group._entry:
+            values = _as_tensor(tensor)
+            row_shape = tuple(values.shape[1:])
+            values = values.reshape(len(values), *_flat(row_shape))
+        settings = self._settings_for(values, len(values))
+        return _Feature(Table.from_array(values, **settings), row_shape)
 
     def _put_rows(self, tensor: Any, index: Any, feature: _Feature | None) -> _Feature:
-        with self._group._preparing():
-            values = _tensor(tensor)
-            rows = len(feature.table) if feature else _rows_to_hold(index, values)
+        """Writes to `feature`, or to a new one if this is the attribute's first put."""
+        group = self._group if feature is None else feature.table.group
+        with group._entry:
+            values = _as_tensor(tensor)
+            rows = _rows_to_hold(index, values) if feature is None else len(feature.table)
             ids = _ids(index, rows)
-            row = tuple(values.shape[ids.dim() :])
-            values = values.reshape(ids.numel(), *_flat(row))
-            if (
-                feature
-                and ids.numel()
-                and _flat(row) == _flat(feature.row)
-                and row not in (feature.row, _flat(row))
-            ):
-                raise InvalidInputError(
-                    f"the rows have the shape {row}, but the attribute's have {feature.row}"
-                )
-            if feature and not _fits(values, feature.table.dtype):
-                raise InvalidInputError(
-                    f"the values do not fit the attribute, which is {feature.table.dtype}"
-                )
+            row_shape = tuple(values.shape[ids.dim() :])
+            ids = ids.reshape(-1)
+            values = values.reshape(len(ids), *_flat(row_shape))
+            if feature is not None:
+                _check_fit(feature, values, row_shape)
         if feature is None:
-            needed = max(0, int(ids.max()) + 1) if ids.numel() else 0
-            rows = self._group._native.max("put an attribute", needed)
-            feature = _Feature(Table((rows, *_flat(row)), **self._settings_for(values, rows)), row)
-        feature.table.scatter(ids.reshape(-1), values)
+            feature = self._new_feature(ids, values, row_shape)
+        feature.table.scatter(ids, values)
         return feature
 
+    def _new_feature(
+        self, ids: torch.Tensor, values: torch.Tensor, row_shape: tuple[int, ...]
+    ) -> _Feature:
+        """An attribute of zeros that is long enough for the `ids` of every rank. Collective."""
+        with self._group._entry:
+            needed = max(0, int(ids.max()) + 1) if len(ids) else 0
+        rows = self._group._native.max("put an attribute", needed)
+        settings = self._settings_for(values, rows)
+        return _Feature(Table((rows, *_flat(row_shape)), **settings), row_shape)
+
     def update_tensor(self, tensor: Any, *args: Any, **kwargs: Any) -> bool:
-        """As `put_tensor`. PyG's own would first remove the attribute, with the rows that are to stay."""
+        """As `put_tensor`. PyG's own would first remove the attribute, with all of its rows."""
         return bool(self.put_tensor(tensor, *args, **kwargs))
 
     def _get_tensor(self, attr: TensorAttr) -> torch.Tensor | None:
         return self._multi_get_tensor([attr])[0]
 
     def _multi_get_tensor(self, attrs: list[TensorAttr]) -> list[torch.Tensor | None]:
-        # Every rank gathers from every collective table, in one order, whatever its own batch holds.
         found: list[torch.Tensor | None] = [None] * len(attrs)
-        for key, (table, row) in self._features.items():
-            places = [place for place, attr in enumerate(attrs) if _key(attr) == key]
-            try:
-                wanted = [_ids(attrs[place].index, len(table)) for place in places]
-                flat = [ids.reshape(-1).to(wanted[0].device) for ids in wanted] or [torch.empty(0)]
-            except Exception as error:
-                table._refuse_gather(error)
-                raise
-            if places or table._collective:
-                rows = table.gather(flat[0] if len(flat) == 1 else torch.cat(flat))
-                for place, ids, part in zip(
-                    places, wanted, rows.split(list(map(len, flat))), strict=False
-                ):
-                    found[place] = part.reshape((*ids.shape, *row))
+        calls = []
+        with combined(feature.table._gather_entry for feature in self._features.values()):
+            for key, feature in self._features.items():
+                table = feature.table
+                requests = [
+                    _Request(position, _ids(attr.index, len(table)))
+                    for position, attr in enumerate(attrs)
+                    if _key(attr) == key
+                ]
+                # Every rank gathers from every collective table, whatever its own batch holds.
+                if requests or table._collective:
+                    gather = functools.partial(_gather, feature, requests, found)
+                    calls.append(Call(table._gather_entry, gather))
+        call_in_order(calls)
         return found
 
     def _remove_tensor(self, attr: TensorAttr) -> bool:
@@ -198,15 +260,14 @@ class FeatureStore(torch_geometric.data.FeatureStore):
         feature = self._features.get(_key(attr))
         if feature is None:
             return None
-        whole = attr.index is None or not attr.is_set("index")
-        return (
-            *((len(feature.table),) if whole else _ids(attr.index, len(feature.table)).shape),
-            *feature.row,
-        )
+        rows = len(feature.table)
+        if attr.index is None or not attr.is_set("index"):
+            return (rows, *feature.row_shape)
+        return (*_ids(attr.index, rows).shape, *feature.row_shape)
 
     def get_all_tensor_attrs(self) -> list[TensorAttr]:
         """The attributes, in the order in which they were put."""
-        return [TensorAttr(group_name, attr_name) for group_name, attr_name in self._features]
+        return [TensorAttr(key.group_name, key.attr_name) for key in self._features]
 
     def __len__(self) -> int:
         return len(self._features)

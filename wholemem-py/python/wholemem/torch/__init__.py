@@ -1,6 +1,7 @@
 """Trainable embeddings for torch, and their sparse optimizers."""
 
 from ._embedding import Embedding
-from ._optim import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
+from ._methods import SGD, Adagrad, Adam, AdamW, RMSprop
+from ._optim import Optimizer
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Embedding", "Optimizer", "RMSprop"]

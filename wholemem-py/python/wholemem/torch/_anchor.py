@@ -18,6 +18,7 @@ _DESCRIBING = {"__get__", "__hash__", "size", "dim", "numel", "stride", "element
 _UNCHANGING = {"detach", "detach_", "requires_grad_"}
 _FINITENESS = {"isfinite", "isnan", "isinf", "__repr__", "__deepcopy__"}
 _SCALING = {"mul_", "div_", "__imul__", "__itruediv__", "__idiv__"}
+_FOR_EACH = {"_foreach_mul_", "_foreach_div_", "_foreach_zero_"}
 
 
 class _Grad(torch.Tensor):
@@ -35,28 +36,16 @@ class _Grad(torch.Tensor):
         args: Any = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name == "_amp_foreach_non_finite_check_and_unscale_":
-            grads, found_inf, inverse_scale = args
-            for grad in grads:
-                grad.found_inf = found_inf
-                rows = grad.gradients.as_float32()
-                if rows:
-                    func(rows, found_inf, inverse_scale)
-            return None
-        if name in ("_foreach_mul_", "_foreach_div_", "_foreach_zero_") and not kwargs:
-            for position, grad in enumerate(args[0]):
-                others = [
-                    each[position] if isinstance(each, list | tuple) else each for each in args[1:]
-                ]
-                getattr(grad, name.removeprefix("_foreach_"))(*others)
-            return None
-        if (
-            args
-            and isinstance(args[0], cls)
-            and not any(isinstance(each, cls) for each in args[1:])
-        ):
-            return args[0]._apply(func, name, args[1:], kwargs)
+            return _check_and_unscale(func, *args)
+        if name in _FOR_EACH and not kwargs:
+            return _call_on_each(name.removeprefix("_foreach_"), *args)
+        if args and isinstance(args[0], cls):
+            grad, *others = args
+            if not any(isinstance(other, cls) for other in others):
+                return grad._apply(func, name, others, kwargs)
         raise _refusal(name)
 
     def _apply(self, func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -73,25 +62,44 @@ class _Grad(torch.Tensor):
             if name in _DESCRIBING or name.startswith(("is_", "_is_")):
                 return func(self, *args, **kwargs)
             if name in _FINITENESS:
-                total = sum(
-                    float(rows.sum(dtype=torch.float64)) for rows in self.gradients.as_float32()
-                )
-                return func(
-                    self.new_full((), 1.0 if math.isfinite(total) else total), *args, **kwargs
-                )
+                lookups = self.gradients.as_float32()
+                total = sum(float(rows.sum(dtype=torch.float64)) for rows in lookups)
+                stand_in = self.new_full((), 1.0 if math.isfinite(total) else total)
+                return func(stand_in, *args, **kwargs)
         raise _refusal(name)
+
+
+def _check_and_unscale(
+    func: Callable[..., Any],
+    grads: list[_Grad],
+    found_inf: torch.Tensor,
+    inverse_scale: torch.Tensor,
+) -> None:
+    """Applies a GradScaler's `func` to the rows that `grads` stand for."""
+    for grad in grads:
+        grad.found_inf = found_inf
+        rows = grad.gradients.as_float32()
+        if rows:
+            func(rows, found_inf, inverse_scale)
+
+
+def _call_on_each(method: str, grads: list[_Grad], *operands: Any) -> None:
+    """As torch's `_foreach_` functions: an operand that is a list has an item for each grad."""
+    for position, grad in enumerate(grads):
+        own = [each[position] if isinstance(each, list | tuple) else each for each in operands]
+        getattr(grad, method)(*own)
 
 
 def _refusal(name: str) -> UnsupportedError:
     return UnsupportedError(
-        f"`{name}` does not work on the `grad` of a wholemem optimizer's parameter, which only stands for "
-        f"an embedding's rows on this rank. It can be scaled or zeroed in place, as by `grad.div_(4)`; "
-        f"{CLIPPING_ADVICE}"
+        f"`{name}` does not work on the `grad` of a wholemem optimizer's parameter, which only "
+        "stands for an embedding's rows on this rank. It can be scaled or zeroed in place, as by "
+        f"`grad.div_(4)`; {CLIPPING_ADVICE}"
     )
 
 
 class Anchor:
-    """A scalar that requires a gradient while the table does, and the gradients that it stands for."""
+    """A scalar that stands for a table's gradients. It requires one while the table does."""
 
     def __init__(self, gradients: Gradients, device: str) -> None:
         self.tensor = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
@@ -102,7 +110,7 @@ class Anchor:
 
     @property
     def gradients(self) -> Gradients:
-        """The gradients so far. There are none if the program has set `grad` to None or to zero."""
+        """The gradients so far: none, if the program has set `grad` to None or to zero."""
         replacement = self.tensor.grad
         if replacement is not self._grad:
             self.tensor.grad = self._grad

@@ -20,20 +20,41 @@ from ._anchor import CLIPPING_ADVICE, Anchor
 from ._walks import parameter_walk
 
 _WARNINGS = {
-    "state_dict": "state_dict holds neither the rows of a wholemem embedding nor its optimizer's states: "
-    "save them with that optimizer's `save(folder)`, and restore them with `load(folder)`",
-    "optimizer": "a wholemem embedding got gradients, but no optimizer trains it: give it to one of "
-    "wholemem.torch, or freeze it with `requires_grad_(False)`",
-    "clipping": f"`parameters()` does not list a wholemem embedding, so it is not clipped: {CLIPPING_ADVICE}",
-    "freezing": "`parameters()` does not list a wholemem embedding, so it is not frozen or thawed with "
-    "them: call `requires_grad_` on the model, or on the embedding to say what it should do",
-    "zeroing": "`parameters()` does not list a wholemem embedding, so its gradients are not zeroed or "
-    "scaled with theirs: call `zero_grad` on the model or on its optimizer, or scale the loss",
-    "moving": "a wholemem embedding is not cast or moved with its model: give it `dtype=` or `location=` "
-    "when it is made, and choose the device in `wholemem.init`",
+    "state_dict": (
+        "state_dict holds neither the rows of a wholemem embedding nor its optimizer's states: "
+        "save them with that optimizer's `save(folder)`, and restore them with `load(folder)`"
+    ),
+    "optimizer": (
+        "a wholemem embedding got gradients, but no optimizer trains it: give it to one of "
+        "wholemem.torch, or freeze it with `requires_grad_(False)`"
+    ),
+    "clipping": (
+        "`parameters()` does not list a wholemem embedding, so it is not clipped: "
+        f"{CLIPPING_ADVICE}"
+    ),
+    "freezing": (
+        "`parameters()` does not list a wholemem embedding, so it is not frozen or thawed with "
+        "them: call `requires_grad_` on the model, or on the embedding to say what it should do"
+    ),
+    "zeroing": (
+        "`parameters()` does not list a wholemem embedding, so its gradients are not zeroed or "
+        "scaled with theirs: call `zero_grad` on the model or on its optimizer, or scale the loss"
+    ),
+    "moving": (
+        "a wholemem embedding is not cast or moved with its model: give it `dtype=` or "
+        "`location=` when it is made, and choose the device in `wholemem.init`"
+    ),
 }
 
 _alive: "weakref.WeakSet[Embedding]" = weakref.WeakSet()
+
+
+def _dense_parameters(root: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """As `root.parameters()`, which an embedding would take for another walk."""
+    found: list[torch.nn.Parameter] = []
+    for module in root.modules():
+        found.extend(each for each in module._parameters.values() if each is not None)
+    return found
 
 
 class _Lookup(torch.autograd.Function):
@@ -59,7 +80,7 @@ class Embedding(torch.nn.Module):
 
     Args:
         padding_idx: A row that starts as zeros and is never updated.
-        seed: By default, drawn from torch's generator on rank 0. The start depends on nothing else.
+        seed: By default, drawn from torch's generator on rank 0. The rows depend on nothing else.
     """
 
     table: Table
@@ -73,17 +94,16 @@ class Embedding(torch.nn.Module):
         seed: int | None = None,
         **settings: Unpack[Settings],
     ) -> None:
-        self._adopt(Table((rows, dim), **settings), padding_idx)
-        with self.table.group._preparing():
-            seed = (
-                int(torch.randint(2**62, (), device="cpu"))
-                if seed is None
-                else natural(seed, "the seed")
-            )
-        first = self.table.group._native.all_gather(seed.to_bytes(8))[0]
-        self.table._native.fill_normal(int.from_bytes(first), 0.0, 1.0)
+        table = Table((rows, dim), **settings)
+        with table.group._entry:
+            self._adopt(table, padding_idx)
+            if seed is None:
+                seed = int(torch.randint(2**62, (), device="cpu"))
+            seed = natural(seed, "the seed")
+        seeds = table.group._native.all_gather(seed.to_bytes(8))
+        table._native.fill_normal(int.from_bytes(seeds[0]), 0.0, 1.0)
         if self.padding_idx is not None:
-            self.table.scatter([self.padding_idx], 0)
+            table.scatter([self.padding_idx], 0)
 
     @classmethod
     def from_table(cls, table: Table, *, padding_idx: int | None = None) -> Self:
@@ -96,10 +116,8 @@ class Embedding(torch.nn.Module):
         super().__init__()
         if padding_idx is not None and not -len(table) <= padding_idx < len(table):
             raise InvalidInputError(f"padding_idx {padding_idx} lies outside {len(table)} rows")
-        self.table, self.padding_idx = (
-            table,
-            None if padding_idx is None else padding_idx % len(table),
-        )
+        self.table = table
+        self.padding_idx = None if padding_idx is None else padding_idx % len(table)
         self._anchor = Anchor(Gradients(table, self.padding_idx), table.group.device)
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._warned: set[str] = set()
@@ -113,20 +131,22 @@ class Embedding(torch.nn.Module):
     @torch.compiler.disable
     def forward(self, ids: Any) -> torch.Tensor:
         """The rows of `ids`, as `Table.gather` gives them."""
-        warn_if_outgrown(self.table.group)
-        if self._walked is not None:
-            self._compare_with_walked()
-        if not isinstance(ids, torch.Tensor):
-            try:
-                library = library_of(ids)
-                # A copy, since autograd cannot see another library change the ids.
-                ids = torch.as_tensor(library.copy(as_ids(library, ids, len(self.table))))
-            except Exception as error:
-                self.table._refuse_gather(error)
-                raise
-        if ids.dtype is torch.bool and ids.shape == (len(self.table),):
-            ids = ids.nonzero()[:, 0]
+        with self.table._gather_entry:
+            warn_if_outgrown(self.table.group)
+            if self._walked is not None:
+                self._compare_with_walked()
+            ids = self._as_tensor(ids)
         return _Lookup.apply(self._anchor.tensor, ids, self)
+
+    def _as_tensor(self, ids: Any) -> torch.Tensor:
+        """`ids` as a tensor that autograd can save. A mask becomes its ids."""
+        if not isinstance(ids, torch.Tensor):
+            library = library_of(ids)
+            # A copy, since autograd cannot see another library change the ids.
+            return torch.as_tensor(library.copy(as_ids(library, ids, len(self.table))))
+        if ids.dtype is torch.bool and ids.shape == (len(self.table),):
+            return ids.nonzero()[:, 0]
+        return ids
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freezes or thaws the table."""
@@ -139,15 +159,17 @@ class Embedding(torch.nn.Module):
         self._anchor.gradients.clear()
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
-        """As torch's. This is also where the embedding learns what a parent does to its parameters."""
+        """As torch's. Here the embedding also learns what a parent does to its parameters."""
         walk = parameter_walk(sys._getframe(1))
         if walk is None:
-            pass
-        elif walk.caller == "zero_grad":
+            return super().named_modules(*args, **kwargs)
+        if walk.caller == "zero_grad":
             self.zero_grad()
         elif walk.caller == "requires_grad_":
             self._anchor.tensor.requires_grad_(walk.arguments["requires_grad"])
-            self._set_directly, self._walked, self._walked_to_freeze = False, None, False
+            self._set_directly = False
+            self._walked = None
+            self._walked_to_freeze = False
         elif walk.caller.startswith("clip_grad_"):
             if self._anchor.gradients:
                 self._warn_once("clipping")
@@ -159,17 +181,15 @@ class Embedding(torch.nn.Module):
         return super().named_modules(*args, **kwargs)
 
     def _compare_with_walked(self) -> None:
-        """Warns if the program's loop over `parameters()` seems to have been meant for the table too."""
+        """Warns if the program's loop over `parameters()` seems meant for the table too."""
         root = self._walked() if self._walked else None
         self._walked = None
-        modules = root.modules() if root is not None else ()
-        dense = [
-            each for module in modules for each in module._parameters.values() if each is not None
-        ]
-        trained = [each for each in dense if each.requires_grad]
-        all_differ = (
-            not trained if self._anchor.tensor.requires_grad else len(trained) == len(dense)
-        )
+        dense = [] if root is None else _dense_parameters(root)
+        trained = [parameter for parameter in dense if parameter.requires_grad]
+        if self._anchor.tensor.requires_grad:
+            all_differ = len(trained) == 0
+        else:
+            all_differ = len(trained) == len(dense)
         if (self._walked_to_freeze or (dense and all_differ)) and not self._set_directly:
             self._warn_once("freezing")
         if trained and self._anchor.gradients and all(each.grad is None for each in trained):
@@ -203,7 +223,7 @@ class Embedding(torch.nn.Module):
             0, dtype=TORCH_DTYPES[self.table.dtype], device=self.table.group.device
         )
         after = fn(before)
-        if (after.dtype, after.device) != (before.dtype, before.device):
+        if after.dtype != before.dtype or after.device != before.device:
             self._warn_once("moving")
         return super()._apply(fn, *args, **kwargs)
 

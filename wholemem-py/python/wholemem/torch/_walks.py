@@ -1,8 +1,8 @@
 """Learning what a model does to its parameters, from inside a module that has none.
 
-`model.zero_grad()` and `model.requires_grad_()` call nothing on a submodule but `named_modules`, on their
-way through `parameters()`. So an embedding looks up the stack from there. That works for any parent,
-whenever and however it got the embedding, and changes nothing in torch or in the parent.
+`model.zero_grad()` and `model.requires_grad_()` call nothing on a submodule but `named_modules`, on
+their way through `parameters()`. So an embedding looks up the stack from there. That works for any
+parent, whenever and however it got the embedding, and changes nothing in torch or in the parent.
 """
 
 import dis
@@ -31,12 +31,12 @@ class Walk(NamedTuple):
 def _changed_in_loop(code: CodeType, offset: int) -> frozenset[str]:
     """As `Walk.changes`, for the `for` loop that takes its next item at `offset` of `code`."""
     instructions = list(dis.get_instructions(code))
-    loop = [each for each in instructions if each.offset <= offset][-1]
+    loop = [op for op in instructions if op.offset <= offset][-1]
     if loop.opname != "FOR_ITER":
         return frozenset()
-    body = [each for each in instructions if loop.offset < each.offset < loop.argval]
-    changed = {each.argval for each in body if each.opname == "STORE_ATTR"}
-    used = {each.argval for each in body if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    body = [op for op in instructions if loop.offset < op.offset < loop.argval]
+    changed = {op.argval for op in body if op.opname == "STORE_ATTR"}
+    used = {op.argval for op in body if op.opname in ("LOAD_ATTR", "LOAD_METHOD")}
     if "requires_grad_" in used:
         changed.add("requires_grad")
     if "grad" in used and used & _IN_PLACE:
@@ -45,7 +45,7 @@ def _changed_in_loop(code: CodeType, offset: int) -> frozenset[str]:
 
 
 def parameter_walk(frame: FrameType | None) -> Walk | None:
-    """The walk that has led to `frame`, which calls `named_modules`. None if it is not for parameters."""
+    """The walk over parameters that has led to `frame`, which calls `named_modules`, if any."""
     root = None
     while frame is not None and frame.f_code.co_name in _WALKING:
         if frame.f_code.co_name == "named_parameters":

@@ -1,4 +1,7 @@
-"""The store API of `pylibwholegraph.torch`, on wholemem. `install()` makes existing imports find it."""
+"""The store API of `pylibwholegraph.torch`, on wholemem.
+
+`install()` makes existing imports find it.
+"""
 
 from typing import Any
 

@@ -23,16 +23,22 @@ class WholeMemoryCachePolicy:
         return self
 
     def _cache_for(self, group: Group, memory_type: str) -> Cache:
-        """The cache that takes as much memory in all as WholeGraph's. Ours has a size for each island."""
+        """The cache that takes as much memory in all as WholeGraph's. Collective.
+
+        Our ratio is for each island, and WholeGraph's for each set of holders.
+        """
         if self.cache.private or self.cache.ratio is None:
             return self.cache
-        if isinstance(self._holders, str):
-            copies: float = len(group.nodes) if self._holders == "local_node" else 1
-        else:
-            shares = group._native.all_gather(struct.pack("d", 1 / self._holders))
-            copies = round(sum(struct.unpack("d", share)[0] for share in shares), 9)
+        copies = self._copies_in(group)
         islands = group.size if memory_type == "distributed" else group._native.island_count()
         return dataclasses.replace(self.cache, ratio=min(1.0, self.cache.ratio * copies / islands))
+
+    def _copies_in(self, group: Group) -> float:
+        """How many sets of holders `group` has. Collective."""
+        if isinstance(self._holders, str):
+            return len(group.nodes) if self._holders == "local_node" else 1
+        shares = group._native.all_gather(struct.pack("d", 1 / self._holders))
+        return round(sum(struct.unpack("d", share)[0] for share in shares), 9)
 
 
 def create_wholememory_cache_policy(
@@ -43,7 +49,7 @@ def create_wholememory_cache_policy(
     access_type: str = "readonly",
     ratio: float = 0.5,
 ) -> WholeMemoryCachePolicy:
-    """A cache in which the ranks of `cache_comm` together have room for `ratio` of the rows."""
+    """A cache in which the ranks of `cache_comm` together can hold `ratio` of the rows."""
     ranks = cache_comm.get_size()
     return WholeMemoryCachePolicy(Cache(ratio, private=ranks == 1))._held_by(ranks)
 
@@ -58,7 +64,10 @@ def create_builtin_cache_policy(
     cache_memory_type: str = "",
     cache_memory_location: str = "",
 ) -> WholeMemoryCachePolicy | None:
-    """Room for `cache_ratio` of the rows: on each "local_device", each "local_node", or "all_devices"."""
+    """A cache of `cache_ratio` of the rows.
+
+    That much is held on each "local_device", on each "local_node", or on "all_devices" together.
+    """
     if builtin_cache_type not in ("none", "local_device", "local_node", "all_devices"):
         raise InvalidInputError(
             f"the cache type {builtin_cache_type!r} is none of WholeGraph's four"

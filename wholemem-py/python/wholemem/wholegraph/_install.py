@@ -24,9 +24,10 @@ _KEPT_MODULES = (
 
 
 def _register(name: str, module: ModuleType | None = None, **members: Any) -> None:
-    module = module or importlib.util.module_from_spec(
-        importlib.machinery.ModuleSpec(name, None, is_package=True)
-    )
+    """Makes `module`, or else a new one, importable as `name`, and gives it `members`."""
+    if module is None:
+        spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        module = importlib.util.module_from_spec(spec)
     vars(module).update(members)
     sys.modules[name] = module
     parent, _, child = name.rpartition(".")
@@ -44,13 +45,11 @@ def install() -> None:
     _register("pylibwholegraph", __version__="26.10.00", __git_commit__="")
     _register("pylibwholegraph.torch", ours)
     for name in _KEPT_MODULES:
-        _register(f"pylibwholegraph.torch.{name}", importlib.import_module(f"{__package__}.{name}"))
+        module = importlib.import_module(f"{__package__}.{name}")
+        _register(f"pylibwholegraph.torch.{name}", module)
     for name, reasons in LEFT_OUT.items():
-        _register(
-            f"pylibwholegraph.torch.{name}",
-            None,
-            **{each: left_out(each, reasons[each]) for each in reasons},
-        )
+        stand_ins = {member: left_out(member, reason) for member, reason in reasons.items()}
+        _register(f"pylibwholegraph.torch.{name}", None, **stand_ins)
     _register(
         "pylibwholegraph.torch.dlpack_utils",
         torch_import_from_dlpack=_helpers.torch_import_from_dlpack,

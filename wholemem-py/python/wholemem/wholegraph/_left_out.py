@@ -62,10 +62,10 @@ def refusal(name: str, reason: str) -> UnsupportedError:
 def left_out(name: str, reason: str) -> Callable[..., NoReturn]:
     """What takes the place of `name`: it can be imported, and says why it cannot be called."""
 
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def stand_in(*args: Any, **kwargs: Any) -> NoReturn:
         raise refusal(name, reason)
 
-    return refuse
+    return stand_in
 
 
 def native_name(name: str) -> Callable[..., NoReturn]:

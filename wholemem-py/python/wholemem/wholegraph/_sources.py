@@ -1,7 +1,7 @@
 """WholeGraph's ways to describe files."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _native
 from .._arguments import as_path
@@ -21,6 +21,14 @@ _FORMATS = {
 }
 
 
+class Expected(NamedTuple):
+    """What the caller expects files to hold. None stands for anything."""
+
+    rows: int | None
+    shape: Sequence[int] | None
+    same_dtype: bool
+
+
 def files_of(filelist: FileList, file_format: str, dim: int | None) -> _native.Files:
     """`dim` is 0 for a 1-D table, and None where Parquet is to tell."""
     if str(file_format).lower() not in _FORMATS:
@@ -28,34 +36,39 @@ def files_of(filelist: FileList, file_format: str, dim: int | None) -> _native.F
             f"the file format is 'binary', 'parquet' or 'auto', not {file_format!r}"
         )
     format = _FORMATS[file_format.lower()]
-    if format == "raw" and _first(filelist).lower().removesuffix(".gz").endswith((".csv", ".tsv")):
+    if format == "raw" and _is_text(_first(filelist)):
         raise InvalidInputError(f"{_first(filelist)} is text, not binary: pass file_format='auto'")
     return as_files(filelist, dim=dim, format=format)
 
 
+def _is_text(path: str) -> bool:
+    return path.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
+
+
 def _first(filelist: FileList) -> str:
-    return as_path(filelist[0] if isinstance(filelist, list | tuple) and filelist else filelist)
+    if isinstance(filelist, list | tuple) and filelist:
+        return as_path(filelist[0])
+    return as_path(filelist)
 
 
 def shape_of(
-    filelist: FileList,
-    file_format: str,
-    dtype: Any,
-    dim: int | None,
-    expected: tuple[int | None, Sequence[int] | None, bool],
+    filelist: FileList, file_format: str, dtype: Any, dim: int | None, expected: Expected
 ) -> list[int]:
-    """The shape that the files hold. `expected` is the rows, the shape, and whether the dtype must match."""
-    rows, shape, same_dtype = expected
-    if dim is None and shape is not None:
-        dim = shape[1] if len(shape) > 1 else 0
-    found, found_dtype = files_of(filelist, file_format, dim).describe(as_dtype(dtype).code)
-    if not dim and found[1:] == [1]:
-        found = found[:1]
+    """The shape that the files hold, which must be as `expected`."""
+    if dim is None and expected.shape is not None:
+        dim = expected.shape[1] if len(expected.shape) > 1 else 0
+    files = files_of(filelist, file_format, dim)
+    shape, found_dtype = files.describe(as_dtype(dtype).code)
+    if not dim and shape[1:] == [1]:
+        shape = shape[:1]
     first = _first(filelist)
-    if rows not in (None, found[0]) or (shape is not None and list(shape) != found):
+    rows_differ = expected.rows is not None and expected.rows != shape[0]
+    shapes_differ = expected.shape is not None and list(expected.shape) != shape
+    if rows_differ or shapes_differ:
         raise InvalidInputError(
-            f"the files starting at {first} have the shape {found}, but {shape or rows} is expected"
+            f"the files starting at {first} have the shape {shape}, "
+            f"but {expected.shape or expected.rows} is expected"
         )
-    if same_dtype and str(dtype) != f"torch.{found_dtype}":
+    if expected.same_dtype and str(dtype) != f"torch.{found_dtype}":
         raise InvalidInputError(f"{first} holds {found_dtype}, but {dtype} is expected")
-    return found
+    return shape

@@ -51,7 +51,7 @@ class WholeMemoryCommunicator:
     def _location(self, name: str) -> str:
         if name not in ("cpu", "cuda"):
             raise InvalidInputError(f"the memory location is 'cpu' or 'cuda', not {name!r}")
-        return "host" if "cpu" in (name, self.group.device) else "device"
+        return "host" if name == "cpu" or self.group.device == "cpu" else "device"
 
 
 def _check_backend(name: str) -> None:
@@ -68,8 +68,10 @@ def _once(name: str, make: Callable[[], Group]) -> WholeMemoryCommunicator:
 
 
 def _world() -> Group:
+    if not dist.is_initialized():
+        return init().duplicate()
     device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
-    return init(device, group=dist.group.WORLD) if dist.is_initialized() else init().duplicate()
+    return init(device, group=dist.group.WORLD)
 
 
 def set_world_info(world_rank: int, world_size: int, local_rank: int, local_size: int) -> None:
@@ -79,7 +81,8 @@ def set_world_info(world_rank: int, world_size: int, local_rank: int, local_size
 def reset_communicators() -> None:
     """Closes the communicators of all ranks, of the node and of the device."""
     while _shared:
-        _shared.popitem()[1].destroy()
+        _, communicator = _shared.popitem()
+        communicator.destroy()
 
 
 def get_global_communicator(distributed_backend: str = "nccl") -> WholeMemoryCommunicator:
@@ -91,9 +94,8 @@ def get_global_communicator(distributed_backend: str = "nccl") -> WholeMemoryCom
 def get_local_node_communicator() -> WholeMemoryCommunicator:
     """The ranks of this node."""
     world = get_global_communicator().group
-    return _once(
-        "node", lambda: world.split(next(node[0] for node in world.nodes if world.rank in node))
-    )
+    own_node = next(node for node in world.nodes if world.rank in node)
+    return _once("node", lambda: world.split(own_node[0]))
 
 
 def get_local_device_communicator() -> WholeMemoryCommunicator:
@@ -117,22 +119,26 @@ def create_group_communicator(
 ) -> WholeMemoryCommunicator:
     """Divides all ranks into groups of `group_size`, whose members lie `comm_stride` apart."""
     world = get_global_communicator().group
-    span = (world.size if group_size == -1 else group_size) * comm_stride
-    if span <= 0 or comm_stride <= 0 or world.size % span:
-        raise InvalidInputError(
-            f"{world.size} ranks make no groups of {group_size} with stride {comm_stride}"
-        )
-    return WholeMemoryCommunicator(
-        world.split(world.rank // span * span + world.rank % comm_stride)
-    )
+    with world._entry:
+        # This many ranks in a row make `comm_stride` groups.
+        span = (world.size if group_size == -1 else group_size) * comm_stride
+        if span <= 0 or comm_stride <= 0 or world.size % span:
+            raise InvalidInputError(
+                f"{world.size} ranks make no groups of {group_size} with stride {comm_stride}"
+            )
+        first_member = world.rank // span * span + world.rank % comm_stride
+    return WholeMemoryCommunicator(world.split(first_member))
 
 
 def split_communicator(
     comm: WholeMemoryCommunicator, color: int, key: int = 0
 ) -> WholeMemoryCommunicator | None:
     """The ranks of one `color`, ordered by `key`. None for a negative one."""
-    group = comm.group.split(max(color + 1, 0), key)
-    return WholeMemoryCommunicator(group) if color >= 0 else None
+    with comm.group._entry:
+        # Every rank must take part in the split, so those without a color share color 0.
+        own_color = max(color + 1, 0)
+    group = comm.group.split(own_color, key)
+    return WholeMemoryCommunicator(group) if own_color > 0 else None
 
 
 def destroy_communicator(wm_comm: WholeMemoryCommunicator | None) -> None:

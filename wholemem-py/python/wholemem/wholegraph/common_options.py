@@ -7,8 +7,10 @@ from .._errors import InvalidInputError
 
 
 def _add(parser: ArgumentParser, flags: str, default: Any, meaning: str) -> None:
-    kind: dict[str, Any] = {"action": "store_true"} if default is False else {"type": type(default)}
-    parser.add_argument(*flags.split(), default=default, help=meaning, **kind)
+    if default is False:
+        parser.add_argument(*flags.split(), action="store_true", default=False, help=meaning)
+    else:
+        parser.add_argument(*flags.split(), type=type(default), default=default, help=meaning)
 
 
 def add_training_options(argparser: ArgumentParser) -> None:

@@ -3,27 +3,34 @@
 import os
 from argparse import ArgumentParser
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._errors import InvalidInputError
 from ._left_out import left_out
 
-# Each option's variable, the word for it among the options that rename the variables, and its default.
+
+class _Option(NamedTuple):
+    variable: str
+    env_name_suffix: str
+    """How the option that renames the variable ends, after `launch_env_name_`."""
+    default: str
+
+
 _OPTIONS = {
-    "rank": ("RANK", "world_rank", "0"),
-    "world_size": ("WORLD_SIZE", "world_size", "1"),
-    "local_rank": ("LOCAL_RANK", "local_rank", "0"),
-    "local_size": ("LOCAL_WORLD_SIZE", "local_size", "1"),
-    "master_addr": ("MASTER_ADDR", "master_addr", "localhost"),
-    "master_port": ("MASTER_PORT", "master_port", "12335"),
+    "rank": _Option("RANK", "world_rank", "0"),
+    "world_size": _Option("WORLD_SIZE", "world_size", "1"),
+    "local_rank": _Option("LOCAL_RANK", "local_rank", "0"),
+    "local_size": _Option("LOCAL_WORLD_SIZE", "local_size", "1"),
+    "master_addr": _Option("MASTER_ADDR", "master_addr", "localhost"),
+    "master_port": _Option("MASTER_PORT", "master_port", "12335"),
 }
 
 
-def _current(option: str) -> int:
-    variable, _, default = _OPTIONS[option]
-    return int(os.environ.get(variable, default))
+def _current(name: str) -> int:
+    option = _OPTIONS[name]
+    return int(os.environ.get(option.variable, option.default))
 
 
 def get_rank() -> int:
@@ -82,9 +89,9 @@ def get_value_from_env(env_name: str, fill_default: Any = None) -> Any:
 def get_value_from_option_and_env(
     option_value: Any, env_name: str, empty_value: Any, fill_default: Any = None
 ) -> Any:
-    return (
-        get_value_from_env(env_name, fill_default) if option_value == empty_value else option_value
-    )
+    if option_value == empty_value:
+        return get_value_from_env(env_name, fill_default)
+    return option_value
 
 
 def is_main_process() -> bool:
@@ -94,37 +101,45 @@ def is_main_process() -> bool:
 def add_distributed_launch_options(parser: ArgumentParser) -> None:
     """Adds the flags that `distributed_launch` reads."""
     parser.add_argument("--launch-agent", default="mpi", help="mpi, pytorch or spawn")
-    for option, (variable, word, default) in _OPTIONS.items():
-        unset = -1 if default.isdigit() else ""
-        parser.add_argument(f"--{option.replace('_', '-')}", type=type(unset), default=unset)
-        parser.add_argument(f"--launch-env-name-{word.replace('_', '-')}", default=variable)
+    for name, option in _OPTIONS.items():
+        unset = -1 if option.default.isdigit() else ""
+        flag = f"--{name}".replace("_", "-")
+        renaming_flag = f"--launch-env-name-{option.env_name_suffix}".replace("_", "-")
+        parser.add_argument(flag, type=type(unset), default=unset)
+        parser.add_argument(renaming_flag, default=option.variable)
 
 
 def _run(main_func: Callable[[], Any], place: dict[str, Any]) -> None:
-    os.environ.update({_OPTIONS[option][0]: str(value) for option, value in place.items()})
+    for name, value in place.items():
+        os.environ[_OPTIONS[name].variable] = str(value)
     main_func()
 
 
 def _spawned(local_rank: int, main_func: Callable[[], Any], node: dict[str, Any]) -> None:
     """For spawn, the rank and the world size count nodes."""
-    each = int(node["local_size"])
-    rank, size = int(node["rank"]) * each + local_rank, int(node["world_size"]) * each
+    local_size = int(node["local_size"])
+    rank = int(node["rank"]) * local_size + local_rank
+    size = int(node["world_size"]) * local_size
     _run(main_func, {**node, "rank": rank, "world_size": size, "local_rank": local_rank})
 
 
 def _place(args: Any) -> dict[str, Any]:
     """The flags' values, or else the environment's."""
     place: dict[str, Any] = {}
-    for option, (variable, word, default) in _OPTIONS.items():
-        given, name = getattr(args, option, -1), getattr(args, f"launch_env_name_{word}", variable)
-        place[option] = os.environ.get(name, default) if given in (-1, "") else given
+    for name, option in _OPTIONS.items():
+        value: Any = getattr(args, name, -1)
+        if value in (-1, ""):
+            variable = getattr(args, f"launch_env_name_{option.env_name_suffix}", option.variable)
+            value = os.environ.get(variable, option.default)
+        place[name] = value
     return place
 
 
 def distributed_launch_mpi(args: Any, main_func: Callable[[], Any]) -> None:
     from mpi4py import MPI
 
-    world, node = MPI.COMM_WORLD, MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+    world = MPI.COMM_WORLD
+    node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
     found = dict(rank=world.rank, world_size=world.size, local_rank=node.rank, local_size=node.size)
     _run(main_func, _place(args) | found)
 

@@ -1,5 +1,7 @@
 """Embeddings, as tables with optimizers."""
 
+import functools
+import operator
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,9 +10,10 @@ from typing import Any
 import torch
 
 from .. import _native
+from .._collective import Call, Entry, call_in_order, combined
 from .._errors import InvalidInputError
 from .._settings import Partition, RoundRobin
-from .._step import Gradients, hyperparameters, step
+from .._step import Gradients, check_method, hyperparameters, step
 from .._table import Table
 from ..torch._anchor import CLIPPING_ADVICE
 from ..torch._walks import parameter_walk
@@ -18,7 +21,7 @@ from ._cache import WholeMemoryCachePolicy as WholeMemoryCachePolicy
 from ._cache import create_builtin_cache_policy as create_builtin_cache_policy
 from ._cache import create_wholememory_cache_policy as create_wholememory_cache_policy
 from ._cache import destroy_wholememory_cache_policy as destroy_wholememory_cache_policy
-from ._sources import FileList, shape_of
+from ._sources import Expected, FileList, shape_of
 from .comm import WholeMemoryCommunicator
 from .tensor import WholeMemoryTensor, make_table
 
@@ -29,12 +32,18 @@ class WholeMemoryEmbedding:
     """A tensor that may have a cache and an optimizer."""
 
     def __init__(self, tensor: WholeMemoryTensor, gather_sms: int = -1) -> None:
-        self._tensor, self._multiprocessors = tensor, gather_sms
+        self._tensor = tensor
+        self._multiprocessors = gather_sms if gather_sms > 0 else None
         self._optimizer: _native.Optimizer | None = None
         self._settings: dict[str, Any] = {}
         self._gradients = Gradients(tensor.table)
+
         self.dummy_input = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
         self.need_apply = False
+
+    @property
+    def _entry(self) -> Entry:
+        return self._tensor.table.group._entry
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,13 +63,14 @@ class WholeMemoryEmbedding:
         force_dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
         """The rows of `indice`. A negative id reads as zeros."""
-        if self._multiprocessors > 0:
-            flight = self._tensor.table.prefetch(
-                indice, force_dtype, True, multiprocessors=self._multiprocessors
+        table = self._tensor.table
+        if self._multiprocessors is not None:
+            prefetch = table.prefetch(
+                indice, force_dtype, padding=True, multiprocessors=self._multiprocessors
             )
-            rows = flight.wait()
+            rows = prefetch.wait()
         else:
-            rows = self._tensor.table.gather(indice, None, force_dtype, True)
+            rows = table.gather(indice, dtype=force_dtype, padding=True)
         if is_training and self.need_grad():
             self.need_apply = True
             rows.requires_grad_()
@@ -72,9 +82,9 @@ class WholeMemoryEmbedding:
 
     def apply_gradients(self, lr: float) -> None:
         """Takes a step. Collective, also on ranks that have no gradients."""
-        if self._optimizer is None:
-            raise InvalidInputError("the embedding has no optimizer")
-        with self._tensor.table.group._preparing():
+        with self._entry:
+            if self._optimizer is None:
+                raise InvalidInputError("the embedding has no optimizer")
             numbers = hyperparameters({**self._settings, "lr": lr})
         step(self._tensor.table, self._optimizer, self._gradients, numbers)
         self.need_apply = False
@@ -97,66 +107,93 @@ class WholeMemoryEmbedding:
         return list(self._states())
 
     def get_optimizer_state(self, state_name: str) -> WholeMemoryTensor:
-        if state_name not in (states := self._states()):
+        states = self._states()
+        if state_name not in states:
             raise InvalidInputError(f"the state {state_name!r} is none of {list(states)}")
         return states[state_name]
 
     def _states(self) -> dict[str, WholeMemoryTensor]:
-        comm, states = self._tensor.get_comm(), self._optimizer.states() if self._optimizer else []
-        return {
-            name: WholeMemoryTensor(Table._over(native, comm.group), comm)
-            for name, native in states
-        }
+        if self._optimizer is None:
+            return {}
+        comm = self._tensor.get_comm()
+        states = {}
+        for name, native in self._optimizer.states():
+            states[name] = WholeMemoryTensor(Table._over(native, comm.group), comm)
+        return states
+
+    def _by_prefix(self, file_prefix: str, with_rows: bool) -> dict[str, WholeMemoryTensor]:
+        """The rows and each state, by the prefix of their part files."""
+        tensors = {"embedding_tensor": self._tensor} if with_rows else {}
+        tensors.update(self._states())
+        return {f"{file_prefix}_{name}": tensor for name, tensor in tensors.items()}
 
     def save(self, file_prefix: str) -> None:
         """Writes WholeGraph's part files of the rows and of each state."""
-        for name, tensor in {"embedding_tensor": self._tensor, **self._states()}.items():
-            tensor.to_file_prefix(f"{file_prefix}_{name}")
+        with self._entry:
+            tensors = self._by_prefix(file_prefix, with_rows=True)
+        for prefix, tensor in tensors.items():
+            tensor.to_file_prefix(prefix)
 
     def load(
         self, file_prefix: str, *, ignore_embedding: bool = False, part_count: int | None = None
     ) -> None:
         """Loads what `save` wrote on `part_count` ranks, by default as many as there are now."""
-        rows = {} if ignore_embedding else {"embedding_tensor": self._tensor}
-        tensors = {**rows, **self._states()}
+        with self._entry:
+            tensors = self._by_prefix(file_prefix, with_rows=not ignore_embedding)
         # Rows without their states would train on wrongly, so nothing is loaded unless all can be.
-        for name, tensor in tensors.items():
-            tensor.table._native.check_files(
-                tensor._part_files(f"{file_prefix}_{name}", part_count)
-            )
-        for name, tensor in tensors.items():
-            tensor.from_file_prefix(f"{file_prefix}_{name}", part_count)
+        for prefix, tensor in tensors.items():
+            tensor.table._native.check_files(tensor._part_files(prefix, part_count))
+        for prefix, tensor in tensors.items():
+            tensor.from_file_prefix(prefix, part_count)
+
+
+def _entry_of(embeddings: Sequence[Any]) -> Entry:
+    """The entry to calls on `embeddings`, some of which may be something else by mistake."""
+    entries = [each._entry for each in embeddings if isinstance(each, WholeMemoryEmbedding)]
+    return combined(entries)
+
+
+def _check_type(value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise InvalidInputError(f"a {kind.__name__} is needed, not {type(value).__name__}")
 
 
 class WholeMemoryOptimizer:
     """One rule, for any number of embeddings."""
 
     def __init__(self, optimizer_type: str, param_dict: dict[str, Any]) -> None:
-        if unknown := param_dict.keys() - _PARAMETERS:
+        unknown = param_dict.keys() - _PARAMETERS
+        if unknown:
             raise InvalidInputError(f"an optimizer has no parameter {min(unknown)!r}")
-        self._method = (
-            "adamw" if optimizer_type == "adam" and param_dict.get("adam_w") else optimizer_type
-        )
-        betas = param_dict.get("beta1", 0.9), param_dict.get("beta2", 0.999)
-        eps = param_dict.get("epsilon", 1e-8)
-        self._settings = {**param_dict, "betas": betas, "eps": eps, "stochastic_rounding": False}
+        is_adamw = optimizer_type == "adam" and param_dict.get("adam_w")
+        self._method = "adamw" if is_adamw else optimizer_type
+        self._settings = {
+            **param_dict,
+            "betas": (param_dict.get("beta1", 0.9), param_dict.get("beta2", 0.999)),
+            "eps": param_dict.get("epsilon", 1e-8),
+            "stochastic_rounding": False,
+        }
         self.embeddings: list[WholeMemoryEmbedding] = []
 
     def add_embedding(self, wm_embedding: WholeMemoryEmbedding) -> None:
         """Trains it too. Collective."""
-        if wm_embedding.need_grad():
-            raise InvalidInputError("the embedding has an optimizer already")
-        wm_embedding._optimizer = _native.Optimizer(
-            wm_embedding._tensor.table._native, self._method
-        )
+        with wm_embedding._entry:
+            if wm_embedding.need_grad():
+                raise InvalidInputError("the embedding has an optimizer already")
+            check_method(self._method)
+        table = wm_embedding._tensor.table
+        wm_embedding._optimizer = _native.Optimizer(table._native, self._method)
         wm_embedding._settings = self._settings
         wm_embedding.dummy_input.requires_grad_()
         self.embeddings.append(wm_embedding)
 
     def step(self, lr: float) -> None:
         """Applies the gradients of every embedding. Collective."""
-        for embedding in self.embeddings:
-            embedding.apply_gradients(lr)
+        steps = [
+            Call(embedding._entry, functools.partial(embedding.apply_gradients, lr))
+            for embedding in self.embeddings
+        ]
+        call_in_order(steps)
 
 
 class EmbeddingLookupFn(torch.autograd.Function):
@@ -171,9 +208,12 @@ class EmbeddingLookupFn(torch.autograd.Function):
         is_training: bool = False,
         force_dtype: torch.dtype | None = None,
     ) -> Any:
-        ctx.save_for_backward(indice)
-        ctx.embedding = wm_embedding if is_training and wm_embedding.need_grad() else None
-        wm_embedding.need_apply |= ctx.embedding is not None
+        with wm_embedding._tensor.table._gather_entry:
+            ctx.save_for_backward(indice)
+            ctx.embedding = None
+            if is_training and wm_embedding.need_grad():
+                ctx.embedding = wm_embedding
+                wm_embedding.need_apply = True
         return wm_embedding.gather(indice, force_dtype=force_dtype)
 
     @staticmethod
@@ -200,11 +240,11 @@ class WholeMemoryEmbeddingModule(torch.nn.Module):
         return embedding.gather(indice, force_dtype=force_dtype)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
-        """As torch's. What a parent does to its parameters passes the embedding by, with a warning."""
+        """As torch's. It warns if a parent does to its parameters what the embedding misses."""
         walk = parameter_walk(sys._getframe(1))
         if walk is None:
-            pass
-        elif walk.caller == "requires_grad_" and not walk.arguments["requires_grad"]:
+            return super().named_modules(*args, **kwargs)
+        if walk.caller == "requires_grad_" and not walk.arguments["requires_grad"]:
             self._warn_once("is not frozen by `requires_grad_(False)`: call `eval()` on its module")
         elif walk.caller == "zero_grad" and self.wm_embedding._gradients:
             self._warn_once(
@@ -224,6 +264,13 @@ class WholeMemoryEmbeddingModule(torch.nn.Module):
             warnings.warn(f"as in WholeGraph, a WholeMemoryEmbedding {what}", stacklevel=3)
 
 
+def _fill_xavier(tensor: WholeMemoryTensor) -> None:
+    with tensor.table.edit():
+        rows, _ = tensor.get_local_tensor()
+        if rows.numel():
+            torch.nn.init.xavier_uniform_(rows)
+
+
 def create_embedding(
     comm: WholeMemoryCommunicator,
     memory_type: str,
@@ -239,19 +286,27 @@ def create_embedding(
     optimizer: WholeMemoryOptimizer | None = None,
 ) -> WholeMemoryEmbedding:
     """An embedding of zeros, or with `random_init` a Xavier start for each shard."""
-    partition: Partition = embedding_entry_partition
-    if partition is None and round_robin_size:
-        partition = RoundRobin(round_robin_size)
-        memory_type = "chunked" if memory_type == "continuous" else memory_type
+    with comm.group._entry:
+        if cache_policy is not None:
+            _check_type(cache_policy, WholeMemoryCachePolicy)
+        if optimizer is not None:
+            _check_type(optimizer, WholeMemoryOptimizer)
+        memory_type = str(memory_type or "auto")
+        random_init = bool(random_init)
+        gather_sms = operator.index(gather_sms)
+        partition: Partition = embedding_entry_partition
+        if partition is None and round_robin_size:
+            partition = RoundRobin(round_robin_size)
+            if memory_type == "continuous":
+                memory_type = "chunked"
     cache = None if cache_policy is None else cache_policy._cache_for(comm.group, memory_type)
     table = make_table(
         comm, memory_type, memory_location, sizes, dtype=dtype, partition=partition, cache=cache
     )
-    embedding = WholeMemoryEmbedding(WholeMemoryTensor(table, comm, cache is not None), gather_sms)
+    tensor = WholeMemoryTensor(table, comm, cached=cache is not None)
+    embedding = WholeMemoryEmbedding(tensor, gather_sms)
     if random_init:
-        with table.edit():
-            if (rows := embedding._tensor.get_local_tensor()[0]).numel():
-                torch.nn.init.xavier_uniform_(rows)
+        _fill_xavier(tensor)
     if optimizer is not None:
         optimizer.add_embedding(embedding)
     return embedding
@@ -276,15 +331,17 @@ def create_embedding_from_filelist(
     optimizer: WholeMemoryOptimizer | None = None,
 ) -> WholeMemoryEmbedding:
     """An embedding of the files' rows."""
-    with comm.group._preparing():
-        expected = expected_entry_count, expected_shape, fail_on_dtype_mismatch
-        rows, *row = shape_of(filelist, file_format, dtype, last_dim_size, expected)
+    with comm.group._entry:
+        expected = Expected(expected_entry_count, expected_shape, fail_on_dtype_mismatch)
+        sizes = shape_of(filelist, file_format, dtype, last_dim_size, expected)
+    if len(sizes) == 1:
+        sizes.append(1)
     embedding = create_embedding(
         comm,
         memory_type,
         memory_location,
         dtype,
-        [rows, *(row or [1])],
+        sizes,
         cache_policy=cache_policy,
         embedding_entry_partition=embedding_entry_partition,
         gather_sms=gather_sms,
@@ -304,14 +361,24 @@ def destroy_embedding(wm_embedding: WholeMemoryEmbedding) -> None:
 def create_wholememory_optimizer(
     embeddings: Any = None, optimizer_type: Any = None, param_dict: dict[str, Any] | None = None
 ) -> WholeMemoryOptimizer:
-    """An optimizer for one embedding or a list. The older form has none, and starts with the type."""
+    """An optimizer for one embedding or a list. Collective.
+
+    The older form of the call names no embedding, and starts with the type.
+    """
     if isinstance(embeddings, str):
-        embeddings, optimizer_type, param_dict = None, embeddings, optimizer_type or param_dict
-    optimizer = WholeMemoryOptimizer(optimizer_type, param_dict or {})
-    for embedding in (
-        [embeddings] if isinstance(embeddings, WholeMemoryEmbedding) else embeddings or ()
-    ):
-        optimizer.add_embedding(embedding)
+        return WholeMemoryOptimizer(embeddings, optimizer_type or param_dict or {})
+    if isinstance(embeddings, WholeMemoryEmbedding):
+        embeddings = [embeddings]
+    embeddings = list(embeddings or ())
+    with _entry_of(embeddings):
+        for embedding in embeddings:
+            _check_type(embedding, WholeMemoryEmbedding)
+        optimizer = WholeMemoryOptimizer(optimizer_type, param_dict or {})
+    additions = [
+        Call(embedding._entry, functools.partial(optimizer.add_embedding, embedding))
+        for embedding in embeddings
+    ]
+    call_in_order(additions)
     return optimizer
 
 

@@ -10,6 +10,7 @@ import torch
 
 from .. import _native
 from .._arguments import as_path
+from .._collective import NO_PEERS
 from .._errors import InvalidInputError, OutOfRangeError, UnsupportedError
 from .._guarded import Guarded
 from .._table import Table
@@ -17,7 +18,7 @@ from .._tensors import TORCH_DTYPES, tensor_of
 from .._views import Guard
 from ._binding import WholeMemoryMemoryLocation as WholeMemoryMemoryLocation
 from ._binding import WholeMemoryMemoryType as WholeMemoryMemoryType
-from ._sources import FileList, files_of, shape_of
+from ._sources import Expected, FileList, files_of, shape_of
 from .comm import WholeMemoryCommunicator
 from .utils import get_part_file_list
 
@@ -26,6 +27,12 @@ _STALE_CACHE = (
     "a write through this view would leave old rows in the cache: "
     "first call the embedding's `drop_all_cache()` on every rank"
 )
+
+
+def _check_below(ids: torch.Tensor, rows: int, what: str) -> None:
+    largest = int(ids.max()) if ids.numel() else -1
+    if largest >= rows:
+        raise OutOfRangeError(f"id {largest} is out of range for {what} of {rows} rows")
 
 
 class WholeMemoryTensor:
@@ -38,8 +45,13 @@ class WholeMemoryTensor:
         cached: bool = False,
         window: Sequence[range] = (),
     ) -> None:
-        self.table, self._comm, self._cached = table, comm, cached
-        self._window, self._is_window = tuple(window or map(range, table.shape)), bool(window)
+        self.table = table
+        self._comm = comm
+        self._cached = cached
+        self._is_window = bool(window)
+        self._window = tuple(window) if window else tuple(range(size) for size in table.shape)
+        self._has_all_rows = self.shape[0] == table.shape[0]
+        self._has_all_columns = self.shape[1:] == table.shape[1:]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -47,7 +59,7 @@ class WholeMemoryTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(map(len, self._window))
+        return tuple(len(span) for span in self._window)
 
     def dim(self) -> int:
         return len(self._window)
@@ -63,36 +75,37 @@ class WholeMemoryTensor:
     def get_comm(self) -> WholeMemoryCommunicator:
         return self._comm
 
-    def _ids(self, indice: torch.Tensor, collective: bool) -> torch.Tensor:
+    def _ids(self, indice: torch.Tensor) -> torch.Tensor:
         """The table's ids for the window's. The table cannot know where the window ends."""
-        span = self._window[0]
-        if len(span) == len(self.table):
+        if self._has_all_rows:
             return indice
-        if indice.numel() and (largest := int(indice.max())) >= len(span):
-            error = OutOfRangeError(
-                f"id {largest} is out of range for a sub-tensor of {len(span)} rows"
-            )
-            if collective:
-                self.table.group._refuse(error)
-            raise error
+        span = self._window[0]
+        _check_below(indice, len(span), "a sub-tensor")
         return torch.where(indice < 0, -1, indice.long() + span.start)
 
     def _columns(self, rows: torch.Tensor) -> torch.Tensor:
-        narrow = self.shape[1:] != self.table.shape[1:]
-        return rows[..., self._window[1].start : self._window[1].stop] if narrow else rows
+        """The window's columns of the table's `rows`."""
+        if self._has_all_columns:
+            return rows
+        columns = self._window[1]
+        return rows[..., columns.start : columns.stop]
 
     def gather(
         self, indice: torch.Tensor, *, force_dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """The rows of `indice`. A negative id reads as zeros."""
-        ids = self._ids(indice, self.table._collective)
-        return self._columns(self.table.gather(ids, None, force_dtype, True)).contiguous()
+        with self.table._gather_entry:
+            ids = self._ids(indice)
+        rows = self.table.gather(ids, dtype=force_dtype, padding=True)
+        return self._columns(rows).contiguous()
 
     def scatter(self, input_tensor: torch.Tensor, indice: torch.Tensor) -> None:
         """Writes rows. One-sided on the continuous and chunked types, unless there is a cache."""
         one_sided = not (self.table._collective or self._cached)
-        ids = self._ids(indice, not one_sided)
-        if self.shape[1:] == self.table.shape[1:]:
+        entry = NO_PEERS if one_sided else self.table.group._entry
+        with entry:
+            ids = self._ids(indice)
+        if self._has_all_columns:
             self.table.scatter(ids, input_tensor, padding=True, one_sided=one_sided)
         elif one_sided:
             self._write_columns_in_place(ids, input_tensor)
@@ -104,8 +117,7 @@ class WholeMemoryTensor:
         table = self.table
         ids = ids.to(table.group.device, torch.int64)
         values = values.to(table.group.device, self.dtype).expand(*ids.shape, self.shape[1])
-        if ids.numel() and (largest := int(ids.max())) >= len(table):
-            raise OutOfRangeError(f"id {largest} is out of range for a table of {len(table)} rows")
+        _check_below(ids, len(table), "a table")
         _, block = table._native.partition()
         first = 0
         for rank in range(table.group.size):
@@ -121,21 +133,26 @@ class WholeMemoryTensor:
         table.group._await_views()
 
     def _write_columns_in_turns(self, ids: torch.Tensor, values: torch.Tensor) -> None:
-        """Whole rows are read and written back, so ranks with other columns must not do so at once."""
-        group, columns = self.table.group, self._window[1]
-        with group._preparing():
+        """Reads whole rows and writes them back. So ranks with other columns take turns."""
+        group = self.table.group
+        columns = self._window[1]
+        with group._entry:
             values = values.expand(*ids.shape, len(columns))
-            largest = int(ids.max()) if ids.numel() else -1
-            if largest >= len(self.table):
-                raise OutOfRangeError(
-                    f"id {largest} is out of range for a table of {len(self.table)} rows"
-                )
-        own = json.dumps([columns.start, columns.stop]).encode()
-        for window in dict.fromkeys(group._native.all_gather(own)):
-            turn = slice(None) if window == own else slice(0)
-            rows = self.table.gather(ids[turn], padding=True)
-            self._columns(rows).copy_(values[turn])
-            self.table.scatter(ids[turn], rows, padding=True)
+            _check_below(ids, len(self.table), "a table")
+            no_ids = ids[:0]
+        # A one-sided gather tells nobody of its failure, and the peers would wait in the scatter.
+        gather_entry = NO_PEERS if self.table._collective else group._entry
+        own_window = json.dumps([columns.start, columns.stop]).encode()
+        windows = group._native.all_gather(own_window)
+        for window in dict.fromkeys(windows):
+            own_turn = window == own_window
+            turn_ids = ids if own_turn else no_ids
+            with gather_entry:
+                rows = self.table.gather(turn_ids, padding=True)
+            with group._entry:
+                if own_turn:
+                    self._columns(rows).copy_(values)
+            self.table.scatter(turn_ids, rows, padding=True)
 
     def get_sub_tensor(self, starts: Sequence[int], ends: Sequence[int]) -> "WholeMemoryTensor":
         """A window from `starts` to `ends`, in which -1 stands for the edge."""
@@ -145,7 +162,8 @@ class WholeMemoryTensor:
             )
         window = []
         for span, start, end in zip(self._window, starts, ends, strict=True):
-            first, last = 0 if start == -1 else start, len(span) if end == -1 else end
+            first = 0 if start == -1 else start
+            last = len(span) if end == -1 else end
             if not 0 <= first <= last <= len(span):
                 raise InvalidInputError(
                     f"the window from {starts} to {ends} does not fit {self.shape}"
@@ -154,23 +172,26 @@ class WholeMemoryTensor:
         return WholeMemoryTensor(self.table, self._comm, self._cached, window)
 
     def _view(self, rank: int | None, first: int, host_view: bool) -> tuple[torch.Tensor, int]:
-        """What the window shows of a view that begins at the id `first`, and where in the window."""
-        view, span = self.table._native.view(rank), self._window[0]
+        """The window's part of a view that begins at the id `first`, and its row in the window."""
+        view = self.table._native.view(rank)
         if host_view and view.gpu is not None:
             raise UnsupportedError("a table in GPU memory has no host view")
         rows = tensor_of(view, self.table.dtype, None if host_view else self.table._gpu)
+        span = self._window[0]
         shown = rows[max(span.start - first, 0) : max(span.stop - first, 0)]
         shown = self._columns(shown)
         if self._cached:
             shown = Guarded.of(shown, Guard(self._cache_is_empty, _STALE_CACHE))
-        return shown, min(max(first - span.start, 0), len(span))
+        rows_before = min(max(first - span.start, 0), len(span))
+        return shown, rows_before
 
     def _cache_is_empty(self) -> bool:
         return not self.table._native.cache_may_hold_rows()
 
     def _shard(self, rank: int, host_view: bool) -> tuple[torch.Tensor, int]:
         counts, block = self.table._native.partition()
-        rows, ranks = len(self.table), self._comm.get_size()
+        rows = len(self.table)
+        ranks = self._comm.get_size()
         if block is not None:
             counts = [
                 rows // (block * ranks) * block
@@ -210,30 +231,32 @@ class WholeMemoryTensor:
         self.table._native.load_files(self._files(filelist, file_format))
 
     def _files(self, filelist: FileList, file_format: str = "binary") -> _native.Files:
-        with self._comm.group._preparing():
+        """The files, ready for a collective load."""
+        with self._comm.group._entry:
             self._whole().group._await_views()
             return files_of(filelist, file_format, self.shape[1] if self.dim() > 1 else 0)
 
     def _part_files(self, file_prefix: str, part_count: int | None) -> _native.Files:
-        return self._files(get_part_file_list(file_prefix, part_count or self._comm.get_size()))
+        with self._comm.group._entry:
+            paths = get_part_file_list(file_prefix, part_count or self._comm.get_size())
+        return self._files(paths)
 
     def from_file_prefix(self, file_prefix: str, part_count: int | None = None) -> None:
-        """Loads what `to_file_prefix` wrote on `part_count` ranks, by default as many as there are now."""
+        """Loads what `to_file_prefix` wrote on `part_count` ranks, by default as many as now."""
         self.table._native.load_files(self._part_files(file_prefix, part_count))
 
     def local_to_file(self, filename: str) -> None:
         """Writes this rank's rows back to back. The file takes its name only once it is whole."""
-        rows = self.get_local_tensor()[0]
+        rows, _ = self.get_local_tensor()
+        block_rows = max(1, _WRITE_BYTES // (self.stride()[0] * rows.element_size()))
         path = os.path.realpath(as_path(filename))
-        partial = os.path.join(
-            os.path.dirname(path), f".{os.path.basename(path)}.{os.urandom(8).hex()}.partial"
-        )
+        folder, name = os.path.split(path)
+        partial = os.path.join(folder, f".{name}.{os.urandom(8).hex()}.partial")
         try:
             with open(partial, "wb") as file:
-                for block in rows.split(
-                    max(1, _WRITE_BYTES // (self.stride()[0] * rows.element_size()))
-                ):
-                    file.write(block.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+                for block in rows.split(block_rows):
+                    elements = block.cpu().contiguous().flatten()
+                    file.write(elements.view(torch.uint8).numpy().data)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(partial, path)
@@ -243,7 +266,9 @@ class WholeMemoryTensor:
 
     def to_file_prefix(self, file_prefix: str) -> None:
         """Writes a part file for each rank."""
-        self._whole().export_parts(file_prefix)
+        with self._comm.group._entry:
+            table = self._whole()
+        table.export_parts(file_prefix)
 
 
 def make_table(
@@ -254,7 +279,7 @@ def make_table(
     **settings: Any,
 ) -> Table:
     """A table of zeros, from WholeGraph's words for its placement."""
-    with comm.group._preparing():
+    with comm.group._entry:
         location = comm._location(memory_location)
     return Table(sizes, layout=memory_type, location=location, group=comm.group, **settings)
 
@@ -290,8 +315,8 @@ def create_wholememory_tensor_from_filelist(
     fail_on_dtype_mismatch: bool = False,
 ) -> WholeMemoryTensor:
     """A tensor of the files' rows. A `last_dim_size` of 0 makes it 1-D."""
-    with comm.group._preparing():
-        expected = expected_entry_count, expected_shape, fail_on_dtype_mismatch
+    with comm.group._entry:
+        expected = Expected(expected_entry_count, expected_shape, fail_on_dtype_mismatch)
         sizes = shape_of(filelist, file_format, dtype, last_dim_size, expected)
     tensor = create_wholememory_tensor(
         comm, memory_type, memory_location, sizes, dtype, None, tensor_entry_partition
