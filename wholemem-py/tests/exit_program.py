@@ -1,7 +1,8 @@
 """Two ranks that exit or fork in the middle of a call: `exit_program.py DEVICE FOLDER SCENARIO...`.
 
-Under mpirun it is one rank of one scenario. Otherwise it starts the ranks of each scenario itself, over
-gloo, as forks that go through an ordinary exit. A stage is the number of transfers that a call has begun.
+Under mpirun it is one rank of one scenario. Otherwise it starts the ranks of each scenario itself,
+over gloo, as forks that go through an ordinary exit. A stage is the number of transfers that a call
+has begun.
 """
 
 import atexit
@@ -23,7 +24,8 @@ class Stages:
     def __init__(self):
         from wholemem import _transports
 
-        self.count, self.slow = 0, False
+        self.count = 0
+        self.slow = False
         for kind in (_transports.Gloo, _transports.Mpi):
             kind.start = self.counting(kind.start)
 
@@ -36,7 +38,8 @@ class Stages:
         return counted
 
     def begin(self):
-        self.count, self.slow = 0, True
+        self.count = 0
+        self.slow = True
 
     def reach(self, stage):
         end = time.monotonic() + 1
@@ -66,15 +69,15 @@ def rank_program(device, folder, scenario):
     table[IDS]
     stages.begin()
     if name in ("prefetch", "exit", "close"):
-        flight = table.prefetch(IDS)
+        prefetch = table.prefetch(IDS)
         stages.reach(int(stage))
         if group.rank == 1:
-            assert (flight.wait() == ROWS[IDS]).all()
+            assert (prefetch.wait() == ROWS[IDS]).all()
         elif name == "close":
             group.close()
         elif name == "exit":
             sys.exit(0)
-        return flight
+        return prefetch
     if name == "daemon":
         own = table.on(group.duplicate())
 
@@ -101,7 +104,7 @@ def rank_program(device, folder, scenario):
     mapped = wm.Table.from_array(ROWS, group=group.split(group.rank))
 
     def in_child():
-        for refused in (lambda: table[0], lambda: flights[0].wait(), lambda: mapped[0]):
+        for refused in (lambda: table[0], lambda: prefetches[0].wait(), lambda: mapped[0]):
             try:
                 assert refused().shape[-1] == 100
             except wm.UnsupportedError as error:
@@ -109,10 +112,10 @@ def rank_program(device, folder, scenario):
 
     for stage in range(1, 6):
         stages.begin()
-        flights = [table.prefetch(IDS), mapped.prefetch(IDS)]
+        prefetches = [table.prefetch(IDS), mapped.prefetch(IDS)]
         stages.reach(stage)
         fork_and_exit(in_child)
-        assert all((flight.wait() == ROWS[IDS]).all() for flight in flights)
+        assert all((prefetch.wait() == ROWS[IDS]).all() for prefetch in prefetches)
     for stage in range(1, 12, 2):
         stages.begin()
         saver = threading.Thread(target=table.save, args=[folder / "fork"])

@@ -1,4 +1,7 @@
-"""Runs a test's body in several processes. `nodes` gives each rank's emulated node, as in "0011"."""
+"""Runs a test's body in several processes.
+
+`nodes` gives each rank's emulated node, as in "0011".
+"""
 
 import importlib
 import multiprocessing
@@ -63,7 +66,9 @@ def _serve(pipe, rank, nodes, device, store, timeout, backend):
 
 class Pool:
     def __init__(self, device, nodes, timeout=60, backend="gloo"):
-        self.folder, self.pipes, self.workers = tempfile.TemporaryDirectory(), [], []
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes = []
+        self.workers = []
         for rank in range(len(nodes)):
             ours, theirs = processes.Pipe()
             arguments = theirs, rank, nodes, device, f"{self.folder.name}/store", timeout, backend

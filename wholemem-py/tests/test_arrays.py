@@ -27,7 +27,8 @@ DTYPES = [
 
 def test_ids_in_every_form(group):
     table = wm.Table.from_array(X)
-    strided, mask = np.arange(20)[::-3], np.arange(20) % 3 == 0
+    strided = np.arange(20)[::-3]
+    mask = np.arange(20) % 3 == 0
     forms = [
         [3, 1, 3],
         7,
@@ -139,11 +140,12 @@ def test_a_cached_table_is_edited_only_in_a_block(group):
 
 
 def test_one_route_and_a_prefetch(group):
-    features, labels = wm.Table.from_array(X), wm.Table.from_array(np.arange(20))
+    features = wm.Table.from_array(X)
+    labels = wm.Table.from_array(np.arange(20))
     ids = torch.tensor([4, 4, 9], device=group.device)
-    flight = features.prefetch(ids)
+    prefetch = features.prefetch(ids)
     features[:] = 0
-    assert flight.wait().tolist() == X[[4, 4, 9]].tolist()
+    assert prefetch.wait().tolist() == X[[4, 4, 9]].tolist()
     assert [rows.tolist() for rows in wm.gather_many([features, labels], ids)] == [
         [[0] * 3] * 3,
         [4, 4, 9],
@@ -164,19 +166,21 @@ def test_other_libraries_pass_through_dlpack(group, library, monkeypatch):
 
 @only_gpu
 def test_a_prefetch_is_awaited_in_any_stream(group):
-    table, ids = wm.Table.from_array(X), torch.tensor([1, 2], device=group.device)
+    table = wm.Table.from_array(X)
+    ids = torch.tensor([1, 2], device=group.device)
     torch.cuda._sleep(100_000_000)
-    flight = table.prefetch(ids, multiprocessors=2)
+    prefetch = table.prefetch(ids, multiprocessors=2)
     for stream in (torch.cuda.Stream(), torch.cuda.Stream()):
         with torch.cuda.stream(stream):
-            rows = flight.wait().clone()
+            rows = prefetch.wait().clone()
     stream.synchronize()
     assert rows.tolist() == X[[1, 2]].tolist()
 
 
 @only_gpu
 def test_a_gather_is_captured_in_a_graph(group):
-    table, ids = wm.Table.from_array(X), torch.tensor([1, 2], device=group.device)
+    table = wm.Table.from_array(X)
+    ids = torch.tensor([1, 2], device=group.device)
     table[ids]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

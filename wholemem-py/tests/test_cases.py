@@ -21,10 +21,8 @@ def trained(values, optimizer, lr, **settings):
 
 @everywhere
 def test_values_keep_their_bits(group, folder):
-    large, halves = (
-        2**53 + np.arange(12).reshape(6, 2),
-        torch.arange(-300, 300).short().view(torch.bfloat16),
-    )
+    large = 2**53 + np.arange(12).reshape(6, 2)
+    halves = torch.arange(-300, 300).short().view(torch.bfloat16)
     for settings in placements(group):
         np.testing.assert_array_equal(wm.Table.from_array(large, **settings)[[5, 0]], large[[5, 0]])
         read = wm.Table.from_array(halves, **settings)[torch.arange(600)]
@@ -44,10 +42,8 @@ def keep_busy():
 @only_gpu
 def test_a_gather_waits_for_no_other_stream(group):
     for settings in placements(group)[4:]:
-        table, ids = (
-            wm.Table.from_array(torch.arange(9.0), **settings),
-            torch.tensor([8], device="cuda"),
-        )
+        table = wm.Table.from_array(torch.arange(9.0), **settings)
+        ids = torch.tensor([8], device="cuda")
         with torch.cuda.stream(ours := torch.cuda.Stream()):
             # The first use of a kernel loads it, which waits for the whole GPU.
             out = table[ids].zero_()
@@ -65,7 +61,8 @@ def test_a_gather_waits_for_no_other_stream(group):
 def test_a_host_view_shows_a_queued_scatter(group):
     for settings in placements(group)[::2]:
         table = wm.Table((4, 2), **settings)
-        ids, ones = torch.arange(4, device="cuda"), torch.ones(4, 2, device="cuda")
+        ids = torch.arange(4, device="cuda")
+        ones = torch.ones(4, 2, device="cuda")
         for one_sided in [False, True][: 1 + (settings["layout"] in ("continuous", "chunked"))]:
             keep_busy()
             table.scatter(ids, ones.add_(1), one_sided=one_sided)
@@ -119,7 +116,8 @@ def test_memory_and_descriptors_stay_flat(group):
         free = torch.cuda.mem_get_info()[0] / 2**20 if group.device != "cpu" else 0
         return np.array([resident_mib(), -free, len(os.listdir("/proc/self/fd"))])
 
-    every, ids = placements(group), torch.arange(64, device=group.device)
+    every = placements(group)
+    ids = torch.arange(64, device=group.device)
     before = work(1000, 40)
     assert (work(100_000, 1000) - before <= [16, 16, 0]).all()
 

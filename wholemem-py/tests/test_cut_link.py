@@ -1,4 +1,7 @@
-"""A link that goes silent. The ranks run in a network namespace of their own, whose loopback is that link."""
+"""A link that goes silent.
+
+The ranks run in a network namespace of their own, whose loopback is that link.
+"""
 
 import fcntl
 import os

@@ -35,10 +35,8 @@ def test_graphsage_on_cora_equals_a_plain_tensor(device):
 
 def test_link_prediction_resumes_on_other_ranks(device, tmp_path):
     command = EXAMPLES / "link_prediction.py", "--device", device, "--checkpoint", tmp_path
-    first, second = (
-        python(*command, "--epochs", 2, ranks=2, per_node=1),
-        python(*command, "--epochs", 3),
-    )
+    first = python(*command, "--epochs", 2, ranks=2, per_node=1)
+    second = python(*command, "--epochs", 3)
     assert figures(first, "epoch") == [0, 1] and figures(second, "epoch") == [2]
     assert figures(second, "AUC")[0] > max(0.75, figures(first, "AUC")[0])
 

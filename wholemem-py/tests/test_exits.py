@@ -88,12 +88,16 @@ from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
 
 def rank_program(rank):
-    store, graph, x = wm.pyg.FeatureStore(group=wm.init("cpu")), Data(), torch.arange(16.0).reshape(8, 2)
+    store = wm.pyg.FeatureStore(group=wm.init("cpu"))
+    graph = Data()
+    x = torch.arange(16.0).reshape(8, 2)
     store[None, "x", None] = x
-    graph.put_edge_index(torch.stack([torch.arange(8), torch.arange(8).roll(1)]), layout="coo", size=(8, 8))
+    edges = torch.stack([torch.arange(8), torch.arange(8).roll(1)])
+    graph.put_edge_index(edges, layout="coo", size=(8, 8))
     seeds = torch.arange(8)
     def batches(**keywords):
-        return list(NeighborLoader((store, graph), [2], seeds, batch_size=4, num_workers=1, **keywords))
+        loader = NeighborLoader((store, graph), [2], seeds, batch_size=4, num_workers=1, **keywords)
+        return list(loader)
     print([torch.equal(batch.x, x[batch.n_id]) for batch in batches(filter_per_worker=False)])
     try:
         batches()

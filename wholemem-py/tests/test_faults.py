@@ -41,7 +41,8 @@ def work_until_it_fails(group, victim, sign, delay):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_survivor_learns_of_a_killed_or_stopped_rank(device, seed):
     draw = random.Random(seed)
-    victim, sign = draw.randrange(4), signal.SIGSTOP if seed % 4 == 3 else signal.SIGKILL
+    victim = draw.randrange(4)
+    sign = signal.SIGSTOP if seed % 4 == 3 else signal.SIGKILL
     with Pool(device, "0011", TIMEOUT * (1 if device == "cpu" else 2)) as pool:
         told = pool.run(work_until_it_fails, victim, sign, draw.uniform(0, 0.5), absent=[victim])
     assert all("gather" in text or "scatter" in text for _, text in told)
@@ -106,7 +107,10 @@ def mpirun(program, ranks=4):
         "-n",
         str(ranks),
     ]
-    start = "import os\nos.environ['WHOLEMEM_NODE_ID'] = str(int(os.environ['OMPI_COMM_WORLD_RANK']) // 2)\n"
+    start = (
+        "import os\n"
+        "os.environ['WHOLEMEM_NODE_ID'] = str(int(os.environ['OMPI_COMM_WORLD_RANK']) // 2)\n"
+    )
     command = [*launch, sys.executable, "-u", "-c", start + program]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
@@ -116,7 +120,8 @@ def test_mpirun_forms_the_group(device):
 import numpy as np, wholemem as wm
 group = wm.init("{device}")
 table = wm.Table.from_array(np.arange(1e6).reshape(-1, 10), layout="hierarchy")
-assert (table[::-1][:, 0] == np.arange(0, 1e6, 10)[::-1]).all() and table.stats()["rows_from_other_nodes"]
+assert (table[::-1][:, 0] == np.arange(0, 1e6, 10)[::-1]).all()
+assert table.stats()["rows_from_other_nodes"]
 print(f"{{group.nodes}}")
 """)
     assert done.returncode == 0 and done.stdout.count("[[0, 1], [2, 3]]") == 4, done.stderr

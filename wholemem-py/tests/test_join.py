@@ -19,7 +19,9 @@ class Model(nn.Module):
     def __init__(self, embedding, recompute=False):
         super().__init__()
         torch.manual_seed(0)
-        self.embedding, self.head, self.recompute = embedding, nn.Linear(4, 1), recompute
+        self.embedding = embedding
+        self.head = nn.Linear(4, 1)
+        self.recompute = recompute
         self.register_buffer("offset", torch.ones(1))
 
     def hidden(self, ids):
@@ -105,7 +107,9 @@ def test_uneven_epochs_with_ddp_over_nccl(device):
 
 def stop_at_the_first_rank_without_batches(group):
     model = Model(wm.torch.Embedding(ROWS, 4, layout="hierarchy")).to(group.device)
-    ddp, sparse, steps = DistributedDataParallel(model), wm.torch.SGD(model, 0.5), 0
+    ddp = DistributedDataParallel(model)
+    sparse = wm.torch.SGD(model, 0.5)
+    steps = 0
     with (
         contextlib.suppress(RuntimeError),
         group.join(),

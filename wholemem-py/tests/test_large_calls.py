@@ -14,8 +14,10 @@ ROWS = 2_500_000
 
 @on_ranks("0", "01")
 def test_pieces_give_numpys_result(group, folder):
-    table, plain = wm.Table(ROWS, dtype="int32", layout="hierarchy"), np.zeros(ROWS, "int32")
-    ramp, mask = np.arange(ROWS, dtype="int32"), np.arange(ROWS) % 3 > 0
+    table = wm.Table(ROWS, dtype="int32", layout="hierarchy")
+    plain = np.zeros(ROWS, "int32")
+    ramp = np.arange(ROWS, dtype="int32")
+    mask = np.arange(ROWS) % 3 > 0
     # What rank 0 and rank 1 write in one call.
     for writes in [
         [(slice(None), ramp), ([5, ROWS - 1], -1)],

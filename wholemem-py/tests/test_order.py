@@ -25,10 +25,8 @@ def test_a_table_is_written_from_its_own_view(group):
 
 
 def test_a_gather_may_overwrite_its_ids(group):
-    table, ids = (
-        wm.Table.from_array(np.arange(1 << 16)[::-1]),
-        torch.arange((1 << 16) + 1, device=group.device),
-    )
+    table = wm.Table.from_array(np.arange(1 << 16)[::-1])
+    ids = torch.arange((1 << 16) + 1, device=group.device)
     table.gather(ids[:-1], out=ids[1:])
     assert ids[1:].tolist() == list(range(1 << 16))[::-1]
 
@@ -45,22 +43,24 @@ def test_ranks_shift_their_shards_and_cannot_gather_into_them(group, folder):
 
 @on_ranks("00")
 def test_a_barrier_waits_for_a_prefetch(group, folder):
-    table, ids = wm.Table((1 << 18, 32), layout="chunked"), torch.randperm(1 << 18)
+    table = wm.Table((1 << 18, 32), layout="chunked")
+    ids = torch.randperm(1 << 18)
     for number in range(5):
-        flight = table.prefetch(ids) if group.rank == 0 else None
+        prefetch = table.prefetch(ids) if group.rank == 0 else None
         group.barrier()
-        if flight is None:
+        if prefetch is None:
             table.scatter(ids[-100:], number + 1, one_sided=True)
         else:
-            assert (flight.wait()[-100:] == number).all()
+            assert (prefetch.wait()[-100:] == number).all()
         group.barrier()
 
 
 def test_a_view_is_handed_out_after_a_prefetch(group):
-    table, ids = wm.Table((1 << 18, 32)), torch.randperm(1 << 18)
-    flight = table.prefetch(ids)
+    table = wm.Table((1 << 18, 32))
+    ids = torch.randperm(1 << 18)
+    prefetch = table.prefetch(ids)
     table.local("torch")[ids[-100:]] = 1
-    assert not flight.wait().any()
+    assert not prefetch.wait().any()
 
 
 def cached(**settings):
@@ -95,7 +95,8 @@ def test_a_view_that_outlives_its_edit_is_read_only(group, keep):
 
 
 def test_autograd_sees_a_gather_into_a_tensor_that_it_has_saved(group):
-    table, ids = wm.Table(4), torch.arange(2, device=group.device)
+    table = wm.Table(4)
+    ids = torch.arange(2, device=group.device)
     rows = table[ids]
     loss = (torch.ones_like(rows, requires_grad=True) * rows).sum()
     table.gather(ids + 2, out=rows)
@@ -107,7 +108,8 @@ def test_autograd_sees_a_gather_into_a_tensor_that_it_has_saved(group):
 
 @on_ranks("0011")
 def test_an_exception_ends_an_edit(group, folder):
-    table, ids = cached(layout="hierarchy"), torch.arange(64, device=group.device)
+    table = cached(layout="hierarchy")
+    ids = torch.arange(64, device=group.device)
     with pytest.raises(Exception, match="no luck"), table.edit():
         view = table.local()
         view[:] = 3
@@ -130,7 +132,7 @@ def test_a_capture_survives_dropped_tables_and_keeps_its_own(group):
         for each in placements(group)[4:6]
     ]
     dropped = [wm.Table((1 << 16, 16), **settings) for settings in placements(group)]
-    flight = dropped[-1].prefetch(ids)
+    prefetch = dropped[-1].prefetch(ids)
     for table in tables:
         table[ids]
     # Collecting an earlier test's graph would spoil the capture.
@@ -138,7 +140,7 @@ def test_a_capture_survives_dropped_tables_and_keeps_its_own(group):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         rows = [table[ids] for table in tables]
-        del flight, table
+        del prefetch, table
         dropped.clear()
         tables.clear()
         gc.collect()

@@ -40,7 +40,8 @@ def load_neighbours(group):
     )
     assert len(batches) == 3 and all(torch.equal(batch.x.cpu(), X[batch.n_id]) for batch in batches)
 
-    store, graph = wm.pyg.FeatureStore(layout="hierarchy"), HeteroData()
+    store = wm.pyg.FeatureStore(layout="hierarchy")
+    graph = HeteroData()
     for kind, factor in (("paper", 1), ("author", -1)):
         store[kind, "x", None] = X * factor
     # Only the first two papers have an author, and only rank 0 has those.
@@ -65,7 +66,8 @@ def test_neighbor_loader_keeps_ranks_in_step(device):
 
 @on_ranks("0011")
 def test_each_setting_applies_to_the_attributes_that_it_fits(group, folder):
-    labels, times = torch.tensor([2049, 2051, 0]), torch.tensor([1e6, 0.5])
+    labels = torch.tensor([2049, 2051, 0])
+    times = torch.tensor([1e6, 0.5])
     cache = wm.Cache(0.5, hotness=torch.arange(8))
     for dtype in ("float16", None):
         store = wm.pyg.FeatureStore(

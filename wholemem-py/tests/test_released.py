@@ -51,7 +51,8 @@ def test_the_comparison_tells_a_break():
 
 def test_every_recorded_signature_stands_and_every_other_is_recorded():
     text = python(Path(__file__).with_name("signatures.py"))
-    found, recorded = json.loads(text), json.loads(RECORD.read_text())
+    found = json.loads(text)
+    recorded = json.loads(RECORD.read_text())
     broken = [
         name
         for name, old in recorded.items()

@@ -25,7 +25,9 @@ def the_number(table):
 
 
 def save_at_the_same_time(group, folder, rounds):
-    job, draw, refused = group.split(group.rank), random.Random(group.rank + rounds[0]), 0
+    job = group.split(group.rank)
+    draw = random.Random(group.rank + rounds[0])
+    refused = 0
     table = wm.Table(SHAPE, group=job)
     for number in rounds:
         table[:] = 2 * number + group.rank
@@ -35,7 +37,8 @@ def save_at_the_same_time(group, folder, rounds):
         try:
             table.save(folder)
         except wm.BusyError:
-            saved, refused = False, refused + 1
+            saved = False
+            refused = refused + 1
         savers = wm.Table.from_local([saved], group=group)[:]
         assert the_number(wm.Table.load(folder, group=job)) - 2 * number in np.flatnonzero(savers)
     return refused
@@ -52,7 +55,8 @@ def test_of_two_saves_at_once_one_stays(device, tmp_path):
 
 
 def load_during_saves(group, folder, loads):
-    job, seen = group.split(min(group.rank, 1)), set()
+    job = group.split(min(group.rank, 1))
+    seen = set()
     embedding = wm.torch.Embedding.from_table(wm.Table(SHAPE, group=job, layout="distributed"))
     optimizer = wm.torch.Adagrad(embedding)
     if group.rank == 0:
@@ -90,7 +94,8 @@ def test_every_load_during_saves_gives_one_save(device, tmp_path):
 
 
 def write_until_killed(group, folder, seed):
-    table, draw = wm.Table(SHAPE, layout="hierarchy"), random.Random(seed)
+    table = wm.Table(SHAPE, layout="hierarchy")
+    draw = random.Random(seed)
     writes = [
         (table.save, folder),
         (table.export_npy, folder / "x.npy"),
@@ -127,7 +132,8 @@ def read_everything(folder):
 @only_cpu
 def test_killed_jobs_leave_whole_files(group, device, tmp_path):
     run(device, "01", write_everything, tmp_path)
-    draw, seen = random.Random(1), set()
+    draw = random.Random(1)
+    seen = set()
     for seed in range(0, max(2, ROUNDS // 8), 2):
         with Pool(device, "01") as first, Pool(device, "00") as second:
             for pool, own_seed in ((first, seed), (second, seed + 1)):

@@ -34,7 +34,8 @@ def warnings_of(action):
 
 
 def test_a_buffer_that_autograd_shares_is_copied(group):
-    embedding, position = zeros(), torch.zeros(2, 1, device=group.device, requires_grad=True)
+    embedding = zeros()
+    position = torch.zeros(2, 1, device=group.device, requires_grad=True)
     optimizer = wm.torch.SGD(embedding, lr=1.0)
     for ids, gradient in (([0, 1], 1.0), ([2, 3], 10.0)):
         rows = embedding(torch.tensor([ids])) + position.unsqueeze(0)
@@ -44,7 +45,8 @@ def test_a_buffer_that_autograd_shares_is_copied(group):
 
 
 def test_ids_of_other_libraries_are_copied_at_the_lookup(group):
-    embedding, ids = zeros(), np.array([1], "uint32")
+    embedding = zeros()
+    ids = np.array([1], "uint32")
     optimizer = wm.torch.SGD(embedding, lr=1.0)
     for given in (ids, ids.view("int32")):
         ids[0] = 1
@@ -60,7 +62,8 @@ def test_ids_of_other_libraries_are_copied_at_the_lookup(group):
 )
 def test_a_parent_zeroes_and_freezes_and_lists_what_it_did(group, wrap):
     inner, optimizer = model_with_optimizer(group)
-    model, ids = wrap(inner), torch.tensor([1], device=group.device)
+    model = wrap(inner)
+    ids = torch.tensor([1], device=group.device)
     (model(ids) * torch.nan).sum().backward()
     model.zero_grad()
     assert model.requires_grad_(False) is model
@@ -187,7 +190,8 @@ def test_the_optimizers_parameters_are_scaled_or_zeroed_but_not_clipped(group):
     ("setting", "words"), [({"lr": -1.0}, "lr"), ({"momentum": 0.9}, "momentum")]
 )
 def test_a_refused_step_changes_no_table(group, setting, words):
-    first, second = zeros(), zeros()
+    first = zeros()
+    second = zeros()
     optimizer = wm.torch.SGD([{"params": first}, {"params": second, **setting}], lr=1.0)
     (first([0]) + second([0])).sum().backward()
     with pytest.raises(ValueError, match=words):

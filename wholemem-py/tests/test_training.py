@@ -103,10 +103,8 @@ def test_ddp_with_autocast_and_a_scaler_equals_one_process(group, folder):
 @on_ranks("00")
 def test_an_overflow_in_one_ranks_rows_skips_the_step_everywhere(group, folder):
     embedding = wm.torch.Embedding.from_table(wm.Table((2, 2)))
-    optimizer, scaler = (
-        wm.torch.SGD(embedding, 1.0),
-        torch.amp.GradScaler(group.device.partition(":")[0], 8.0),
-    )
+    optimizer = wm.torch.SGD(embedding, 1.0)
+    scaler = torch.amp.GradScaler(group.device.partition(":")[0], 8.0)
     for factor in (np.inf if group.rank else 1, 1):
         scaler.scale(embedding([group.rank]).sum() * factor).backward()
         scaler.step(optimizer)

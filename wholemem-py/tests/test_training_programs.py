@@ -15,8 +15,12 @@ from torch import nn
 import wholemem as wm
 
 PROGRAMS = int(os.environ.get("WHOLEMEM_TEST_PROGRAMS", 60))
-ROWS, DIM, BATCH = 12, 4, 5
-EPS, BETAS, ALPHA = 1e-3, (0.9, 0.999), 0.99
+ROWS = 12
+DIM = 4
+BATCH = 5
+EPS = 1e-3
+BETAS = (0.9, 0.999)
+ALPHA = 0.99
 LEVELS = ["", "towers", "towers.0", "towers.0.user", "towers.1", "towers.1.0", "head"]
 
 
@@ -53,7 +57,9 @@ class Dense(nn.Module):
         m, v, t = (state[used] for state in self.states.values())
         w, g = (w * (1 - lr * decay), g) if method == "AdamW" else (w, g + decay * w)
         if method.startswith("Adam"):
-            m, v, t = m.lerp(g, 1 - BETAS[0]), v.lerp(g * g, 1 - BETAS[1]), t + 1
+            m = m.lerp(g, 1 - BETAS[0])
+            v = v.lerp(g * g, 1 - BETAS[1])
+            t = t + 1
             g = m / (1 - BETAS[0] ** t) / ((v / (1 - BETAS[1] ** t)).sqrt() + EPS)
         elif method != "SGD":
             v = v + g * g if method == "Adagrad" else v.lerp(g * g, 1 - ALPHA)
@@ -92,7 +98,9 @@ class Program:
     """Every rank draws the same program. The reference runs the batches of all ranks."""
 
     def __init__(self, group, seed):
-        self.group, self.seed, self.draw = group, seed, random.Random(seed)
+        self.group = group
+        self.seed = seed
+        self.draw = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
         self.kind = group.device.partition(":")[0]
         starts = torch.randn(2, ROWS, DIM, generator=self.generator).to(group.device)
@@ -129,7 +137,8 @@ class Program:
 
     def batch(self, poisoned=False):
         form = self.draw.choice(["broadcast", "sum", "twice", "head"])
-        autocast, passes = self.draw.random() < 0.3, self.draw.choice([1, 1, 2])
+        autocast = self.draw.random() < 0.3
+        passes = self.draw.choice([1, 1, 2])
         frozen_midway = self.draw.choice(LEVELS) if self.draw.random() < 0.1 else None
         ids = torch.randint(ROWS, (self.group.size, 2, BATCH), generator=self.generator)
         weights = torch.randn(self.group.size, 2, BATCH, DIM, generator=self.generator)
@@ -164,7 +173,8 @@ class Program:
             self.dense.zero_grad()
 
     def zero_grad(self):
-        level, set_to_none = self.draw.choice(LEVELS), self.draw.random() < 0.5
+        level = self.draw.choice(LEVELS)
+        set_to_none = self.draw.random() < 0.5
         for model in (self.ours, self.dense):
             model.get_submodule(level).zero_grad(set_to_none)
 
@@ -177,7 +187,8 @@ class Program:
         self.dense.towers.zero_grad()
 
     def freeze(self):
-        level, thawed = self.draw.choice(LEVELS), self.draw.random() < 0.6
+        level = self.draw.choice(LEVELS)
+        thawed = self.draw.random() < 0.6
         for model in (self.ours, self.dense):
             model.get_submodule(level).requires_grad_(thawed)
 

@@ -118,7 +118,8 @@ def use_cugraph_pyg(group):
     from cugraph_pyg.data.feature_store import FeatureStore
     from cugraph_pyg.tensor import DistEmbedding, DistTensor
 
-    ids, mine = torch.arange(11, device="cuda"), torch.arange(11)[group.rank :: group.size]
+    ids = torch.arange(11, device="cuda")
+    mine = torch.arange(11)[group.rank :: group.size]
     for kind in (DistTensor, DistEmbedding):
         for location in ("cpu", "cuda"):
             for backend in ("nccl", "vmm"):
@@ -162,7 +163,10 @@ def test_cugraph_pygs_stores_run_unchanged(device, nodes):
     ],
 )
 def test_cugraph_pygs_own_store_tests_pass(device, tmp_path, module, count):
-    """They all use one port, and only a module's tests share a process group. Most start processes."""
+    """They all use one port, and only a module's tests share a process group.
+
+    Most of them start processes.
+    """
     tests = Path(importlib.util.find_spec("cugraph_pyg").origin).with_name("tests")
     path = os.pathsep.join(
         [str(PROGRAM.with_name("cugraph_site")), os.environ.get("PYTHONPATH", "")]
@@ -260,7 +264,8 @@ def test_the_helpers_of_wholegraphs_examples(tmp_path):
 
 @on_ranks("00", "0011")
 def test_sub_tensors_keep_to_their_window(group, folder):
-    comm, ids = wgth.get_global_communicator(), torch.arange(11, device=group.device)
+    comm = wgth.get_global_communicator()
+    ids = torch.arange(11, device=group.device)
     assert comm.get_clique_info()[0] == 0
     for settings in placements(group):
         location = {"host": "cpu", "device": "cuda"}[settings["location"]]
@@ -287,8 +292,10 @@ def test_sub_tensors_keep_to_their_window(group, folder):
 
 @on_ranks("0011")
 def test_a_cache_takes_wholegraphs_memory_and_is_never_stale(group, folder):
-    comm, ids = wgth.get_global_communicator(), torch.arange(11, device=group.device)
-    # The share of the rows that one island holds: a node under hierarchy, and a rank under distributed.
+    comm = wgth.get_global_communicator()
+    ids = torch.arange(11, device=group.device)
+    # The share of the rows that one island holds. An island is a node under hierarchy, and a rank
+    # under distributed.
     for kind, memory_type, ratio in [
         ("all_devices", "hierarchy", 0.4),
         ("all_devices", "distributed", 0.2),

@@ -1,6 +1,7 @@
 """A program written for pylibwholegraph: `wholegraph_program.py {theirs|ours} FOLDER`.
 
-It saves its results and checkpoints under its own name, and loads those that the other side has saved.
+It saves its results and checkpoints under its own name, and loads those that the other side has
+saved.
 """
 
 import os
@@ -10,12 +11,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-side, folder = sys.argv[1], Path(sys.argv[2])
+side = sys.argv[1]
+folder = Path(sys.argv[2])
 if side == "ours":
     import wholemem.wholegraph
 
     wholemem.wholegraph.install()
-rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+rank = int(os.environ.get("RANK", 0))
+size = int(os.environ.get("WORLD_SIZE", 1))
 device = "cuda" if torch.cuda.is_available() else "cpu"
 # NCCL takes ranks that share a GPU for ranks on different machines.
 os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
@@ -34,20 +37,19 @@ else:
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
 wgth.init(rank, size, 0, size)
 set_world_info(rank, size, 0, size)
-comm, results = wgth.get_global_communicator(), {}
+comm = wgth.get_global_communicator()
+results = {}
 torch.manual_seed(0)
-values, ids, gradients = (
-    torch.randn(101, 12).to(device),
-    torch.randint(101, (3, size, 40)),
-    torch.randn(3, size, 40, 12),
-)
+values = torch.randn(101, 12).to(device)
+ids = torch.randint(101, (3, size, 40))
+gradients = torch.randn(3, size, 40, 12)
 everything = torch.arange(101, device=device)
 mine = everything[rank::size].contiguous()
 other = folder / {"ours": "theirs", "theirs": "ours"}[side]
 
 
 def after_creation():
-    """WholeGraph's ranks zero their shards by themselves, and a late one could wipe a peer's scatter."""
+    """WholeGraph's ranks zero their own shards, and a late one could wipe a peer's scatter."""
     if device == "cuda":
         torch.cuda.synchronize()
     comm.barrier()
@@ -66,10 +68,8 @@ for memory_type in ("continuous", "chunked", "distributed"):
         comm.barrier()
         local, first = tensor.get_local_tensor()
         results[name] = tensor.gather(everything, force_dtype=torch.float16)
-        results[f"{name} local"], results[f"{name} first"] = (
-            local.clone(),
-            torch.tensor([first, *tensor.shape]),
-        )
+        results[f"{name} local"] = local.clone()
+        results[f"{name} first"] = torch.tensor([first, *tensor.shape])
         results[f"{name} columns"] = tensor.get_sub_tensor([0, 4], [-1, 8]).gather(mine).cpu()
         comm.barrier()
         wgth.destroy_wholememory_tensor(tensor)

@@ -1,4 +1,7 @@
-"""For every process of cugraph-pyg's own tests: wholemem as pylibwholegraph, and stand-ins for cuGraph."""
+"""For every process of cugraph-pyg's own tests.
+
+It installs wholemem as pylibwholegraph, and stand-ins for cuGraph.
+"""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -13,7 +16,8 @@ NODES = 34
 
 class Graph:
     def __init__(self, handle, properties, sources, targets, **others):
-        self.sources, self.targets = sources.get(), targets.get()
+        self.sources = sources.get()
+        self.targets = targets.get()
 
 
 class Karate:
