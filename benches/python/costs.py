@@ -26,10 +26,14 @@ def resident_mib(field: str) -> float:
 
 
 def measured(work: Callable[[], wm.Table], table_mib: float, last: float) -> dict[str, float]:
-    """The seconds of `work`, and its peak memory beyond the table, whose last element must be `last`."""
+    """The seconds of `work`, and its peak memory beyond the table that it gives.
+
+    The last element of that table must be `last`.
+    """
     wm.init("cpu")
     Path("/proc/self/clear_refs").write_text("5")
-    before, start = resident_mib("VmRSS"), time.perf_counter()
+    before = resident_mib("VmRSS")
+    start = time.perf_counter()
     table = work()
     figures = {
         "s": time.perf_counter() - start,
@@ -80,19 +84,19 @@ def cached_scatter(rank: int, store: Path, rows: int) -> dict[str, float]:
 
 
 def report(case: str, *ranks: Callable[[], dict[str, float]]) -> None:
+    """Runs each of `ranks` in a fresh process, and prints the figures of the first."""
     with ProcessPoolExecutor(len(ranks), multiprocessing.get_context("spawn")) as pool:
-        figures, *_ = [future.result() for future in [pool.submit(rank) for rank in ranks]]
-    print(
-        json.dumps({"case": case, **{name: round(figure, 2) for name, figure in figures.items()}}),
-        flush=True,
-    )
+        futures = [pool.submit(rank) for rank in ranks]
+        results = [future.result() for future in futures]
+    rounded = {name: round(figure, 2) for name, figure in results[0].items()}
+    print(json.dumps({"case": case, **rounded}), flush=True)
 
 
 def columns(rows: np.ndarray[Any, Any]) -> pa.Table:
     return pa.table({f"f{number}": column for number, column in enumerate(rows.T)})
 
 
-def main(folder: Path) -> None:
+def report_writes(folder: Path) -> None:
     report("table[:] = 7 on 1 GiB of uint8", fill)
     for count in (10**6, 10**9):
         ranks = [
@@ -101,9 +105,11 @@ def main(folder: Path) -> None:
         ]
         report(f"a scatter of 1,024 ids to a cached table of {count:.0e} rows", *ranks)
 
-    random = np.random.default_rng(0)
+
+def report_parquet_parts(folder: Path, random: np.random.Generator) -> None:
     rows = random.random((100, 768), "float32")
-    (parts := folder / "wide.parquet").mkdir()
+    parts = folder / "wide.parquet"
+    parts.mkdir()
     pq.write_table(columns(rows), parts / "0.parquet")
     for number in range(1, 1000):
         (parts / f"{number}.parquet").hardlink_to(parts / "0.parquet")
@@ -113,23 +119,34 @@ def main(folder: Path) -> None:
         pq.write_table(columns(rows), folder / "groups.parquet", row_group_size=10)
         report(f"{groups} Parquet row groups", load(folder / "groups.parquet", rows))
 
+
+def report_formats(folder: Path, random: np.random.Generator) -> None:
     rows = random.integers(10**4, size=(500_000, 128)).astype("float32")
     lists = pa.FixedSizeListArray.from_arrays(rows.ravel(), 128)
     pq.write_table(pa.table({"x": lists}), folder / "lists.parquet")
     report("244 MiB in one Parquet row group of lists", load(folder / "lists.parquet", rows))
     np.savez_compressed(folder / "x.npz", rows)
     report("244 MiB in a compressed .npz", load(folder / "x.npz", rows))
-    text = "".join(
-        ",".join(f"{value:.1f}" for value in row) + "\n" for row in rows[-1000:]
-    ).encode()
+    lines = [",".join(f"{value:.1f}" for value in row) + "\n" for row in rows[-1000:]]
+    text = "".join(lines).encode()
     (folder / "x.csv").write_bytes(text * 500)
     report("244 MiB as CSV", load(folder / "x.csv", rows))
     (folder / "x.csv.gz").write_bytes(gzip.compress(text) * 500)
     report("244 MiB as gzipped CSV", load(folder / "x.csv.gz", rows))
 
+
+def report_opening(folder: Path) -> None:
     for number in range(2000):
         np.save(folder / f"p{number}.npy", [[number]])
     report("opening 2,000 parts with 1,024 descriptors", functools.partial(open_parts, folder))
+
+
+def main(folder: Path) -> None:
+    random = np.random.default_rng(0)
+    report_writes(folder)
+    report_parquet_parts(folder, random)
+    report_formats(folder, random)
+    report_opening(folder)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A fork beside a table in pinned host memory, as a DataLoader makes, and gathers from that table."""
+"""A DataLoader's fork beside a table in pinned host memory, and gathers from that table."""
 
 import argparse
 import os
@@ -10,7 +10,8 @@ from measuring import WORKLOADS, batches, gpu_ms, report, require
 
 import wholemem as wm
 
-DIM, BATCH = 128, 1 << 18
+DIM = 128
+BATCH = 1 << 18
 
 
 def machine_mib() -> float:
@@ -20,13 +21,16 @@ def machine_mib() -> float:
 
 
 def fork() -> dict[str, float]:
-    may_end, end = os.pipe()
-    before, start = machine_mib(), time.perf_counter()
-    if (child := os.fork()) == 0:
-        os.read(may_end, 1)
+    # The child lives until the parent has measured its memory.
+    read_end, write_end = os.pipe()
+    before = machine_mib()
+    start = time.perf_counter()
+    child = os.fork()
+    if child == 0:
+        os.read(read_end, 1)
         os._exit(0)
     figures = {"fork s": time.perf_counter() - start, "fork MiB": machine_mib() - before}
-    os.write(end, b"x")
+    os.write(write_end, b"x")
     os.waitpid(child, 0)
     return figures
 
@@ -47,7 +51,8 @@ for layout in args.layouts:
     with table.edit():
         table.local("torch")[:, -1] = torch.arange(rows)
     for workload in WORKLOADS:
-        require(torch.equal(table[ids[workload][0]][:, -1], ids[workload][0].int()), layout)
+        first_batch = ids[workload][0]
+        require(torch.equal(table[first_batch][:, -1], first_batch.int()), layout)
         figures[f"{workload} GB/s"] = BATCH * DIM * 4 / gpu_ms(table.gather, ids[workload]) / 1e6
     report("fork", {"layout": layout, "GiB": args.gib}, "as named", figures | fork())
     table.close()

@@ -18,7 +18,8 @@ def batches(workload: str, rows: int, size: int, count: int, device: str) -> lis
     if workload == "uniform":
         return list(torch.randint(rows, (count, size), device=device))
     draws = torch.rand(count, size, dtype=torch.float64, device=device)
-    return list(((rows + 1) ** draws).long().sub(1).clamp(max=rows - 1) * _SPREAD % rows)
+    ranks = ((rows + 1) ** draws).long().sub(1).clamp(max=rows - 1)
+    return list(ranks * _SPREAD % rows)
 
 
 def zipf_hotness(rows: int) -> torch.Tensor:
@@ -47,7 +48,7 @@ def idle_gpu_ms(call: Callable[[torch.Tensor], Any], ids: Sequence[torch.Tensor]
 
 
 def settle() -> None:
-    """Waits until the driver has wiped freed memory, which takes an eighth of the bandwidth meanwhile."""
+    """Waits until the driver has wiped freed memory, which takes an eighth of the bandwidth."""
     torch.cuda.synchronize()
     time.sleep(0.4)
 

@@ -10,15 +10,18 @@ from measuring import WORKLOADS, batches, report, require
 
 import wholemem as wm
 
-ROWS, DIM, BATCH = 4 << 20, 128, 65_536
+ROWS = 4 << 20
+DIM = 128
+BATCH = 65_536
 
-rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-os.environ.update(
-    dict.fromkeys(("NCCL_HOSTID", "WHOLEMEMORY_BOOTID", "WHOLEMEM_NODE_ID"), f"node{rank}")
-)
+rank = int(os.environ["RANK"])
+size = int(os.environ["WORLD_SIZE"])
+for variable in ("NCCL_HOSTID", "WHOLEMEMORY_BOOTID", "WHOLEMEM_NODE_ID"):
+    os.environ[variable] = f"node{rank}"
 os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 wgth.init_torch_env(rank, size, 0, 1, "error")
-group, comm = wm.init("cuda"), wgth.get_global_communicator()
+group = wm.init("cuda")
+comm = wgth.get_global_communicator()
 torch.manual_seed(0)
 plain = torch.randn(ROWS, DIM, device="cuda")
 calls = {"wholemem": wm.Table.from_array(plain, layout="hierarchy").gather}
@@ -41,14 +44,10 @@ for workload in WORKLOADS:
             seconds[name].append(time.perf_counter() - start)
             group.barrier()
             require(torch.equal(rows, plain[batch]), name)
-    medians = wm.Table.from_local(
-        [[statistics.median(times[3:]) * 1e3 for times in seconds.values()]]
-    )[:]
+    own_medians = [statistics.median(times[3:]) * 1e3 for times in seconds.values()]
+    # A table with a row for each rank.
+    medians = wm.Table.from_local([own_medians])[:]
     if rank == 0:
-        report(
-            "nodes",
-            {"emulated_nodes": size, "ids": workload},
-            "ms",
-            dict(zip(calls, medians.max(0), strict=True)),
-        )
+        slowest = dict(zip(calls, medians.max(0), strict=True))
+        report("nodes", {"emulated_nodes": size, "ids": workload}, "ms", slowest)
 wgth.finalize()

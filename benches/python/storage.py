@@ -1,4 +1,7 @@
-"""Files and checkpoints beside numpy and plain I/O, with a cold page cache. Needs 16 GiB of disk."""
+"""Files and checkpoints beside numpy and plain I/O, with a cold page cache.
+
+It needs 16 GiB of disk.
+"""
 
 import argparse
 import json
@@ -8,6 +11,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +20,8 @@ import numpy.typing as npt
 
 import wholemem as wm
 
-DIM, BLOCK = 128, 1 << 16
+DIM = 128
+BLOCK = 1 << 16
 
 
 def rows_of(ids: npt.NDArray[Any]) -> npt.NDArray[np.int32]:
@@ -55,30 +60,39 @@ def report(suite: str, rounds: list[dict[str, float]], **more: float) -> None:
     print(json.dumps({"suite": suite, "unit": "s", **medians, **more}), flush=True)
 
 
+def gather_by_memmap(path: Path, ids: npt.NDArray[Any]) -> Any:
+    return np.load(path, "r")[ids]
+
+
 def gather_from_disk(folder: Path) -> None:
-    path, rows = folder / "large.npy", (16 << 30) // (4 * DIM)
+    path = folder / "large.npy"
+    rows = (16 << 30) // (4 * DIM)
     write_npy(path, rows)
-    table, batches = wm.Table.open(path), np.random.default_rng(0).integers(rows, size=(3, 65_536))
-    ours = [cold(folder, lambda ids=ids: table[ids], ids, False) for ids in batches]  # type: ignore[misc]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-    theirs = [cold(folder, lambda ids=ids: np.load(path, "r")[ids], ids, False) for ids in batches]  # type: ignore[misc]
-    report(
-        "open",
-        [{"wholemem": a, "memmap": b} for a, b in zip(ours, theirs, strict=True)],
-        peak_mib=peak,
-    )
+    table = wm.Table.open(path)
+    batches = np.random.default_rng(0).integers(rows, size=(3, 65_536))
+    rounds = []
+    for ids in batches:
+        rounds.append({"wholemem": cold(folder, partial(table.gather, ids), ids, picks=False)})
+    # The pages that numpy maps would count too.
+    peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    for seconds, ids in zip(rounds, batches, strict=True):
+        seconds["memmap"] = cold(folder, partial(gather_by_memmap, path, ids), ids, picks=False)
+    report("open", rounds, peak_mib=peak_mib)
     path.unlink()
 
 
 def load_and_save(folder: Path) -> None:
-    path, rows = folder / "rows.npy", (4 << 30) // (4 * DIM)
+    path = folder / "rows.npy"
+    rows = (4 << 30) // (4 * DIM)
     write_npy(path, rows)
     ids = np.random.default_rng(0).integers(rows, size=100_000)
     loads = {"wholemem": lambda: wm.Table.from_files(path), "numpy": lambda: np.load(path)}
-    report(
-        "npy", [{name: cold(folder, load, ids) for name, load in loads.items()} for _ in range(3)]
-    )
-    table, rounds = wm.Table.from_files(path), []
+    rounds = []
+    for _ in range(3):
+        rounds.append({name: cold(folder, load, ids) for name, load in loads.items()})
+    report("npy", rounds)
+    table = wm.Table.from_files(path)
+    rounds = []
     path.unlink()
 
     def write() -> None:
@@ -86,15 +100,16 @@ def load_and_save(folder: Path) -> None:
             file.write(table.local().data)
             os.fsync(file.fileno())
 
+    def read() -> npt.NDArray[Any]:
+        return np.fromfile(folder / "plain.bin", "i4").reshape(-1, DIM)
+
     for _ in range(3):
         rounds.append(
             {
                 "save": cold(folder, lambda: table.save(folder / "checkpoint")),
                 "plain write": cold(folder, write),
                 "load": cold(folder, lambda: wm.Table.load(folder / "checkpoint"), ids),
-                "plain read": cold(
-                    folder, lambda: np.fromfile(folder / "plain.bin", "i4").reshape(-1, DIM), ids
-                ),
+                "plain read": cold(folder, read, ids),
             }
         )
         for written in folder.rglob("*.*"):

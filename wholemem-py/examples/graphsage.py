@@ -28,32 +28,39 @@ args = parser.parse_args()
 group = start(args.device)
 graph = read_planetoid(args.folder, args.name) if args.folder else generate(20_000)
 sampler = Sampler(graph.edges, len(graph.labels))
-features = (
-    graph.features.to(group.device)
-    if args.plain
-    else wm.Table.from_array(
-        graph.features, layout="hierarchy", cache=wm.Cache(0.1, hotness=sampler.degrees)
-    )
-)
+features: torch.Tensor | wm.Table
+if args.plain:
+    features = graph.features.to(group.device)
+else:
+    cache = wm.Cache(0.1, hotness=sampler.degrees)
+    features = wm.Table.from_array(graph.features, layout="hierarchy", cache=cache)
 
 
-def batches(nodes: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """This rank's share, in as many batches as every other's. The next batch travels while one is used."""
+class Batch:
+    """The neighbourhood of some seeds, whose features start to travel at once."""
+
+    def __init__(self, seeds: torch.Tensor) -> None:
+        ids, tree = sampler.two_hops(seeds, 10, 10)
+        self._rows = features.prefetch(ids) if isinstance(features, wm.Table) else features[ids]
+        self.tree = tree.to(group.device)
+        self.labels = graph.labels[seeds].to(group.device)
+
+    def rows(self) -> torch.Tensor:
+        return self._rows.wait() if isinstance(self._rows, wm.Prefetch) else self._rows
+
+
+def batches(nodes: torch.Tensor) -> Iterator[Batch]:
+    """This rank's share of `nodes`, in as many batches as every other rank has."""
     mine = nodes[group.rank :: group.size]
-    ahead = []
-    for seeds in [
-        *mine[torch.randperm(len(mine))].tensor_split(
-            math.ceil(len(nodes) / group.size / args.batch)
-        ),
-        None,
-    ]:
-        if seeds is not None:
-            ids, tree = sampler.two_hops(seeds, 10, 10)
-            rows = features.prefetch(ids) if isinstance(features, wm.Table) else features[ids]
-            ahead.append((rows, tree.to(group.device), graph.labels[seeds].to(group.device)))
-        if len(ahead) > 1 or seeds is None:
-            rows, tree, labels = ahead.pop(0)
-            yield rows.wait() if isinstance(rows, wm.Prefetch) else rows, tree, labels
+    count = math.ceil(len(nodes) / group.size / args.batch)
+    first_seeds, *later_seeds = mine[torch.randperm(len(mine))].tensor_split(count)
+    batch = Batch(first_seeds)
+    for seeds in later_seeds:
+        # The next batch travels while this one is used.
+        next_batch = Batch(seeds)
+        yield batch
+        batch = next_batch
+    yield batch
 
 
 torch.manual_seed(group.rank)
@@ -61,21 +68,23 @@ model = Sage(graph.features.shape[1], 64, int(graph.labels.max()) + 1).to(group.
 trained = torch.nn.parallel.DistributedDataParallel(model) if group.size > 1 else model
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
 for epoch in tqdm(range(args.epochs), unit="epoch", disable=True if group.rank else None):
-    for rows, tree, labels in batches(graph.train):
+    for batch in batches(graph.train):
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(trained(rows, tree), labels)
+        scores = trained(batch.rows(), batch.tree)
+        loss = torch.nn.functional.cross_entropy(scores, batch.labels)
         loss.backward()
         optimizer.step()
     if group.rank == 0:
         tqdm.write(f"epoch {epoch}: loss {loss.item():.6f}")
 
 model.eval()
-right = torch.zeros((), device=group.device)
+correct = torch.zeros((), device=group.device)
 with torch.no_grad():
-    for rows, tree, labels in batches(graph.test):
-        right += (model(rows, tree).argmax(1) == labels).sum()
+    for batch in batches(graph.test):
+        scores = model(batch.rows(), batch.tree)
+        correct += (scores.argmax(1) == batch.labels).sum()
 if group.size > 1:
-    dist.all_reduce(right)
+    dist.all_reduce(correct)
     dist.destroy_process_group()
 if group.rank == 0:
-    print(f"test accuracy {right / len(graph.test):.3f}")
+    print(f"test accuracy {correct / len(graph.test):.3f}")
