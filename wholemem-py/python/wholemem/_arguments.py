@@ -114,8 +114,8 @@ def hold_array(data: Any) -> Held:
 
 def hold_values(values: Any, ids_shape: tuple[int, ...], row_shape: tuple[int, ...]) -> Held:
     """One row for each id. A number, or a single row, serves for all."""
-    library = library_of(values)
-    array = library.convert(values)
+    array = as_array(values)
+    library = library_of(array)
     held = library.hold(array)
     shape = (*ids_shape, *row_shape)
     if held.shape == shape or (held.count == 0 and 0 in shape):
