@@ -44,7 +44,8 @@ def test_ranks_shift_their_shards_and_cannot_gather_into_them(group, folder):
 @on_ranks("00")
 def test_a_barrier_waits_for_a_prefetch(group, folder):
     table = wm.Table((1 << 18, 32), layout="chunked")
-    ids = torch.randperm(1 << 18)
+    # Both ranks need the same ids, whatever earlier tests have drawn.
+    ids = torch.randperm(1 << 18, generator=torch.Generator().manual_seed(0))
     for number in range(5):
         prefetch = table.prefetch(ids) if group.rank == 0 else None
         group.barrier()
