@@ -1,11 +1,11 @@
-//! Finds the values that a cast would turn into others, such as a NaN on its way to an integer table.
+//! Finds the values that a cast would change, such as a NaN on its way to an integer table.
 
-use crate::backend::Queue;
-use crate::backend::array::windows;
-use crate::backend::ops::{convert_slice, in_pieces};
-use crate::backend::transfer::{HostBuffer, WINDOW_BYTES};
-use crate::{Array, DType, Error, Result};
+use super::ops::convert_slice;
+use super::{Array, HostBuffer, Queue, WINDOW_BYTES};
+use crate::base::{DType, in_pieces, windows};
+use crate::{Error, Result};
 use bytemuck::{Pod, cast_slice_mut};
+use std::iter::zip;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use wholemem_comm::error;
 
@@ -62,27 +62,23 @@ impl Fit {
         }
         let first = AtomicUsize::new(usize::MAX);
         in_pieces(values.len(), 64 * CHUNK, |piece| {
-            let misfit = windows(piece.len(), CHUNK).find_map(|chunk| {
-                let chunk = piece.start + chunk.start..piece.start + chunk.end;
-                let bytes = values.rows(chunk.clone(), 1).bytes;
-                Some(chunk.start + bytes.read(|bytes| self.search(bytes, values.dtype, to))?)
-            });
-            first.fetch_min(misfit.unwrap_or(usize::MAX), Relaxed);
-        });
-        let index = Some(first.into_inner()).filter(|&index| index < values.len())?;
-        let value = values
-            .rows(index..index + 1, 1)
-            .bytes
-            .read(|bytes| match values.dtype {
-                DType::F64 => format!("{:?}", converted::<f64>(bytes, DType::F64, DType::F64)[0]),
-                dtype if dtype.is_float() => {
-                    format!("{:?}", converted::<f32>(bytes, dtype, DType::F32)[0])
+            for chunk in windows(piece.len(), CHUNK) {
+                let start = piece.start + chunk.start;
+                let bytes = values.rows(start..start + chunk.len(), 1).bytes.on_host();
+                if let Some(offset) = bytes.read(|bytes| self.search(bytes, values.dtype, to)) {
+                    first.fetch_min(start + offset, Relaxed);
+                    return;
                 }
-                dtype => converted::<i64>(bytes, dtype, DType::I64)[0].to_string(),
-            });
+            }
+        });
+        let index = first.into_inner();
+        if index == usize::MAX {
+            return None;
+        }
+        let bytes = values.rows(index..index + 1, 1).bytes.on_host();
         Some(Misfit {
             index,
-            value,
+            value: bytes.read(|bytes| value_text(bytes, values.dtype)),
             dtype: to,
         })
     }
@@ -99,9 +95,9 @@ impl Fit {
         }
         let mut buffer = HostBuffer::default();
         for window in windows(values.len(), WINDOW_BYTES / values.dtype.size()) {
-            let on_host = buffer.room(window.len(), values.dtype)?;
+            let on_host = buffer.take(window.len(), values.dtype)?;
             queue.transfer(values.rows(window.clone(), 1), on_host, 1)?;
-            if let Some(misfit) = self.first_misfit(on_host, to) {
+            if let Some(misfit) = self.first_misfit(on_host.shared(), to) {
                 return Ok(Some(Misfit {
                     index: window.start + misfit.index,
                     ..misfit
@@ -111,37 +107,60 @@ impl Fit {
         Ok(None)
     }
 
+    /// The position of the first value in `bytes` that does not fit.
     fn search(self, bytes: &[u8], from: DType, to: DType) -> Option<usize> {
-        let floats = || converted::<f64>(bytes, from, DType::F64);
-        if self != Self::Exact && to == DType::Bool {
-            return floats().iter().position(|value| value.is_nan());
+        if to == DType::Bool && self != Self::Exact {
+            let values = converted::<f64>(bytes, from, DType::F64);
+            return values.iter().position(|value| value.is_nan());
         }
         if to.is_float() && (from.is_float() || self != Self::Exact) {
-            let limit = overflow_from(to);
-            return floats()
+            let overflowing = overflow_from(to)..f64::INFINITY;
+            let values = converted::<f64>(bytes, from, DType::F64);
+            return values
                 .iter()
-                .position(|value| (limit..f64::INFINITY).contains(&value.abs()));
+                .position(|value| overflowing.contains(&value.abs()));
         }
-        let mut cast = vec![0u64; bytes.len() / from.size()];
-        let cast = &mut cast_slice_mut(&mut cast)[..bytes.len() / from.size() * to.size()];
+        self.search_by_casting(bytes, from, to)
+    }
+
+    /// Casts the values, and compares each with what it has become.
+    fn search_by_casting(self, bytes: &[u8], from: DType, to: DType) -> Option<usize> {
+        let len = bytes.len() / from.size();
+        let mut buffer = vec![0u64; len];
+        let cast = &mut cast_slice_mut(&mut buffer)[..len * to.size()];
         convert_slice(bytes, from, cast, to);
-        if !from.is_float() {
+        if from.is_float() {
+            let before = converted::<f64>(bytes, from, DType::F64);
+            let after = converted::<f64>(cast, to, DType::F64);
+            zip(before, after).position(|(before, after)| !self.allows(before, after))
+        } else {
+            let before = converted::<i64>(bytes, from, DType::I64);
             let after = converted::<i64>(cast, to, DType::I64);
-            return converted::<i64>(bytes, from, DType::I64)
-                .iter()
-                .zip(after)
-                .position(|(&a, b)| a != b);
+            zip(before, after).position(|(before, after)| before != after)
         }
-        let kept = |before: f64, after: f64| match self {
-            // The cast saturates at 2^63 - 1, which reads back as 2^63.
-            _ if before >= i64::MAX as f64 => false,
+    }
+
+    /// Whether the float `before` may become the whole number `after`.
+    fn allows(self, before: f64, after: f64) -> bool {
+        // The cast saturates at 2^63 - 1, which reads back as 2^63.
+        if before >= i64::MAX as f64 {
+            return false;
+        }
+        match self {
             Self::Truncated => before.trunc() == after,
-            _ => before == after,
-        };
-        floats()
-            .iter()
-            .zip(converted::<f64>(cast, to, DType::F64))
-            .position(|(&a, b)| !kept(a, b))
+            Self::Whole | Self::Exact => before == after,
+        }
+    }
+}
+
+/// One value, as an error message shows it.
+fn value_text(bytes: &[u8], dtype: DType) -> String {
+    if dtype == DType::F64 {
+        format!("{:?}", converted::<f64>(bytes, dtype, DType::F64)[0])
+    } else if dtype.is_float() {
+        format!("{:?}", converted::<f32>(bytes, dtype, DType::F32)[0])
+    } else {
+        converted::<i64>(bytes, dtype, DType::I64)[0].to_string()
     }
 }
 
@@ -166,7 +185,7 @@ fn converted<T: Pod>(bytes: &[u8], from: DType, to: DType) -> Vec<T> {
 mod tests {
     use super::*;
 
-    fn misfit<T: crate::Element>(fit: Fit, values: &[T], to: DType) -> Option<usize> {
+    fn misfit<T: crate::base::Element>(fit: Fit, values: &[T], to: DType) -> Option<usize> {
         fit.first_misfit(values.into(), to)
             .map(|misfit| misfit.index)
     }
@@ -192,7 +211,8 @@ mod tests {
         assert_eq!(misfit(Exact, &[0.1, f64::NAN, 1e39], F32), Some(2));
         assert_eq!(misfit(Whole, &[7.0, f32::NAN], Bool), Some(1));
         let mut many = vec![1f32; 1 << 20];
-        (many[900_001], many[300_007]) = (0.5, 0.5);
+        many[900_001] = 0.5;
+        many[300_007] = 0.5;
         assert_eq!(misfit(Whole, &many, I32), Some(300_007));
     }
 }

@@ -1,71 +1,119 @@
 //! Working memory that calls borrow. It grows to fit, so steady state allocates nothing.
 
-use super::{Allocation, Span};
+use super::Queue;
 use crate::Result;
-use crate::backend::Queue;
-use bytemuck::Pod;
+use crate::memory::{Allocation, Carver};
 use parking_lot::{Mutex, MutexGuard};
 use std::sync::Arc;
 use wholemem_comm::Process;
 use wholemem_comm::cuda::{Event, Stream};
 
-const ALIGN: usize = 256;
-/// A larger block is given back after its call.
+const MIN_BYTES: usize = 1 << 20;
+/// A larger allocation is freed after its call.
 const KEEP_BYTES: usize = 1 << 30;
 
-/// Cuts one block into arrays. A layout is written once, and runs twice: to measure, then to cut.
-pub(crate) struct Carver {
-    base: u64,
-    used: usize,
-}
-
-impl Carver {
-    pub fn measure<T>(layout: impl FnOnce(&mut Self) -> T) -> usize {
-        let mut carver = Self {
-            base: ALIGN as u64,
-            used: 0,
-        };
-        layout(&mut carver);
-        carver.used
-    }
-
-    /// Cuts up `bytes`, which is at least as long as `layout` measured.
-    pub fn cut<T>(bytes: Span<u8>, layout: impl FnOnce(&mut Self) -> T) -> T {
-        let mut carver = Self {
-            base: bytes.address(),
-            used: 0,
-        };
-        let arrays = layout(&mut carver);
-        assert!(carver.used <= bytes.len());
-        arrays
-    }
-
-    pub fn take<T: Pod>(&mut self, len: usize) -> Span<T> {
-        let address = self.base + self.used as u64;
-        self.used += (len * size_of::<T>()).next_multiple_of(ALIGN);
-        // SAFETY: `cut` checks the total before it hands out any span, and `measure` hands out none.
-        unsafe { Span::from_raw(address, len) }
-    }
+/// The latest use of a GPU's scratch memory.
+struct LastUse {
+    stream: Stream,
+    end: Event,
 }
 
 struct Scratch {
-    block: Allocation,
-    /// On a GPU, the stream that used it last and the end of that use.
-    last: Option<(Stream, Event)>,
+    memory: Allocation,
+    /// Absent for the CPU's memory.
+    last_use: Option<LastUse>,
 }
 
-/// The idle blocks of a group: one for each thread or stream that has been busy at the same time.
+impl Scratch {
+    /// At least `len` bytes of `queue`'s memory, with some to spare for a larger call.
+    fn new(queue: &Queue, len: usize) -> Result<Self> {
+        let capacity = if len > KEEP_BYTES {
+            len
+        } else {
+            (len + len / 4).clamp(MIN_BYTES, KEEP_BYTES)
+        };
+        let memory = Allocation::new(queue.space(), capacity)?;
+        let last_use = match queue.stream() {
+            Some(stream) => Some(LastUse {
+                stream,
+                end: Event::new(stream.gpu())?,
+            }),
+            None => None,
+        };
+        Ok(Self { memory, last_use })
+    }
+
+    fn len(&self) -> usize {
+        self.memory.bytes().len()
+    }
+
+    /// Whether `stream`, or without one the CPU, can use it without waiting for another stream.
+    fn is_free_for(&self, stream: Option<Stream>) -> bool {
+        match (&self.last_use, stream) {
+            (Some(last), Some(stream)) => {
+                last.stream == stream || last.end.is_done().unwrap_or(false)
+            }
+            (None, None) => true,
+            _ => false,
+        }
+    }
+}
+
+/// The idle scratch memory of a group: an allocation for each thread or stream that has been busy
+/// at the same time.
 #[derive(Clone, Default)]
 pub(crate) struct ScratchPool(Arc<Mutex<Vec<Scratch>>>);
 
-/// A borrowed block. It returns to the pool behind the work queued so far.
+/// Borrowed scratch memory. It returns to the pool behind the work queued so far.
 pub(crate) struct Lease {
     pool: ScratchPool,
+    /// Absent only during the drop.
     scratch: Option<Scratch>,
 }
 
 impl ScratchPool {
-    /// Nothing in a forked process whose parent held the lock, on a thread that the child has not.
+    /// Borrows the arrays of `layout`, in `queue`'s memory. They are valid while the lease lives.
+    pub fn borrow<T>(
+        &self,
+        queue: &Queue,
+        layout: impl Fn(&mut Carver) -> T,
+    ) -> Result<(Lease, T)> {
+        let len = Carver::measure(&layout);
+        let mut scratch = match self.take_idle(queue.stream(), len) {
+            Some(scratch) => scratch,
+            None => Scratch::new(queue, len)?,
+        };
+        if let Some(last) = &mut scratch.last_use
+            && let Some(stream) = queue.stream()
+        {
+            // A destroyed stream's handle may have gone to a new one.
+            if !stream.is_legacy() {
+                stream.wait(&last.end)?;
+            }
+            last.stream = stream;
+        }
+        let arrays = Carver::cut(scratch.memory.bytes(), layout);
+        let lease = Lease {
+            pool: self.clone(),
+            scratch: Some(scratch),
+        };
+        Ok((lease, arrays))
+    }
+
+    /// The smallest free allocation that has `len` bytes. If all are too small, the largest is
+    /// freed, since the caller will replace it.
+    fn take_idle(&self, stream: Option<Stream>, len: usize) -> Option<Scratch> {
+        let mut idle = self.lock()?;
+        let best = (0..idle.len())
+            .filter(|&i| idle[i].is_free_for(stream))
+            .min_by_key(|&i| (idle[i].len() < len, idle[i].len().abs_diff(len)))?;
+        let scratch = idle.swap_remove(best);
+        // Freeing may wait for the GPU, which should not hold up other threads.
+        drop(idle);
+        (scratch.len() >= len).then_some(scratch)
+    }
+
+    /// A forked process does not wait for the lock: a thread of its parent may have held it.
     fn lock(&self) -> Option<MutexGuard<'_, Vec<Scratch>>> {
         if Process::any_fork() {
             self.0.try_lock()
@@ -73,74 +121,22 @@ impl ScratchPool {
             Some(self.0.lock())
         }
     }
-
-    pub fn borrow<T>(
-        &self,
-        queue: &Queue,
-        layout: impl Fn(&mut Carver) -> T,
-    ) -> Result<(Lease, T)> {
-        let (len, stream) = (Carver::measure(&layout), queue.stream());
-        let free = |scratch: &Scratch| match (&scratch.last, stream) {
-            (Some((last, end)), Some(stream)) => *last == stream || end.is_done().unwrap_or(false),
-            (last, stream) => last.is_none() && stream.is_none(),
-        };
-        let found = self.lock().and_then(|mut idle| {
-            // The smallest that fits, or else the largest, which is replaced.
-            let size = |i: &usize| idle[*i].block.bytes().len();
-            let best = (0..idle.len())
-                .filter(|&i| free(&idle[i]))
-                .min_by_key(|i| (size(i) < len, size(i).abs_diff(len)));
-            best.map(|i| idle.swap_remove(i))
-        });
-        let mut scratch = match found.filter(|scratch| scratch.block.bytes().len() >= len) {
-            Some(scratch) => scratch,
-            None => {
-                let roomy = if len > KEEP_BYTES {
-                    len
-                } else {
-                    (len + len / 4).clamp(1 << 20, KEEP_BYTES)
-                };
-                let last =
-                    stream.map(|stream| Ok::<_, crate::Error>((stream, Event::new(stream.gpu())?)));
-                Scratch {
-                    block: Allocation::new(queue.space(), roomy)?,
-                    last: last.transpose()?,
-                }
-            }
-        };
-        if let (Some((last, end)), Some(stream)) = (&mut scratch.last, stream) {
-            // A destroyed stream's handle may have gone to a new one.
-            if !stream.is_legacy() {
-                stream.wait(end)?;
-            }
-            *last = stream;
-        }
-        let arrays = Carver::cut(scratch.block.bytes(), layout);
-        Ok((
-            Lease {
-                pool: self.clone(),
-                scratch: Some(scratch),
-            },
-            arrays,
-        ))
-    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(scratch) = self
-            .scratch
-            .take()
-            .filter(|scratch| scratch.block.bytes().len() <= KEEP_BYTES)
-        else {
+        let Some(scratch) = self.scratch.take() else {
             return;
         };
-        if scratch
-            .last
-            .iter()
-            .all(|(stream, end)| stream.record(end).is_ok())
-            && let Some(mut idle) = self.pool.lock()
+        if scratch.len() > KEEP_BYTES {
+            return;
+        }
+        if let Some(last) = &scratch.last_use
+            && last.stream.record(&last.end).is_err()
         {
+            return;
+        }
+        if let Some(mut idle) = self.pool.lock() {
             idle.push(scratch);
         }
     }

@@ -1,7 +1,7 @@
 //! What this machine offers.
 
+use super::nvrtc_version;
 use crate::Result;
-use crate::backend::cuda::nvrtc_version;
 use wholemem_comm::cuda::{self, Gpu};
 
 /// The GPUs and libraries that were found, or why each was not.
@@ -21,10 +21,14 @@ pub struct System {
 /// Looks for GPUs and libraries.
 pub fn system() -> System {
     System {
-        gpus: cuda::gpu_count().and_then(|count| (0..count).map(Gpu::name).collect()),
+        gpus: gpu_names(),
         driver: cuda::driver_version().map(|v| format!("{}.{}", v / 1000, v % 1000 / 10)),
         nvrtc: nvrtc_version().map(|(major, minor)| format!("{major}.{minor}")),
         nccl: cuda::nccl::version()
             .map(|v| format!("{}.{}.{}", v / 10_000, v / 100 % 100, v % 100)),
     }
+}
+
+fn gpu_names() -> Result<Vec<String>> {
+    (0..cuda::gpu_count()?).map(Gpu::name).collect()
 }

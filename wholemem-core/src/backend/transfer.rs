@@ -1,9 +1,9 @@
 //! Copies between arrays, wherever they lie and whatever their types.
 
-use crate::backend::Queue;
-use crate::backend::array::{windows, zeroed};
-use crate::memory::Span;
-use crate::{Array, DType, Result};
+use super::{Array, Output, Queue};
+use crate::Result;
+use crate::base::{DType, RowFormat, windows};
+use crate::memory::{SpanMut, zeroed};
 
 /// The most that passes through working memory at once.
 pub(crate) const WINDOW_BYTES: usize = 32 << 20;
@@ -13,58 +13,57 @@ pub(crate) const WINDOW_BYTES: usize = 32 << 20;
 pub(crate) struct HostBuffer(Vec<u64>);
 
 impl HostBuffer {
-    /// Room for `len` elements, valid until the next call.
-    pub fn room(&mut self, len: usize, dtype: DType) -> Result<Array<'_>> {
+    /// An array of `len` elements, which is valid until the next call.
+    pub fn take(&mut self, len: usize, dtype: DType) -> Result<Output<'_>> {
         let bytes = len * dtype.size();
-        if self.0.len() < bytes.div_ceil(8) {
-            self.0 = zeroed(bytes.div_ceil(8))?;
+        let words = bytes.div_ceil(size_of::<u64>());
+        if self.0.len() < words {
+            self.0 = zeroed(words)?;
         }
-        Ok(Array::over(
-            Span::of_mut(&mut self.0).bytes().first(bytes),
-            dtype,
-            None,
-        ))
+        let span = SpanMut::of(&mut self.0).bytes().first(bytes);
+        Ok(Output::over(span, dtype, None))
     }
 }
 
 impl Queue {
-    /// Copies rows of `dim` elements, with a cast. Host memory is done with on return.
-    pub fn transfer(&self, from: Array, to: Array, dim: usize) -> Result<()> {
-        let rows = from.len() / dim;
-        match (
-            from.gpu.is_some(),
-            to.gpu.is_some(),
-            from.dtype.copies_as(to.dtype),
-        ) {
-            (false, true, true) => self.upload(from.bytes, to.bytes).map(drop),
-            (true, false, true) => self.download(from.bytes, to.bytes),
-            (a, b, true) if a == b => from.queue(self).copy(from.bytes, to.bytes),
-            (a, b, false) if a == b => {
-                from.queue(self)
-                    .copy_rows(from.dense(dim), to.dense(dim), rows, dim)
+    /// Copies rows of `dim` elements, with a cast. Host memory is free again on return.
+    pub fn transfer(&self, from: Array, to: Output, dim: usize) -> Result<()> {
+        let casts = !from.dtype.copies_as(to.dtype);
+        if from.gpu.is_some() == to.gpu.is_some() {
+            let queue = from.queue(self);
+            if casts {
+                queue.copy_rows(from.dense(dim), to.dense(dim), from.len() / dim)
+            } else {
+                queue.copy(from.bytes, to.bytes)
             }
-            // The cast happens on the host, so the GPU needs no room for it.
-            (from_gpu, ..) => {
-                let (mut buffer, dtype) = (
-                    HostBuffer::default(),
-                    if from_gpu { from.dtype } else { to.dtype },
-                );
-                windows(rows, WINDOW_BYTES / (dim * dtype.size())).try_for_each(|window| {
-                    let (from, to, middle) = (
-                        from.rows(window.clone(), dim),
-                        to.rows(window.clone(), dim),
-                        buffer.room(window.len() * dim, dtype)?,
-                    );
-                    if from_gpu {
-                        self.download(from.bytes, middle.bytes)
-                            .and_then(|()| self.transfer(middle, to, dim))
-                    } else {
-                        self.transfer(from, middle, dim)
-                            .and_then(|()| self.upload(middle.bytes, to.bytes))
-                            .map(drop)
-                    }
-                })
+        } else if casts {
+            self.transfer_through_buffer(from, to, dim)
+        } else if from.gpu.is_some() {
+            self.download(from.bytes, to.bytes)
+        } else {
+            self.upload(from.bytes, to.bytes)?;
+            Ok(())
+        }
+    }
+
+    /// Copies between the host and the GPU. The host casts, so the GPU needs no memory for it.
+    fn transfer_through_buffer(&self, from: Array, to: Output, dim: usize) -> Result<()> {
+        let from_gpu = from.gpu.is_some();
+        let gpu_dtype = if from_gpu { from.dtype } else { to.dtype };
+        let window_rows = WINDOW_BYTES / RowFormat::new(dim, gpu_dtype).bytes();
+        let mut buffer = HostBuffer::default();
+        for window in windows(from.len() / dim, window_rows) {
+            let staged = buffer.take(window.len() * dim, gpu_dtype)?;
+            let from = from.rows(window.clone(), dim);
+            let to = to.rows(window, dim);
+            if from_gpu {
+                self.download(from.bytes, staged.bytes)?;
+                self.transfer(staged.shared(), to, dim)?;
+            } else {
+                self.transfer(from, staged, dim)?;
+                self.upload(staged.bytes.shared(), to.bytes)?;
             }
         }
+        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use wholemem_comm::{Context, Deadline, FORK_ADVICE, Helper, Process, ensure, err
 
 pub(crate) struct Background<T> {
     thread: Option<JoinHandle<Result<T>>>,
-    /// That of the work's waits.
+    /// The deadline of the work's waits. A drop ends them by abandoning it.
     deadline: Deadline,
     /// A fork of this process has the handle, but not the thread.
     process: Process,
@@ -25,15 +25,16 @@ impl<T: Send + 'static> Background<T> {
         };
         let thread = std::thread::Builder::new()
             .name("wholemem".into())
-            .spawn(counted);
+            .spawn(counted)
+            .context(ErrorKind::Io, "starting a thread")?;
         Ok(Self {
-            thread: Some(thread.context(ErrorKind::Io, "starting a thread")?),
+            thread: Some(thread),
             deadline,
             process: Process::current(),
         })
     }
 
-    /// The work's outcome. Its own waits have deadlines, so this one only listens for an interrupt.
+    /// The work's result. Its own waits have deadlines, so this one only listens for an interrupt.
     pub fn join(mut self) -> Result<T> {
         ensure!(
             !self.process.forked(),
@@ -42,10 +43,10 @@ impl<T: Send + 'static> Background<T> {
         );
         Deadline::after(Duration::MAX)
             .until(|| Ok(self.thread.as_ref().is_none_or(JoinHandle::is_finished)))?;
-        self.thread
-            .take()
-            .and_then(|thread| thread.join().ok())
-            .unwrap_or_else(|| Err(error!(Poisoned, "a helper thread panicked")))
+        match self.thread.take().map(JoinHandle::join) {
+            Some(Ok(result)) => result,
+            _ => Err(error!(Poisoned, "a helper thread panicked")),
+        }
     }
 }
 
@@ -55,7 +56,8 @@ impl<T> Drop for Background<T> {
             return;
         };
         if self.process.forked() {
-            return std::mem::forget(thread);
+            std::mem::forget(thread);
+            return;
         }
         self.deadline.abandon();
         _ = thread.join();

@@ -41,10 +41,18 @@ impl DType {
 
     /// The name that numpy and torch use, such as `float32`.
     pub fn name(self) -> &'static str {
-        [
-            "float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32",
-            "int64", "bool",
-        ][self as usize]
+        match self {
+            Self::F16 => "float16",
+            Self::BF16 => "bfloat16",
+            Self::F32 => "float32",
+            Self::F64 => "float64",
+            Self::I8 => "int8",
+            Self::U8 => "uint8",
+            Self::I16 => "int16",
+            Self::I32 => "int32",
+            Self::I64 => "int64",
+            Self::Bool => "bool",
+        }
     }
 
     pub(crate) fn is_float(self) -> bool {
@@ -77,16 +85,13 @@ impl std::str::FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let found = Self::ALL
-            .into_iter()
-            .find(|t| t.name() == name || format!("{t:?}").eq_ignore_ascii_case(name));
-        found.ok_or_else(|| {
-            error!(
-                InvalidInput,
-                "the dtype {name} is none of {}",
-                Self::ALL.map(Self::name).join(", ")
-            )
-        })
+        for dtype in Self::ALL {
+            if dtype.name() == name || format!("{dtype:?}").eq_ignore_ascii_case(name) {
+                return Ok(dtype);
+            }
+        }
+        let names = Self::ALL.map(Self::name).join(", ");
+        Err(error!(InvalidInput, "the dtype {name} is none of {names}"))
     }
 }
 
@@ -101,7 +106,7 @@ pub trait Element: sealed::Sealed + bytemuck::NoUninit + bytemuck::Zeroable + Se
 }
 
 macro_rules! elements {
-    ($($t:ty: $dtype:ident),+) => {$(
+    ($($t:ty: $dtype:ident,)+) => {$(
         impl sealed::Sealed for $t {}
         impl Element for $t {
             const DTYPE: DType = DType::$dtype;
@@ -109,4 +114,15 @@ macro_rules! elements {
     )+};
 }
 
-elements!(half::f16: F16, half::bf16: BF16, f32: F32, f64: F64, i8: I8, u8: U8, i16: I16, i32: I32, i64: I64, bool: Bool);
+elements! {
+    half::f16: F16,
+    half::bf16: BF16,
+    f32: F32,
+    f64: F64,
+    i8: I8,
+    u8: U8,
+    i16: I16,
+    i32: I32,
+    i64: I64,
+    bool: Bool,
+}

@@ -11,14 +11,22 @@ const MAX_IDS: usize = 1 << 30;
 /// What a process can address.
 const MAX_TABLE_BYTES: u128 = 1 << 47;
 
+/// The size of a table. One of a single dimension has one column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub rows: u64,
+    pub dim: usize,
+}
+
 /// Checks a table's shape, and gives its rows and columns.
-pub(crate) fn check_shape(shape: &[u64], element_bytes: usize) -> Result<(u64, usize)> {
+pub(crate) fn check_shape(shape: &[u64], element_bytes: usize) -> Result<Extent> {
     ensure!(
         matches!(shape.len(), 1 | 2),
         InvalidInput,
         "a table has one or two dimensions, not the shape {shape:?}"
     );
-    let (rows, columns) = (shape[0], shape.get(1).copied().unwrap_or(1));
+    let rows = shape[0];
+    let columns = shape.get(1).copied().unwrap_or(1);
     ensure!(
         rows <= MAX_ROWS,
         InvalidInput,
@@ -35,7 +43,10 @@ pub(crate) fn check_shape(shape: &[u64], element_bytes: usize) -> Result<(u64, u
         OutOfMemory,
         "{bytes} bytes exceed a table's limit of {MAX_TABLE_BYTES}"
     );
-    Ok((rows, columns as usize))
+    Ok(Extent {
+        rows,
+        dim: columns as usize,
+    })
 }
 
 pub(crate) fn check_batch(ids: usize) -> Result<()> {

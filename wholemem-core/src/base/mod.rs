@@ -1,6 +1,20 @@
 //! Plain values and arithmetic that every layer uses.
 
-pub(crate) mod background;
-pub(crate) mod dtype;
-pub(crate) mod limits;
-pub(crate) mod partition;
+mod arithmetic;
+mod background;
+mod dtype;
+mod limits;
+mod named;
+mod parallel;
+mod partition;
+mod row_format;
+
+pub(crate) use arithmetic::{mix, windows};
+pub(crate) use background::Background;
+pub use dtype::{DType, Element};
+pub(crate) use limits::{Extent, check_batch, check_shape};
+pub(crate) use named::named;
+pub(crate) use parallel::{each, in_pieces, may_fan_out, share_cores, thread_count};
+pub use partition::{Partition, Place};
+pub(crate) use partition::{Shards, place};
+pub(crate) use row_format::RowFormat;

@@ -19,32 +19,70 @@ pub enum Partition {
     RoundRobin(u64),
 }
 
-/// The owner and local row of `index`, as `Table::place` of `wholemem.cuh` finds them.
+/// Where a row of a table lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Place {
+    /// The rank that owns the row.
+    pub rank: usize,
+    /// The row's position in that rank's shard.
+    pub row: u64,
+}
+
+/// The place of `index`, as `Table::place` of `wholemem.cuh` finds it. Blocks of `block` rows are
+/// dealt to the ranks in turn. If `block` is 0, each rank's rows begin at `start(rank)`.
 #[inline(always)]
-pub(crate) fn place(
-    index: u64,
-    block: u64,
-    ranks: usize,
-    start: impl Fn(usize) -> u64,
-) -> (usize, u64) {
+pub(crate) fn place(index: u64, block: u64, ranks: usize, start: impl Fn(usize) -> u64) -> Place {
     if let Some(turn) = index.checked_div(block) {
-        let (within, ranks) = (index - turn * block, ranks as u64);
-        return if turn < ranks {
-            (turn as usize, within)
-        } else {
-            ((turn % ranks) as usize, turn / ranks * block + within)
+        let within = index - turn * block;
+        let ranks = ranks as u64;
+        // An even partition has one lap, and is spared the second division.
+        if turn < ranks {
+            return Place {
+                rank: turn as usize,
+                row: within,
+            };
+        }
+        return Place {
+            rank: (turn % ranks) as usize,
+            row: turn / ranks * block + within,
         };
     }
-    let (mut low, mut len) = (0, ranks);
-    while len > 1 {
-        low = if start(low + len / 2) <= index {
-            low + len / 2
-        } else {
-            low
-        };
-        len -= len / 2;
+    // A bisection whose number of steps does not depend on `index`.
+    let mut rank = 0;
+    let mut candidates = ranks;
+    while candidates > 1 {
+        let middle = rank + candidates / 2;
+        rank = if start(middle) <= index { middle } else { rank };
+        candidates -= candidates / 2;
     }
-    (low, index - start(low))
+    Place {
+        rank,
+        row: index - start(rank),
+    }
+}
+
+/// How many of the first `rows` rows go to `rank`, when blocks are dealt to `ranks` in turn.
+fn rows_dealt(rows: u64, block: u64, ranks: usize, rank: usize) -> u64 {
+    let lap = block * ranks as u64;
+    let in_last_lap = (rows % lap).saturating_sub(rank as u64 * block).min(block);
+    rows / lap * block + in_last_lap
+}
+
+fn check_counts(counts: &[u64], rows: u64, ranks: usize) -> Result<()> {
+    let given = counts.len();
+    ensure!(
+        given == ranks,
+        InvalidInput,
+        "the partition has {given} counts for {ranks} ranks"
+    );
+    let sum: u128 = counts.iter().map(|&count| count as u128).sum();
+    ensure!(
+        sum == rows as u128,
+        InvalidInput,
+        "the partition's counts add up to {sum}, not {rows} rows"
+    );
+    Ok(())
 }
 
 /// A partition, worked out for a number of rows and ranks.
@@ -69,32 +107,18 @@ impl Shards {
                 block.min(rows.max(1))
             }
             Partition::Counts(ref counts) => {
-                let (given, sum) = (
-                    counts.len(),
-                    counts.iter().map(|&count| count as u128).sum::<u128>(),
-                );
-                ensure!(
-                    given == ranks,
-                    InvalidInput,
-                    "the partition has {given} counts for {ranks} ranks"
-                );
-                ensure!(
-                    sum == rows as u128,
-                    InvalidInput,
-                    "the partition's counts add up to {sum}, not {rows} rows"
-                );
+                check_counts(counts, rows, ranks)?;
                 0
             }
         };
-        let count = |rank: usize| match partition {
-            Partition::Counts(counts) => counts[rank],
-            _ => {
-                let lap = block * ranks as u64;
-                rows / lap * block + (rows % lap).saturating_sub(rank as u64 * block).min(block)
-            }
-        };
         let mut starts = vec![0];
-        (0..ranks).for_each(|rank| starts.push(starts[rank] + count(rank)));
+        for rank in 0..ranks {
+            let count = match partition {
+                Partition::Counts(counts) => counts[rank],
+                _ => rows_dealt(rows, block, ranks, rank),
+            };
+            starts.push(starts[rank] + count);
+        }
         Ok(Self { starts, block })
     }
 
@@ -115,7 +139,7 @@ impl Shards {
         self.block == 0 || self.ranks() == 1 || self.rows() <= self.block * self.ranks() as u64
     }
 
-    pub fn place(&self, id: u64) -> (usize, u64) {
+    pub fn place(&self, id: u64) -> Place {
         place(id, self.block, self.ranks(), |rank| self.starts[rank])
     }
 
@@ -124,12 +148,13 @@ impl Shards {
         if self.in_id_order() {
             return self.starts[rank] + local;
         }
-        (local / self.block * self.ranks() as u64 + rank as u64) * self.block + local % self.block
+        let turn = local / self.block * self.ranks() as u64 + rank as u64;
+        turn * self.block + local % self.block
     }
 
     pub fn id_of_key(&self, key: u64) -> u64 {
-        let (rank, local) = place(key, 0, self.ranks(), |rank| self.starts[rank]);
-        self.id(rank, local)
+        let Place { rank, row } = place(key, 0, self.ranks(), |rank| self.starts[rank]);
+        self.id(rank, row)
     }
 
     /// How many rows from `local` on have consecutive ids.
@@ -144,17 +169,16 @@ impl Shards {
 
     /// The rows of `rank`'s shard whose ids lie in `ids`.
     pub fn locals(&self, rank: usize, ids: Range<u64>) -> Range<usize> {
-        let below = |id: u64| match self.block * self.ranks() as u64 {
+        self.count_below(rank, ids.start)..self.count_below(rank, ids.end)
+    }
+
+    /// How many rows of `rank`'s shard have ids below `id`.
+    fn count_below(&self, rank: usize, id: u64) -> usize {
+        let rows = match self.block {
             0 => id.saturating_sub(self.starts[rank]),
-            lap => {
-                id / lap * self.block
-                    + (id % lap)
-                        .saturating_sub(rank as u64 * self.block)
-                        .min(self.block)
-            }
+            block => rows_dealt(id, block, self.ranks(), rank),
         };
-        (below(ids.start) as usize).min(self.count(rank))
-            ..(below(ids.end) as usize).min(self.count(rank))
+        (rows as usize).min(self.count(rank))
     }
 
     /// The ids of `rank`, as ranges.
@@ -170,12 +194,13 @@ impl Shards {
     ) -> impl Iterator<Item = Range<u64>> + use<'_> {
         let mut local = locals.start as u64;
         std::iter::from_fn(move || {
-            let (id, len) = (
-                self.id(rank, local),
-                self.run(rank, local).min(locals.end as u64 - local),
-            );
+            let len = self.run(rank, local).min(locals.end as u64 - local);
+            if len == 0 {
+                return None;
+            }
+            let id = self.id(rank, local);
             local += len;
-            (len > 0).then(|| id..id + len)
+            Some(id..id + len)
         })
     }
 }
@@ -208,7 +233,7 @@ mod tests {
                         ids.partition_point(|&id| id < cut)..ids.len()
                     );
                     for (local, &id) in (0..).zip(&ids) {
-                        assert_eq!(shards.place(id), (rank, local));
+                        assert_eq!(shards.place(id), Place { rank, row: local });
                         assert_eq!(shards.id_of_key(shards.starts[rank] + local), id);
                     }
                 }

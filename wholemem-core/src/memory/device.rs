@@ -1,10 +1,11 @@
 //! Device memory: plain, managed, or virtual ranges that map the allocations of peers.
 
-use super::Span;
+use super::SharedPart;
 use crate::Result;
+use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use wholemem_comm::cuda::{Gpu, Stream, sys};
+use wholemem_comm::cuda::{Gpu, sys};
 use wholemem_comm::{cu, ensure};
 
 const DESCRIPTOR: sys::CUmemAllocationHandleType =
@@ -19,7 +20,7 @@ pub(super) struct DeviceRange {
     parts: Option<Vec<Range<usize>>>,
 }
 
-fn location(gpu: &Gpu) -> sys::CUmemLocation {
+pub(super) fn location(gpu: &Gpu) -> sys::CUmemLocation {
     sys::CUmemLocation {
         type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
         id: gpu.device,
@@ -38,13 +39,15 @@ fn shareable_on(gpu: &Gpu) -> sys::CUmemAllocationProp {
 
 /// The unit in which device memory is shared.
 pub(super) fn granularity(gpu: &Gpu) -> Result<usize> {
-    let (_context, mut bytes) = (gpu.enter()?, 0);
+    let _context = gpu.enter()?;
+    let properties = shareable_on(gpu);
+    let mut bytes = 0;
     let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
     // SAFETY: writes one integer.
     unsafe {
         cu!(cuMemGetAllocationGranularity(
             &mut bytes,
-            &shareable_on(gpu),
+            &properties,
             minimum
         ))
     }?;
@@ -53,7 +56,8 @@ pub(super) fn granularity(gpu: &Gpu) -> Result<usize> {
 
 impl DeviceRange {
     pub fn plain(gpu: &'static Gpu, len: usize) -> Result<Self> {
-        let (_context, mut address) = (gpu.enter()?, 0);
+        let _context = gpu.enter()?;
+        let mut address = 0;
         // SAFETY: writes one address.
         unsafe { cu!(cuMemAlloc_v2(&mut address, len.max(1))) }?;
         Ok(Self {
@@ -65,13 +69,16 @@ impl DeviceRange {
     }
 
     pub fn managed(gpu: &'static Gpu, len: usize) -> Result<Self> {
-        let (_context, mut address, (free, _)) = (gpu.enter()?, 0, gpu.memory()?);
+        let _context = gpu.enter()?;
+        let (free, _total) = gpu.memory()?;
         ensure!(
             len <= free,
             OutOfMemory,
-            "the GPU has {free} bytes free, and managed memory beyond that thrashes: use host memory with a cache"
+            "the GPU has {free} bytes free, and managed memory beyond that thrashes: \
+             use host memory with a cache"
         );
         let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
+        let mut address = 0;
         // SAFETY: writes one address.
         unsafe { cu!(cuMemAllocManaged(&mut address, len.max(1), global)) }?;
         Ok(Self {
@@ -84,28 +91,21 @@ impl DeviceRange {
 
     /// Memory for others to map. It is freed when the last descriptor and mapping have gone.
     pub fn shareable(gpu: &'static Gpu, len: usize) -> Result<OwnedFd> {
-        let (_context, mut handle, mut descriptor) = (gpu.enter()?, 0, -1i32);
-        // SAFETY: the calls write to the locals. The descriptor is new, and holds the memory by itself.
-        unsafe {
-            cu!(cuMemCreate(&mut handle, len, &shareable_on(gpu), 0))?;
-            let exported = cu!(cuMemExportToShareableHandle(
-                (&raw mut descriptor).cast(),
-                handle,
-                DESCRIPTOR,
-                0
-            ));
-            let descriptor = exported.map(|()| OwnedFd::from_raw_fd(descriptor));
-            cu!(cuMemRelease(handle)).and(descriptor)
-        }
+        let _context = gpu.enter()?;
+        let mut handle = 0;
+        // SAFETY: writes one handle.
+        unsafe { cu!(cuMemCreate(&mut handle, len, &shareable_on(gpu), 0)) }?;
+        let file = export(handle);
+        // SAFETY: the handle is ours. The descriptor holds the memory by itself.
+        unsafe { cu!(cuMemRelease(handle)) }?;
+        file
     }
 
     /// One virtual range in which each allocation lies at its offsets.
-    pub fn of_parts(
-        gpu: &'static Gpu,
-        len: usize,
-        parts: &[(Range<usize>, OwnedFd)],
-    ) -> Result<Self> {
-        let (_context, mut address, len) = (gpu.enter()?, 0, len.max(granularity(gpu)?));
+    pub fn of_parts(gpu: &'static Gpu, len: usize, parts: &[SharedPart]) -> Result<Self> {
+        let _context = gpu.enter()?;
+        let len = len.max(granularity(gpu)?);
+        let mut address = 0;
         // SAFETY: writes one address.
         unsafe { cu!(cuMemAddressReserve(&mut address, len, 0, 0, 0)) }?;
         let mut range = Self {
@@ -114,32 +114,53 @@ impl DeviceRange {
             len,
             parts: Some(Vec::new()),
         };
-        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = sys::CUmemAccessDesc {
-            location: location(gpu),
-            flags,
-        };
-        for (part, descriptor) in parts {
-            let (start, mut handle) = (address + part.start as u64, 0);
-            // SAFETY: the part lies in our reservation, and the mapping holds the memory by itself.
-            // Granting access to this GPU is all the peer access that a virtual range needs.
-            unsafe {
-                cu!(cuMemImportFromShareableHandle(
-                    &mut handle,
-                    descriptor.as_raw_fd() as usize as _,
-                    DESCRIPTOR
-                ))?;
-                let mapped = cu!(cuMemMap(start, part.len(), 0, handle, 0));
-                range
-                    .parts
-                    .get_or_insert_default()
-                    .extend(mapped.is_ok().then(|| part.clone()));
-                mapped.and(cu!(cuMemRelease(handle)))?;
-                cu!(cuMemSetAccess(start, part.len(), &access, 1))?;
-            }
+        for part in parts {
+            range.map(part)?;
         }
         Ok(range)
     }
+
+    /// Maps `part` into this virtual range. The caller has entered the GPU's context.
+    fn map(&mut self, part: &SharedPart) -> Result<()> {
+        assert!(part.bytes.end <= self.len);
+        let start = self.address + part.bytes.start as u64;
+        let len = part.bytes.len();
+        let descriptor = part.file.as_raw_fd() as usize as *mut c_void;
+        let mut handle = 0;
+        // SAFETY: writes one handle.
+        unsafe {
+            cu!(cuMemImportFromShareableHandle(
+                &mut handle,
+                descriptor,
+                DESCRIPTOR
+            ))
+        }?;
+        // SAFETY: the part lies in our reservation.
+        let mapped = unsafe { cu!(cuMemMap(start, len, 0, handle, 0)) };
+        // SAFETY: the handle is ours. The mapping holds the memory by itself.
+        let released = unsafe { cu!(cuMemRelease(handle)) };
+        mapped?;
+        self.parts.get_or_insert_default().push(part.bytes.clone());
+        released?;
+
+        // Granting access to this GPU is all the peer access that a virtual range needs.
+        let access = sys::CUmemAccessDesc {
+            location: location(self.gpu),
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        // SAFETY: the part is mapped, and there is one description.
+        unsafe { cu!(cuMemSetAccess(start, len, &access, 1)) }
+    }
+}
+
+/// A new file descriptor for the allocation `handle`.
+fn export(handle: sys::CUmemGenericAllocationHandle) -> Result<OwnedFd> {
+    let mut descriptor = -1i32;
+    let output = (&raw mut descriptor).cast();
+    // SAFETY: writes one descriptor.
+    unsafe { cu!(cuMemExportToShareableHandle(output, handle, DESCRIPTOR, 0)) }?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
 impl Drop for DeviceRange {
@@ -147,88 +168,16 @@ impl Drop for DeviceRange {
         let Ok(_context) = self.gpu.enter() else {
             return;
         };
-        // SAFETY: the range is ours, and its owner has waited for the GPU.
-        unsafe {
-            let Some(parts) = &self.parts else {
-                return drop(cu!(cuMemFree_v2(self.address)));
-            };
-            parts
-                .iter()
-                .for_each(|part| _ = cu!(cuMemUnmap(self.address + part.start as u64, part.len())));
-            _ = cu!(cuMemAddressFree(self.address, self.len));
+        let Some(parts) = &self.parts else {
+            // SAFETY: the range is ours, and its owner has waited for the GPU.
+            _ = unsafe { cu!(cuMemFree_v2(self.address)) };
+            return;
+        };
+        for part in parts {
+            // SAFETY: as above, and the part is mapped.
+            _ = unsafe { cu!(cuMemUnmap(self.address + part.start as u64, part.len())) };
         }
+        // SAFETY: the reservation is ours, and nothing is mapped in it any more.
+        _ = unsafe { cu!(cuMemAddressFree(self.address, self.len)) };
     }
-}
-
-/// Waits for the work so far in every stream. Synchronizing the context would spoil a graph that some
-/// thread is capturing, and the driver cannot be asked whether one is. Freeing memory waits as well, and
-/// leaves captures alone.
-pub(super) fn await_all_streams(gpu: &'static Gpu) {
-    // The driver keeps smaller allocations for reuse, without a wait.
-    if DeviceRange::plain(gpu, 2 << 20).is_err()
-        && let Ok(_context) = gpu.enter()
-    {
-        // SAFETY: takes no arguments. After a failure, the context runs nothing any more.
-        _ = unsafe { cu!(cuCtxSynchronize()) };
-    }
-}
-
-fn managed_location(gpu: &Gpu, on_gpu: bool) -> sys::CUmemLocation {
-    if on_gpu {
-        location(gpu)
-    } else {
-        sys::CUmemLocation {
-            type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST,
-            id: 0,
-        }
-    }
-}
-
-/// Queues the move of managed pages to the GPU or the host.
-pub(crate) fn prefetch_managed(bytes: Span<u8>, stream: Stream, to_gpu: bool) -> Result<()> {
-    let (_context, to) = (
-        stream.gpu().enter()?,
-        managed_location(stream.gpu(), to_gpu),
-    );
-    // SAFETY: the span is live; the driver checks that it is managed.
-    unsafe {
-        cu!(cuMemPrefetchAsync_v2(
-            bytes.address(),
-            bytes.len(),
-            to,
-            0,
-            stream.raw()
-        ))
-    }
-}
-
-/// Says where managed pages should stay, and whether each reader may keep a copy.
-pub(crate) fn advise_managed(
-    bytes: Span<u8>,
-    gpu: &Gpu,
-    on_gpu: bool,
-    read_mostly: bool,
-) -> Result<()> {
-    use sys::CUmem_advise::*;
-    let _context = gpu.enter()?;
-    let copies = if read_mostly {
-        CU_MEM_ADVISE_SET_READ_MOSTLY
-    } else {
-        CU_MEM_ADVISE_UNSET_READ_MOSTLY
-    };
-    [
-        (copies, true),
-        (CU_MEM_ADVISE_SET_PREFERRED_LOCATION, on_gpu),
-        (CU_MEM_ADVISE_SET_ACCESSED_BY, true),
-    ]
-    .into_iter()
-    // SAFETY: the span is live; the driver checks that it is managed.
-    .try_for_each(|(advice, on_gpu)| unsafe {
-        cu!(cuMemAdvise_v2(
-            bytes.address(),
-            bytes.len(),
-            advice,
-            managed_location(gpu, on_gpu)
-        ))
-    })
 }

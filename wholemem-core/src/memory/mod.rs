@@ -1,16 +1,24 @@
-//! Memory: allocating it, sharing it inside an island, and pointing into it.
+//! Memory: allocating it, sharing it between processes, and pointing into it.
 
 mod allocation;
+mod available;
+mod carver;
 mod device;
+mod fork_counter;
 mod host;
-mod region;
-mod scratch;
+mod host_span;
+mod managed;
+mod release;
+mod space;
 mod span;
 
-pub(crate) use allocation::{Allocation, Space, await_releases};
+pub(crate) use allocation::Allocation;
 pub use allocation::{Allocations, allocations};
-pub(crate) use device::{advise_managed, prefetch_managed};
-pub(crate) use host::{Mapping, check_available};
-pub(crate) use region::{Region, page_bytes};
-pub(crate) use scratch::{Carver, Lease, ScratchPool};
-pub(crate) use span::Span;
+pub(crate) use available::{check_available, zeroed};
+pub(crate) use carver::Carver;
+pub(crate) use fork_counter::ForkCounter;
+pub(crate) use host_span::{HostSpan, HostSpanMut};
+pub(crate) use managed::{advise_managed, prefetch_managed};
+pub(crate) use release::await_releases;
+pub(crate) use space::{SharedPart, Space, page_bytes};
+pub(crate) use span::{Span, SpanMut};

@@ -1,37 +1,13 @@
 //! Compiles the kernels with NVRTC, each variant once per GPU and on first use.
 
-use crate::backend::ops::Formula;
-use crate::{DType, ErrorKind, Result};
+use super::Module;
+use crate::{ErrorKind, Result};
 use cudarc::nvrtc::{result as nvrtc, sys as nvrtc_sys};
 use parking_lot::{Mutex, RwLock};
 use std::collections::HashMap;
 use std::ffi::CString;
 use wholemem_comm::cuda::{Gpu, sys};
 use wholemem_comm::{Context, cu, ensure, error};
-
-/// A set of kernels that is compiled as one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Module {
-    Routing,
-    CopyRows {
-        from: DType,
-        to: DType,
-        cast: bool,
-        lanes: usize,
-        unroll: usize,
-    },
-    Reduce {
-        from: DType,
-        sum: DType,
-        to: DType,
-        lanes: usize,
-        formula: Formula,
-    },
-}
-
-macro_rules! sources {
-    ($($file:literal),+) => { concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("../kernels/", $file))),+) };
-}
 
 /// NVRTC's major and minor version, or why it cannot be used.
 pub(crate) fn nvrtc_version() -> Result<(i32, i32)> {
@@ -40,9 +16,11 @@ pub(crate) fn nvrtc_version() -> Result<(i32, i32)> {
     ensure!(
         present,
         Device,
-        "NVRTC (libnvrtc.so) was not found: install the CUDA toolkit, or nvidia-cuda-nvrtc from PyPI"
+        "NVRTC (libnvrtc.so) was not found: install the CUDA toolkit, \
+         or nvidia-cuda-nvrtc from PyPI"
     );
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: writes the two locals.
     unsafe { nvrtc_sys::nvrtcVersion(&mut major, &mut minor) }
         .result()
@@ -50,106 +28,53 @@ pub(crate) fn nvrtc_version() -> Result<(i32, i32)> {
     Ok((major, minor))
 }
 
-impl Module {
-    fn body(self) -> &'static str {
-        match self {
-            Self::Routing => sources!(
-                "copy_batch.cu",
-                "dedup.cu",
-                "cache.cu",
-                "route.cu",
-                "sort.cu"
-            ),
-            Self::CopyRows { .. } => sources!("scalar.cuh", "copy_rows.cu"),
-            Self::Reduce { .. } => sources!("scalar.cuh", "reduce.cu"),
-        }
+/// Source that NVRTC holds.
+struct Program(nvrtc_sys::nvrtcProgram);
+
+impl Program {
+    fn machine_code(&self) -> std::result::Result<Vec<u8>, nvrtc::NvrtcError> {
+        let mut len = 0;
+        // SAFETY: the program is live, and the call writes one integer.
+        unsafe { nvrtc_sys::nvrtcGetCUBINSize(self.0, &mut len) }.result()?;
+        let mut image = vec![0u8; len];
+        // SAFETY: the image is as long as NVRTC said.
+        unsafe { nvrtc_sys::nvrtcGetCUBIN(self.0, image.as_mut_ptr().cast()) }.result()?;
+        Ok(image)
     }
 
-    pub(super) fn kernels(self) -> impl Iterator<Item = &'static str> {
-        self.body()
-            .lines()
-            .filter_map(|line| line.strip_prefix("KERNEL ")?.split('(').next())
+    /// The compiler's messages.
+    fn log(&self) -> String {
+        // SAFETY: the program is live.
+        let log = unsafe { nvrtc::get_program_log(self.0) }.unwrap_or_default();
+        String::from_utf8_lossy(bytemuck::cast_slice(&log)).into_owned()
     }
+}
 
-    fn source(self) -> String {
-        let defines = match self {
-            Self::Routing => String::new(),
-            Self::CopyRows {
-                from,
-                to,
-                cast,
-                lanes,
-                unroll,
-            } => {
-                format!(
-                    "FROM {from:?},TO {to:?},CAST {},LANES {lanes},UNROLL {unroll}",
-                    cast as u8
-                )
-            }
-            Self::Reduce {
-                from,
-                sum,
-                to,
-                lanes,
-                formula,
-            } => {
-                format!(
-                    "FROM {from:?},SUM {sum:?},TO {to:?},LANES {lanes},RULE {}",
-                    formula as u64
-                )
-            }
-        };
-        let defines: String = defines
-            .split_terminator(',')
-            .map(|define| format!("#define {define}\n"))
-            .collect();
-        [
-            &defines,
-            crate::CUDA_HEADER,
-            sources!("common.cuh"),
-            self.body(),
-        ]
-        .concat()
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the program is ours, and nothing uses it afterwards.
+        _ = unsafe { nvrtc::destroy_program(self.0) };
     }
+}
 
-    /// Machine code for a GPU of this compute capability. Unlike PTX, it loads on an older driver.
-    fn compile(self, capability: i32) -> Result<Vec<u8>> {
-        nvrtc_version()?;
-        let failed = |cause| error!(Device, "compiling {self:?}: {cause}");
-        let source = CString::new(self.source()).context(ErrorKind::Device, "a kernel's source")?;
-        let program = nvrtc::create_program(&source, None).map_err(failed)?;
+/// Compiles the `source` of `module` to machine code for a GPU of this compute capability. Unlike
+/// PTX, that loads on an older driver.
+fn compile(module: Module, source: &str, capability: i32) -> Result<Vec<u8>> {
+    nvrtc_version()?;
+    let failed = |cause| error!(Device, "compiling {module:?}: {cause}");
+    let source = CString::new(source).context(ErrorKind::Device, "a kernel's source")?;
+    let program = Program(nvrtc::create_program(&source, None).map_err(failed)?);
+    let options = [
+        &format!("--gpu-architecture=sm_{capability}"),
+        "--std=c++17",
         // Contracted multiply-adds would round differently from the CPU.
-        let options = [
-            &format!("--gpu-architecture=sm_{capability}"),
-            "--std=c++17",
-            "--fmad=false",
-        ];
-        // SAFETY: the program is live until it is destroyed, and the image is as long as NVRTC said.
-        unsafe {
-            let image = nvrtc::compile_program(program, &options).map_err(|cause| {
-                let log = nvrtc::get_program_log(program).unwrap_or_default();
-                error!(
-                    Device,
-                    "{}\n{}",
-                    failed(cause),
-                    String::from_utf8_lossy(bytemuck::cast_slice(&log))
-                )
-            });
-            let image = image.and_then(|()| {
-                let mut len = 0;
-                nvrtc_sys::nvrtcGetCUBINSize(program, &mut len)
-                    .result()
-                    .map_err(failed)?;
-                let mut image = vec![0u8; len];
-                nvrtc_sys::nvrtcGetCUBIN(program, image.as_mut_ptr().cast())
-                    .result()
-                    .map_err(failed)?;
-                Ok(image)
-            });
-            _ = nvrtc::destroy_program(program);
-            image
-        }
+        "--fmad=false",
+    ];
+    // SAFETY: the program is live.
+    if let Err(cause) = unsafe { nvrtc::compile_program(program.0, &options) } {
+        return Err(error!(Device, "{}\n{}", failed(cause), program.log()));
     }
+    program.machine_code().map_err(failed)
 }
 
 /// One GPU's loaded modules and functions, as the driver's handles.
@@ -164,8 +89,9 @@ impl Kernels {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
         use sys::CUdevice_attribute::*;
         nvrtc_version()?;
-        let capability = 10 * gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-            + gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let major = gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let capability = 10 * major + minor;
         ensure!(
             capability >= 70,
             Unsupported,
@@ -185,11 +111,9 @@ impl Kernels {
             return Ok(handle as sys::CUmodule);
         }
         let _span = tracing::debug_span!("compile", ?module).entered();
-        let (image, _context, mut handle) = (
-            module.compile(self.capability)?,
-            self.gpu.enter()?,
-            std::ptr::null_mut(),
-        );
+        let image = compile(module, &module.source(), self.capability)?;
+        let _context = self.gpu.enter()?;
+        let mut handle = std::ptr::null_mut();
         // SAFETY: the image is NVRTC's, and the call writes one handle.
         unsafe { cu!(cuModuleLoadData(&mut handle, image.as_ptr().cast())) }?;
         modules.insert(module, handle as usize);
@@ -200,8 +124,9 @@ impl Kernels {
         if let Some(&function) = self.functions.read().get(&(module, name)) {
             return Ok(function as sys::CUfunction);
         }
-        let (handle, _context, mut function) =
-            (self.load(module)?, self.gpu.enter()?, std::ptr::null_mut());
+        let handle = self.load(module)?;
+        let _context = self.gpu.enter()?;
+        let mut function = std::ptr::null_mut();
         let symbol = CString::new(name).context(ErrorKind::Device, "a kernel's name")?;
         // SAFETY: the module is never unloaded, and the call writes one handle.
         unsafe { cu!(cuModuleGetFunction(&mut function, handle, symbol.as_ptr())) }?;
@@ -215,34 +140,40 @@ impl Kernels {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use rayon::prelude::*;
+    use crate::backend::cuda::{CopyVariant, ReduceVariant};
+    use crate::backend::ops::Formula;
+    use crate::base::DType::{self, BF16, F16, F32, U8};
+    use crate::base::{RowFormat, each};
+
+    fn copy(dim: usize, from: DType, to: DType, lanes: usize) -> Module {
+        Module::CopyRows(CopyVariant::new(RowFormat::new(dim, from), to, lanes))
+    }
+
+    fn reduce(from: DType, to: DType, lanes: usize, formula: Formula) -> Module {
+        let sum = from.sum_type();
+        Module::Reduce(ReduceVariant {
+            from,
+            sum,
+            to,
+            lanes,
+            formula,
+        })
+    }
 
     #[test]
     #[ignore = "needs NVRTC; scripts/test.sh installs it and runs this"]
     fn every_kernel_compiles() {
-        use DType::*;
         let mut modules = vec![Module::Routing];
-        modules.extend([1, 2, 4, 8, 16].map(|lanes| Module::copy_rows(U8, U8, lanes, 1024)));
+        for lanes in [1, 2, 4, 8, 16] {
+            modules.push(copy(1024, U8, U8, lanes));
+        }
         for dtype in DType::ALL {
-            let (lanes, sum) = (16 / dtype.size().max(4), dtype.sum_type());
-            modules.extend([
-                Module::copy_rows(dtype, F32, lanes, 16),
-                Module::copy_rows(F32, dtype, 1, 1),
-            ]);
-            modules.push(Module::Reduce {
-                from: dtype,
-                sum,
-                to: sum,
-                lanes: 1,
-                formula: Formula::Store,
-            });
-            modules.push(Module::Reduce {
-                from: sum,
-                sum,
-                to: dtype,
-                lanes,
-                formula: Formula::Add,
-            });
+            let lanes = 16 / dtype.size().max(4);
+            let sum = dtype.sum_type();
+            modules.push(copy(16, dtype, F32, lanes));
+            modules.push(copy(1, F32, dtype, 1));
+            modules.push(reduce(dtype, sum, 1, Formula::Store));
+            modules.push(reduce(sum, dtype, lanes, Formula::Add));
         }
         for formula in [
             Formula::Sgd,
@@ -250,17 +181,27 @@ mod tests {
             Formula::Adagrad,
             Formula::RmsProp,
         ] {
-            modules.extend([F32, F16, BF16].map(|to| Module::Reduce {
-                from: F32,
-                sum: F32,
-                to,
-                lanes: 4,
-                formula,
-            }));
+            for to in [F32, F16, BF16] {
+                modules.push(reduce(F32, to, 4, formula));
+            }
         }
-        modules.par_iter().for_each(|module| {
-            let image = module.compile(90).unwrap_or_else(|error| panic!("{error}"));
+        let images = each(modules, |module| compile(module, &module.source(), 90));
+        for image in images.unwrap_or_else(|error| panic!("{error}")) {
             assert!(image.starts_with(b"\x7fELF"));
-        });
+        }
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC; scripts/test.sh installs it and runs this"]
+    fn a_kernel_with_swapped_fields_does_not_compile() {
+        let module = copy(4, F32, F32, 4);
+        let in_order = "  RowMap from;\n  RowMap to;\n";
+        let swapped = "  RowMap to;\n  RowMap from;\n";
+        let source = module.source().replace(in_order, swapped);
+        let error = compile(module, &source, 90).unwrap_err().to_string();
+        assert!(
+            error.contains("CopyRowsArgs::from lies elsewhere in Rust"),
+            "{error}"
+        );
     }
 }

@@ -1,8 +1,8 @@
-//! The fixed block of pinned memory through which kernels report counts and bad ids to the host.
+//! The fixed block of pinned memory through which kernels report counts and bad ids.
 
 use crate::Result;
 use crate::backend::Queue;
-use crate::memory::{Allocation, Space, Span};
+use crate::memory::{Allocation, Space, SpanMut};
 use parking_lot::Mutex;
 use std::ops::Range;
 use wholemem_comm::cuda::Gpu;
@@ -12,17 +12,35 @@ const CELL_WORDS: usize = 8;
 const CELLS: usize = 16 << 10;
 
 pub(super) struct ControlBlock {
-    block: Allocation,
+    memory: Allocation,
+    /// For each cell, whether it is in use.
     taken: Mutex<Vec<bool>>,
 }
 
 impl ControlBlock {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
-        let block = Allocation::new(Space::Pinned(gpu), 8 * CELL_WORDS * CELLS)?;
+        let bytes = CELLS * CELL_WORDS * size_of::<u64>();
         Ok(Self {
-            block,
+            memory: Allocation::new(Space::Pinned(gpu), bytes)?,
             taken: Mutex::new(vec![false; CELLS]),
         })
+    }
+
+    /// Takes `count` consecutive cells.
+    fn take(&self, count: usize) -> Result<Range<usize>> {
+        let mut taken = self.taken.lock();
+        let free = taken
+            .windows(count)
+            .position(|cells| !cells.contains(&true));
+        let Some(first) = free else {
+            return Err(error!(
+                OutOfMemory,
+                "a GPU serves at most {CELLS} tables and groups at once"
+            ));
+        };
+        let cells = first..first + count;
+        taken[cells.clone()].fill(true);
+        Ok(cells)
     }
 }
 
@@ -31,9 +49,10 @@ enum Owner {
     Heap(#[expect(dead_code, reason = "owns the words")] Vec<u64>),
 }
 
-/// Zeroed words that a queue writes and the host reads. Their holder outlives the kernels that write them.
+/// Zeroed words that a queue writes and the host reads. Their holder must outlive the kernels that
+/// write them.
 pub(crate) struct HostWords {
-    pub words: Span<u64>,
+    pub words: SpanMut<u64>,
     owner: Owner,
 }
 
@@ -42,32 +61,18 @@ impl HostWords {
         let Some(gpu) = queue.gpu() else {
             let mut heap = vec![0; len];
             return Ok(Self {
-                words: Span::of_mut(&mut heap),
+                words: SpanMut::of(&mut heap),
                 owner: Owner::Heap(heap),
             });
         };
-        let (control, count) = (&gpu.resources.control, len.div_ceil(CELL_WORDS));
-        let mut taken = control.taken.lock();
-        let first = taken
-            .windows(count)
-            .position(|cells| !cells.contains(&true));
-        let first = first.ok_or_else(|| {
-            error!(
-                OutOfMemory,
-                "a GPU serves at most {CELLS} tables and groups at once"
-            )
-        })?;
-        taken[first..first + count].fill(true);
-        let words = control
-            .block
-            .bytes()
-            .cast::<u64>()
-            .rows(first..first + count, CELL_WORDS)
-            .first(len);
-        words.fill(0);
+        let control = &gpu.resources.control;
+        let cells = control.take(len.div_ceil(CELL_WORDS))?;
+        let all_words = control.memory.bytes().cast::<u64>();
+        let words = all_words.rows(cells.clone(), CELL_WORDS).first(len);
+        words.on_host().fill(0);
         Ok(Self {
             words,
-            owner: Owner::Cells(control, first..first + count),
+            owner: Owner::Cells(control, cells),
         })
     }
 }

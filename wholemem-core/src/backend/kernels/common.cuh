@@ -6,23 +6,37 @@ typedef long long i64;
 typedef unsigned int u32;
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+
+// Rust ends each module's source with these checks, for the structs that it shares; see layout.rs.
+#define CHECK_SIZE(type, size) \
+  static_assert(sizeof(type) == size, #type " has another size in Rust")
+#define CHECK_OFFSET(type, field, offset) \
+  static_assert(__INTADDR__(&((type*)0)->field) == offset, \
+                #type "::" #field " lies elsewhere in Rust")
+
 constexpr u32 THREADS = 256;
 constexpr u32 WARP = 32;
+constexpr u32 WARPS = THREADS / WARP;
 constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr u32 NO_INDEX = ~0u;
 constexpr u64 NO_KEY = ~0ull;
-constexpr u64 SKIP = 0;   // as an address: leave this row alone
-constexpr u64 ZEROS = 1;  // as an address: a row of zeros
+constexpr u64 SKIP = 0;              // as an address: leave this row alone
+constexpr u64 ZEROS = 1;             // as an address: a row of zeros
+constexpr u64 ON_HOST = 1ull << 63;  // in a span's length: it lies in (pinned) host memory
 
+// Rust's Span is a Span<const T> here, and its SpanMut a Span<T>. A null span is absent.
 template <typename T>
 struct Span {
-  T* at;
-  u64 len;
-  __device__ T& operator[](u64 i) const { return at[i]; }
+  T* data;
+  u64 tagged_len;
+
+  __device__ u64 len() const { return tagged_len & ~ON_HOST; }
+  __device__ T& operator[](u64 i) const { return data[i]; }
 };
 
 __device__ inline u64 thread_index() { return (u64)blockIdx.x * THREADS + threadIdx.x; }
 
+// SplitMix64's finalizer.
 __device__ inline u64 mix(u64 x) {
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
   x = (x ^ (x >> 27)) * 0x94d049bb133111ebull;
@@ -31,8 +45,10 @@ __device__ inline u64 mix(u64 x) {
 
 // The sum of `value` over the block's lower threads. `total` becomes the sum over all of them.
 __device__ inline u32 block_prefix(u32 value, u32& total) {
-  __shared__ u32 warp_sums[THREADS / WARP];
-  u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, sum = value;
+  __shared__ u32 warp_sums[WARPS];
+  u32 lane = threadIdx.x % WARP;
+  u32 warp = threadIdx.x / WARP;
+  u32 sum = value;
   for (u32 step = 1; step < WARP; step *= 2) {
     u32 lower = __shfl_up_sync(ALL_LANES, sum, step);
     if (lane >= step) sum += lower;
@@ -40,22 +56,37 @@ __device__ inline u32 block_prefix(u32 value, u32& total) {
   if (lane == WARP - 1) warp_sums[warp] = sum;
   __syncthreads();
   total = 0;
-  for (u32 w = 0; w < THREADS / WARP; w++) {
-    if (w < warp) sum += warp_sums[w];
-    total += warp_sums[w];
+  for (u32 other = 0; other < WARPS; other++) {
+    if (other < warp) sum += warp_sums[other];
+    total += warp_sums[other];
   }
   __syncthreads();
   return sum - value;
 }
 
 struct Ids {
-  u64 address, len, wide, padding;
-  __device__ i64 operator[](u64 i) const { return wide ? ((const i64*)address)[i] : ((const int*)address)[i]; }
+  // The two words of a span, whose element type depends on `wide`.
+  u64 values;
+  u64 tagged_len;
+  u64 wide;
+  u64 padding;
+
+  __device__ u64 len() const { return tagged_len & ~ON_HOST; }
+  __device__ i64 operator[](u64 i) const {
+    return wide ? ((const i64*)values)[i] : ((const int*)values)[i];
+  }
+  // Whether `id`, which is outside the table, is an error.
+  __device__ bool forbids(i64 id) const { return !(id < 0 && padding); }
 };
+
+// Tells the host of a bad id. It is one store, so that the id and its position belong together.
+__device__ inline void report_fault(u64* fault, i64 id, u64 position) {
+  *(ulonglong2*)fault = make_ulonglong2(id, position + 1);
+}
 
 enum Kind : u64 { DENSE, BY_ID, BY_KEY, BY_ADDRESS };
 
-struct Rows {
+struct RowMap {
   Kind kind;
   Table table;
   Ids ids;
@@ -64,15 +95,18 @@ struct Rows {
   Span<const u32> guard;
   Span<u64> fault;
 
+  // The address of row `i`, or SKIP or ZEROS.
   __device__ u64 address(u64 i) const {
-    if (guard.at && guard[0] != NO_INDEX) return SKIP;
-    if (via.at && (i = via[i]) == NO_INDEX) return SKIP;
+    if (guard.data && guard[0] != NO_INDEX) return SKIP;
+    if (via.data) {
+      i = via[i];
+      if (i == NO_INDEX) return SKIP;
+    }
     if (kind == DENSE) return table.base + i * table.row_bytes;
     if (kind == BY_ID) {
       i64 id = ids[i];
       if ((u64)id < table.rows) return (u64)table.row<char>(id);
-      // One store, so that the id and its position belong together.
-      if (fault.at && !(id < 0 && ids.padding)) *(ulonglong2*)fault.at = make_ulonglong2(id, i + 1);
+      if (fault.data && ids.forbids(id)) report_fault(fault.data, id, i);
       return ZEROS;
     }
     u64 entry = list[i];
@@ -81,8 +115,8 @@ struct Rows {
     if (!table.shards) return table.base + entry * table.row_bytes;
     // After an aborted transfer the stream runs on, over keys that never came.
     if (entry >= table.rows) return SKIP;
-    Place at = table.place_at(entry);
-    u64 shard = table.shards[at.owner];
-    return shard ? shard + at.local * table.row_bytes : SKIP;
+    Place place = table.place_at(entry);
+    u64 shard = table.shards[place.owner];
+    return shard ? shard + place.local * table.row_bytes : SKIP;
   }
 };

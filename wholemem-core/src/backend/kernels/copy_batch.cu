@@ -1,14 +1,18 @@
-// Copies many byte ranges in one launch. Each warp moves one tile of one piece.
-struct Piece {
-  u64 from, to, len, first_tile;
+// Copies many byte ranges in one launch; see copy_batch.rs. Each warp moves one tile of one range.
+struct ByteCopy {
+  u64 from;
+  u64 to;
+  u64 len;
+  u64 first_tile;
+  u64 on_host;
 };
 
-struct CopyPieces {
-  Span<const Piece> pieces;
+struct CopyBatch {
+  Span<const ByteCopy> copies;
   u64 tiles;
 };
 
-constexpr u32 PIECE_TILE = 2048;
+constexpr u32 BATCH_TILE = 2048;
 
 template <typename T>
 __device__ inline void copy_tile(u64 from, u64 to, u32 len) {
@@ -27,18 +31,35 @@ __device__ inline void copy_tile(u64 from, u64 to, u32 len) {
   }
 }
 
-KERNEL copy_pieces(CopyPieces op) {
-  u64 tile = thread_index() / WARP, low = 0, high = op.pieces.len;
+KERNEL copy_batch(CopyBatch op) {
+  u64 tile = thread_index() / WARP;
   if (tile >= op.tiles) return;
+
+  // Find the range in which the tile lies.
+  u64 low = 0;
+  u64 high = op.copies.len();
   while (high - low > 1) {
     u64 middle = (low + high) / 2;
-    if (op.pieces[middle].first_tile <= tile) low = middle; else high = middle;
+    if (op.copies[middle].first_tile <= tile) {
+      low = middle;
+    } else {
+      high = middle;
+    }
   }
-  Piece piece = op.pieces[low];
-  u64 offset = (tile - piece.first_tile) * PIECE_TILE, from = piece.from + offset, to = piece.to + offset;
-  u32 len = min((u64)PIECE_TILE, piece.len - offset), alignment = from | to | len;
-  if (alignment % 16 == 0) copy_tile<uint4>(from, to, len);
-  else if (alignment % 8 == 0) copy_tile<uint2>(from, to, len);
-  else if (alignment % 4 == 0) copy_tile<u32>(from, to, len);
-  else copy_tile<unsigned char>(from, to, len);
+  ByteCopy copy = op.copies[low];
+
+  u64 offset = (tile - copy.first_tile) * BATCH_TILE;
+  u64 from = copy.from + offset;
+  u64 to = copy.to + offset;
+  u32 len = min((u64)BATCH_TILE, copy.len - offset);
+  u32 alignment = from | to | len;
+  if (alignment % 16 == 0) {
+    copy_tile<uint4>(from, to, len);
+  } else if (alignment % 8 == 0) {
+    copy_tile<uint2>(from, to, len);
+  } else if (alignment % 4 == 0) {
+    copy_tile<u32>(from, to, len);
+  } else {
+    copy_tile<unsigned char>(from, to, len);
+  }
 }

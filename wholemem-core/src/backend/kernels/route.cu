@@ -11,27 +11,32 @@ struct Locate {
 };
 
 KERNEL locate(const __grid_constant__ Locate op) {
-  u64 i = thread_index(), key = NO_KEY, address = ZEROS;
+  u64 i = thread_index();
+  u64 key = NO_KEY;
+  u64 address = ZEROS;
   bool hit = false;
-  if (i < op.ids.len) {
+  if (i < op.ids.len()) {
     i64 id = op.ids[i];
     if ((u64)id < op.table.rows) {
-      Place at = op.table.place(id);
-      key = op.table.starts[at.owner] + at.local;
-      u64 shard = op.addresses.at ? op.table.shards[at.owner] : 0;
-      address = shard ? shard + at.local * op.table.row_bytes : SKIP;
-      if (!shard && op.cache.policy != NO_CACHE) hit = (address = op.cache.find(key, at.owner)) != SKIP;
+      Place place = op.table.place(id);
+      key = op.table.starts[place.owner] + place.local;
+      u64 shard = op.addresses.data ? op.table.shards[place.owner] : 0;
+      address = shard ? shard + place.local * op.table.row_bytes : SKIP;
+      if (!shard && op.cache.policy != NO_CACHE) {
+        address = op.cache.find(key, place.owner);
+        hit = address != SKIP;
+      }
       if (address != SKIP) key = NO_KEY;
-    } else if (!(id < 0 && op.ids.padding)) {
-      if (op.bad.at && i < op.bad[0]) atomicMin(op.bad.at, (u32)i);
-      if (op.fault.at) *(ulonglong2*)op.fault.at = make_ulonglong2(id, i + 1);
+    } else if (op.ids.forbids(id)) {
+      if (op.bad.data && i < op.bad[0]) atomicMin(op.bad.data, (u32)i);
+      if (op.fault.data) report_fault(op.fault.data, id, i);
     }
-    if (op.keys.at) op.keys[i] = key;
-    if (op.addresses.at) op.addresses[i] = address;
+    if (op.keys.data) op.keys[i] = key;
+    if (op.addresses.data) op.addresses[i] = address;
   }
   if (op.cache.policy == NO_CACHE) return;
   u32 hits = __syncthreads_count(hit);
-  if (threadIdx.x == 0 && hits) atomicAdd(op.hits.at, (u64)hits);
+  if (threadIdx.x == 0 && hits) atomicAdd(op.hits.data, (u64)hits);
 }
 
 struct Bucket {
@@ -43,21 +48,26 @@ struct Bucket {
 
 // A warp per bound: its 32 probes a step take a fifth of the round trips of a bisection.
 KERNEL bucket(Bucket op) {
-  u64 rank = thread_index() / WARP, low = 0, high = op.keys.len;
+  u64 rank = thread_index() / WARP;
   u32 lane = threadIdx.x % WARP;
-  if (thread_index() == 0) op.report[op.starts.len] = op.bad.at ? op.bad[0] : NO_INDEX;
-  if (rank >= op.starts.len) return;
+  if (thread_index() == 0) op.report[op.starts.len()] = op.bad.data ? op.bad[0] : NO_INDEX;
+  if (rank >= op.starts.len()) return;
   u64 start = op.starts[rank];
+  u64 low = 0;
+  u64 high = op.keys.len();
   while (low < high) {
-    u64 step = (high - low + WARP - 1) / WARP, probe = low + (lane + 1) * step - 1;
-    low += step * __popc(__ballot_sync(ALL_LANES, probe < high && op.keys[probe] < start));
+    u64 step = (high - low + WARP - 1) / WARP;
+    u64 probe = low + (lane + 1) * step - 1;
+    bool below = probe < high && op.keys[probe] < start;
+    low += step * __popc(__ballot_sync(ALL_LANES, below));
     high = min(high, low + step - 1);
   }
   if (lane == 0) op.report[rank] = low;
 }
 
 struct Segment {
-  u64 first, end;
+  u64 first;
+  u64 end;
   Span<const u32> slots;
   u64 base;
 };
@@ -66,22 +76,34 @@ struct Resolve {
   Span<const u32> inverse;
   Span<const Segment> segments;
   Span<u64> addresses;
-  u64 stride, keep;
+  u64 stride;
+  u64 keep;
 };
 
 KERNEL resolve(Resolve op) {
   u64 i = thread_index();
-  if (i >= op.addresses.len) return;
-  u64 index = op.inverse.at ? op.inverse[i] : i, low = 0, high = op.segments.len, address = SKIP;
+  if (i >= op.addresses.len()) return;
+  u64 index = op.inverse.data ? op.inverse[i] : i;
   if (index == NO_INDEX && op.keep) return;
+
+  // Find the first segment that ends after the index.
+  u64 low = 0;
+  u64 high = op.segments.len();
   while (low < high) {
     u64 middle = (low + high) / 2;
-    if (op.segments[middle].end <= index) low = middle + 1; else high = middle;
+    if (op.segments[middle].end <= index) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
   }
-  if (low < op.segments.len && op.segments[low].first <= index) {
+
+  u64 address = SKIP;
+  if (low < op.segments.len() && op.segments[low].first <= index) {
     const Segment& segment = op.segments[low];
-    index -= segment.first;
-    address = segment.base + (segment.slots.at ? segment.slots[index] : index) * op.stride;
+    u64 offset = index - segment.first;
+    u64 row = segment.slots.data ? segment.slots[offset] : offset;
+    address = segment.base + row * op.stride;
   }
   op.addresses[i] = address;
 }
@@ -95,10 +117,13 @@ struct Pick {
 
 // Late positions run first: they are the likely winners, and spare the others their atomic.
 KERNEL pick(Pick op) {
-  if (thread_index() >= op.inverse.len) return;
-  u64 i = op.inverse.len - 1 - thread_index();
+  if (thread_index() >= op.inverse.len()) return;
+  u64 i = op.inverse.len() - 1 - thread_index();
   u32 index = op.inverse[i];
-  if (index == NO_INDEX || (op.best.at && op.priorities[i] != op.best[index])) return;
-  int bid = op.priorities.at && !op.best.at ? op.priorities[i] : i, *winner = (int*)&op.winners[index];
+  if (index == NO_INDEX) return;
+  if (op.best.data && op.priorities[i] != op.best[index]) return;
+  int bid = op.priorities.data && !op.best.data ? op.priorities[i] : i;
+  // As an int, NO_INDEX is -1, which is below every bid.
+  int* winner = (int*)&op.winners[index];
   if (*winner < bid) atomicMax(winner, bid);
 }

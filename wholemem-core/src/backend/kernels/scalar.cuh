@@ -1,4 +1,4 @@
-// The element types and their conversions, by the same rules as scalar.rs.
+// The element types and their conversions, by the same rules as cast.rs.
 // Inline PTX stands in for cuda_fp16.h, which NVRTC lacks without a toolkit.
 struct F16 { unsigned short bits; };
 struct BF16 { unsigned short bits; };
@@ -46,7 +46,9 @@ template <> struct Narrow<F16> {
 template <> struct Narrow<BF16> {
   template <typename W> static __device__ BF16 from(W x) {
     u32 bits = __float_as_uint((float)x);
-    return {(unsigned short)(x != x ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+    u32 quiet_nan = bits >> 16 | 0x40;
+    u32 nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return {(unsigned short)(x != x ? quiet_nan : nearest_even)};
   }
 };
 
@@ -57,6 +59,7 @@ __device__ inline To convert(From x) { return Narrow<To>::from(widen(x)); }
 template <typename T, u32 N>
 struct alignas(sizeof(T) * N) Vector { T lane[N]; };
 
+// The built-in type of each size, which the load and store intrinsics take.
 template <u32 BYTES> struct Bits;
 template <> struct Bits<1> { typedef unsigned char type; };
 template <> struct Bits<2> { typedef unsigned short type; };

@@ -3,7 +3,10 @@
 //! Floats round to nearest. A float becomes an integer by truncation to i64 (NaN gives 0), and
 //! integers wrap. Anything but zero is true.
 
-use crate::DType;
+use super::racy;
+use crate::base::DType;
+use crate::memory::{HostSpan, HostSpanMut};
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 /// A bool as it is stored: any byte.
@@ -11,6 +14,7 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 pub(super) struct Flag(u8);
 
+/// An element type. Each widens without loss to f32, f64 or i64, and is made from any of them.
 pub(super) trait Scalar: bytemuck::Pod + Default + Send + Sync {
     fn from_f32(x: f32) -> Self;
     fn from_f64(x: f64) -> Self;
@@ -20,37 +24,108 @@ pub(super) trait Scalar: bytemuck::Pod + Default + Send + Sync {
 }
 
 macro_rules! scalar {
-    ($($t:ty),+: $x:ident => $from_float:expr, $from_int:expr; $widen:ident($wide:expr); $y:ident => $sum:expr) => {$(
+    (
+        types: $($type:ty),+;
+        from_float: |$float:ident| $from_float:expr;
+        from_integer: |$integer:ident| $from_integer:expr;
+        convert: |$value:ident| To::$from_wide:ident($wide:expr);
+        plus: |$a:ident, $b:ident| $sum:expr;
+    ) => {$(
         #[allow(clippy::unnecessary_cast)]
-        impl Scalar for $t {
+        impl Scalar for $type {
             #[inline(always)]
-            fn from_f32($x: f32) -> Self { $from_float }
+            fn from_f32($float: f32) -> Self {
+                $from_float
+            }
+
             #[inline(always)]
-            fn from_f64($x: f64) -> Self { $from_float }
+            fn from_f64($float: f64) -> Self {
+                $from_float
+            }
+
             #[inline(always)]
-            fn from_i64($x: i64) -> Self { $from_int }
+            fn from_i64($integer: i64) -> Self {
+                $from_integer
+            }
+
             #[inline(always)]
-            fn convert<To: Scalar>(self) -> To { let $x = self; To::$widen($wide) }
+            fn convert<To: Scalar>(self) -> To {
+                let $value = self;
+                To::$from_wide($wide)
+            }
+
             #[inline(always)]
-            fn plus(self, $y: Self) -> Self { let $x = self; $sum }
+            fn plus(self, $b: Self) -> Self {
+                let $a = self;
+                $sum
+            }
         }
     )+};
 }
 
-scalar!(i8, u8, i16, i32, i64: x => x as i64 as Self, x as Self; from_i64(x as i64); y => x.wrapping_add(y));
-scalar!(f32: x => x as f32, x as f32; from_f32(x); y => x + y);
-scalar!(f64: x => x as f64, x as f64; from_f64(x); y => x + y);
-scalar!(f16, bf16: x => Self::from_f32(x as f32), Self::from_f32(x as f32); from_f32(x.to_f32()); y => x + y);
-scalar!(Flag: x => Flag((x != 0.0) as u8), Flag((x != 0) as u8); from_i64((x.0 != 0) as i64); y => Flag((x.0 | y.0 != 0) as u8));
+scalar! {
+    types: i8, u8, i16, i32, i64;
+    from_float: |x| x as i64 as Self;
+    from_integer: |x| x as Self;
+    convert: |x| To::from_i64(x as i64);
+    plus: |a, b| a.wrapping_add(b);
+}
 
-/// Evaluates `$body` with `$t` as the Rust type of `$dtype`.
+scalar! {
+    types: f32;
+    from_float: |x| x as f32;
+    from_integer: |x| x as f32;
+    convert: |x| To::from_f32(x);
+    plus: |a, b| a + b;
+}
+
+scalar! {
+    types: f64;
+    from_float: |x| x as f64;
+    from_integer: |x| x as f64;
+    convert: |x| To::from_f64(x);
+    plus: |a, b| a + b;
+}
+
+scalar! {
+    types: f16, bf16;
+    from_float: |x| Self::from_f32(x as f32);
+    from_integer: |x| Self::from_f32(x as f32);
+    convert: |x| To::from_f32(x.to_f32());
+    plus: |a, b| a + b;
+}
+
+scalar! {
+    types: Flag;
+    from_float: |x| Flag(u8::from(x != 0.0));
+    from_integer: |x| Flag(u8::from(x != 0));
+    convert: |x| To::from_i64(i64::from(x.0 != 0));
+    plus: |a, b| Flag(u8::from(a.0 | b.0 != 0));
+}
+
+/// Evaluates `$body` with `$alias` as the Rust type of `$dtype`.
 macro_rules! with_scalar {
-    ($dtype:expr, $t:ident => $body:expr) => {
-        with_scalar!(@ $dtype, $t, $body, F16 half::f16, BF16 half::bf16, F32 f32, F64 f64, I8 i8, U8 u8,
-            I16 i16, I32 i32, I64 i64, Bool $crate::backend::ops::cast::Flag)
+    ($dtype:expr, $alias:ident => $body:expr) => {
+        with_scalar!(@arms $dtype, $alias, $body,
+            F16 => half::f16,
+            BF16 => half::bf16,
+            F32 => f32,
+            F64 => f64,
+            I8 => i8,
+            U8 => u8,
+            I16 => i16,
+            I32 => i32,
+            I64 => i64,
+            Bool => $crate::backend::ops::cast::Flag
+        )
     };
-    (@ $dtype:expr, $t:ident, $body:expr, $($name:ident $rust:ty),+) => {
-        match $dtype { $($crate::DType::$name => { type $t = $rust; $body })+ }
+    (@arms $dtype:expr, $alias:ident, $body:expr, $($variant:ident => $type:ty),+) => {
+        match $dtype {
+            $($crate::base::DType::$variant => {
+                type $alias = $type;
+                $body
+            })+
+        }
     };
 }
 pub(super) use with_scalar;
@@ -59,26 +134,27 @@ pub(super) use with_scalar;
 pub(super) type Converter = fn(&[u8], &mut [u8]);
 
 fn convert_each<From: Scalar, To: Scalar>(from: &[u8], to: &mut [u8]) {
-    let (from, to) = (
-        bytemuck::cast_slice::<u8, From>(from),
-        bytemuck::cast_slice_mut::<u8, To>(to),
-    );
-    to.iter_mut()
-        .zip(from)
-        .for_each(|(to, from)| *to = from.convert());
+    let from: &[From] = cast_slice(from);
+    let to: &mut [To] = cast_slice_mut(to);
+    for (to, from) in to.iter_mut().zip(from) {
+        *to = from.convert();
+    }
+}
+
+fn f16_to_f32(from: &[u8], to: &mut [u8]) {
+    cast_slice::<u8, f16>(from).convert_to_f32_slice(cast_slice_mut(to));
+}
+
+fn f32_to_f16(from: &[u8], to: &mut [u8]) {
+    cast_slice_mut::<u8, f16>(to).convert_from_f32_slice(cast_slice(from));
 }
 
 pub(super) fn converter(from: DType, to: DType) -> Converter {
-    use bytemuck::{cast_slice, cast_slice_mut};
     match (from, to) {
         _ if from.copies_as(to) => |from, to| to.copy_from_slice(from),
         // These two have vector instructions.
-        (DType::F16, DType::F32) => {
-            |from, to| cast_slice::<u8, f16>(from).convert_to_f32_slice(cast_slice_mut(to))
-        }
-        (DType::F32, DType::F16) => {
-            |from, to| cast_slice_mut::<u8, f16>(to).convert_from_f32_slice(cast_slice(from))
-        }
+        (DType::F16, DType::F32) => f16_to_f32,
+        (DType::F32, DType::F16) => f32_to_f16,
         _ => with_scalar!(from, From => with_scalar!(to, To => convert_each::<From, To>)),
     }
 }
@@ -87,5 +163,51 @@ pub(super) fn converter(from: DType, to: DType) -> Converter {
 pub(crate) fn convert_slice(from: &[u8], from_type: DType, to: &mut [u8], to_type: DType) {
     if !from.is_empty() {
         converter(from_type, to_type)(from, to);
+    }
+}
+
+/// Elements that a [`RowCast`] converts at once.
+const CHUNK: usize = 256;
+
+/// Holds a chunk of elements of any type.
+#[repr(align(64))]
+struct ChunkBuffer([u8; CHUNK * size_of::<u64>()]);
+
+/// Casts rows that another thread may be writing. It converts private copies, a chunk at a time.
+pub(super) struct RowCast {
+    /// Absent if the bytes stay as they are.
+    convert: Option<Converter>,
+    from_size: usize,
+    to_size: usize,
+    input: ChunkBuffer,
+    output: ChunkBuffer,
+}
+
+impl RowCast {
+    pub fn new(from: DType, to: DType) -> Self {
+        Self {
+            convert: (!from.copies_as(to)).then(|| converter(from, to)),
+            from_size: from.size(),
+            to_size: to.size(),
+            input: ChunkBuffer([0; _]),
+            output: ChunkBuffer([0; _]),
+        }
+    }
+
+    /// Casts `from` into `to`, which holds equally many elements.
+    #[inline]
+    pub fn run(&mut self, mut from: HostSpan<u8>, mut to: HostSpanMut<u8>) {
+        let Some(convert) = self.convert else {
+            return racy::copy(from, to);
+        };
+        while from.len() > 0 {
+            let input = &mut self.input.0[..from.len().min(CHUNK * self.from_size)];
+            let output = &mut self.output.0[..to.len().min(CHUNK * self.to_size)];
+            racy::load(from, input);
+            convert(input, output);
+            racy::store(output, to);
+            from = from.slice(input.len()..from.len());
+            to = to.slice(output.len()..to.len());
+        }
     }
 }

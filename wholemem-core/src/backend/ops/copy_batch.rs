@@ -1,88 +1,100 @@
 //! Copies many byte ranges at once.
 
-use super::{Op, in_pieces};
+use super::{Op, racy};
 use crate::Result;
 use crate::backend::Queue;
-use crate::backend::cuda::{GpuQueue, Grid, Module};
-use crate::memory::Span;
+use crate::backend::cuda::{GpuQueue, Grid, Module, WARP, kernel_struct};
+use crate::base::in_pieces;
+use crate::memory::{HostSpan, HostSpanMut, Span, SpanMut};
+use std::ops::Range;
 
 /// Bytes per warp, as in the kernel.
 const TILE: usize = 2048;
+/// Tiles that one CPU task copies.
+const TASK_TILES: usize = 512;
 
 /// One range of a batch.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-pub(crate) struct Piece {
-    pub from: u64,
-    pub to: u64,
-    pub len: usize,
+pub(crate) struct ByteCopy {
+    pub(in crate::backend) from: u64,
+    pub(in crate::backend) to: u64,
+    pub(in crate::backend) len: usize,
+    /// The number of tiles in the batch's earlier copies.
     first_tile: usize,
+    /// Whether both ranges lie in host memory.
+    on_host: u64,
 }
+kernel_struct!(ByteCopy: from, to, len, first_tile, on_host);
 
-impl Piece {
+impl ByteCopy {
     /// A copy of all of `from` to the start of `to`.
-    pub fn new<T: bytemuck::Pod>(from: Span<T>, to: Span<T>) -> Self {
+    pub fn new<T: bytemuck::Pod>(from: Span<T>, to: SpanMut<T>) -> Self {
         Self {
             from: from.address(),
             to: to.first(from.len()).address(),
             len: from.bytes().len(),
             first_tile: 0,
+            on_host: u64::from(from.is_on_host() && to.is_on_host()),
         }
+    }
+
+    /// Copies the part of it that lies in these tiles of the batch.
+    fn copy_tiles(&self, tiles: &Range<usize>) {
+        assert!(self.on_host != 0, "the host cannot touch device memory");
+        // SAFETY: `new` took the range from a span of host memory.
+        let from = unsafe { HostSpan::from_raw(self.from, self.len) };
+        // SAFETY: as above, and that span was writable.
+        let to = unsafe { HostSpanMut::from_raw(self.to, self.len) };
+        let offset = |tile: usize| (tile.saturating_sub(self.first_tile) * TILE).min(self.len);
+        let part = offset(tiles.start)..offset(tiles.end);
+        racy::copy(from.slice(part.clone()), to.slice(part));
     }
 }
 
 impl Queue {
-    /// Copies `pieces`, which do not overlap. `table` has room for them in the back end's memory.
-    pub fn copy_batch(&self, mut pieces: Vec<Piece>, table: Span<Piece>) -> Result<()> {
-        pieces.retain(|piece| piece.len > 0);
+    /// Does `copies`, which do not overlap. `buffer`, in the queue's memory, can hold their list.
+    pub fn copy_batch(&self, mut copies: Vec<ByteCopy>, buffer: SpanMut<ByteCopy>) -> Result<()> {
+        copies.retain(|copy| copy.len > 0);
+        if copies.is_empty() {
+            return Ok(());
+        }
+        if let Some(gpu) = self.gpu()
+            && gpu.prefers_driver(&copies)
+        {
+            return gpu.copy_by_driver(&copies);
+        }
         let mut tiles = 0;
-        for piece in &mut pieces {
-            piece.first_tile = tiles;
-            tiles += piece.len.div_ceil(TILE);
+        for copy in &mut copies {
+            copy.first_tile = tiles;
+            tiles += copy.len.div_ceil(TILE);
         }
-        match self.gpu() {
-            _ if pieces.is_empty() => Ok(()),
-            Some(gpu) if gpu.driver_copies(&pieces)? => Ok(()),
-            _ => self.run(&CopyPieces {
-                pieces: self.put(&pieces, table)?,
-                tiles,
-            }),
-        }
+        let copies = self.put(&copies, buffer)?;
+        self.run(&CopyBatch { copies, tiles })
     }
 }
 
 #[repr(C)]
-struct CopyPieces {
-    pieces: Span<Piece>,
+pub(super) struct CopyBatch {
+    copies: Span<ByteCopy>,
     tiles: usize,
 }
+kernel_struct!(CopyBatch: copies, tiles);
 
-impl Op for CopyPieces {
+impl Op for CopyBatch {
     fn on_cpu(&self) {
-        in_pieces(self.tiles, 512, |tiles| {
-            let first = self
-                .pieces
-                .partition_point(|piece| piece.first_tile <= tiles.start)
-                - 1;
-            let pieces = (first..self.pieces.len()).map(|i| self.pieces.get(i));
-            for piece in pieces.take_while(|piece| piece.first_tile < tiles.end) {
-                let offset =
-                    |tile: usize| (tile.saturating_sub(piece.first_tile) * TILE).min(piece.len);
-                let part = offset(tiles.start)..offset(tiles.end);
-                // SAFETY: the piece was made from two spans of this length.
-                let [from, to] =
-                    [piece.from, piece.to].map(|at| unsafe { Span::<u8>::from_raw(at, piece.len) });
-                to.slice(part.clone()).copy_from(from.slice(part));
+        let copies = self.copies.on_host();
+        in_pieces(self.tiles, TASK_TILES, |tiles| {
+            let first = copies.partition_point(|copy| copy.first_tile <= tiles.start) - 1;
+            let end = copies.partition_point(|copy| copy.first_tile < tiles.end);
+            for i in first..end {
+                copies.get(i).copy_tiles(&tiles);
             }
         });
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        queue.launch(
-            Module::Routing,
-            "copy_pieces",
-            Grid::threads(32 * self.tiles),
-            self,
-        )
+        let grid = Grid::threads(WARP * self.tiles);
+        queue.launch(Module::Routing, "copy_batch", grid, self)
     }
 }

@@ -1,17 +1,20 @@
 //! Dedup by bitmap: mark each key's bit, count the bits before each word, and read each key's rank.
 //!
-//! Unlike a hash table, this yields the distinct keys sorted: grouped by owner, in address order, and
-//! the same on every run. Where the table is too large for one bitmap the same step runs again on the
-//! next five bits, with one word for each prefix that occurred. Time and memory follow the batch.
+//! Unlike a hash table, this yields the distinct keys sorted: grouped by owner, in address order,
+//! and the same on every run. Where the table is too large for one bitmap, the same step runs again
+//! on the next five bits, with one word for each prefix that occurred. Time and memory follow the
+//! batch.
 
 use super::{NO_INDEX, NO_KEY, Op, for_each_index};
 use crate::Result;
 use crate::backend::Queue;
-use crate::backend::cuda::{GpuQueue, Grid, Module, THREADS};
-use crate::memory::{Carver, Span};
+use crate::backend::cuda::{GpuQueue, Grid, Module, THREADS, kernel_struct};
+use crate::memory::{Carver, HostSpan, HostSpanMut, Span, SpanMut};
 use std::sync::atomic::Ordering::Relaxed;
 
 const MAX_SCAN_BLOCKS: usize = 1024;
+/// The bits of a key that choose its bit in a word.
+const LEVEL_BITS: u64 = 5;
 
 /// 32 keys: which of them occur, and how many lower keys do.
 #[repr(C, align(8))]
@@ -20,8 +23,10 @@ pub(crate) struct Word {
     pub bits: u32,
     pub before: u32,
 }
+kernel_struct!(Word: bits, before);
 
 impl Word {
+    /// How many keys occur below that of `bit`.
     #[inline]
     pub(super) fn rank(self, bit: u32) -> u32 {
         self.before + (self.bits & ((1 << bit) - 1)).count_ones()
@@ -37,7 +42,14 @@ pub(crate) struct Distinct {
     pub inverse: Span<u32>,
 }
 
-impl Distinct {
+/// Memory for a [`Distinct`].
+#[derive(Clone, Copy, Default)]
+pub(crate) struct DistinctSpace {
+    pub keys: SpanMut<u64>,
+    pub inverse: SpanMut<u32>,
+}
+
+impl DistinctSpace {
     pub fn carve(carver: &mut Carver, len: usize) -> Self {
         Self {
             keys: carver.take(len),
@@ -49,60 +61,64 @@ impl Distinct {
 /// The working memory of a dedup.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct DedupSpace {
-    words: Span<Word>,
-    prefixes: Span<u64>,
-    totals: Span<u32>,
+    words: SpanMut<Word>,
+    prefixes: SpanMut<u64>,
+    totals: SpanMut<u32>,
 }
 
-/// Scanning this many words costs less than another level would.
-fn top_words(queue: &Queue, len: usize) -> usize {
-    (2 * len).max(if queue.gpu().is_some() {
-        1 << 19
-    } else {
-        1 << 10
-    })
+/// The most words that the top level may have. Scanning them costs less than another level would.
+fn max_top_words(queue: &Queue, len: usize) -> usize {
+    let always_cheap = if queue.is_gpu() { 1 << 19 } else { 1 << 10 };
+    (2 * len).max(always_cheap)
+}
+
+/// The words of a bitmap of all keys below `limit`, at `level`.
+fn bitmap_words(limit: u64, level: u64) -> usize {
+    (limit >> (LEVEL_BITS * level) >> LEVEL_BITS) as usize + 1
 }
 
 impl DedupSpace {
     pub fn carve(carver: &mut Carver, queue: &Queue, len: usize) -> Self {
         Self {
-            words: carver.take(top_words(queue, len)),
+            words: carver.take(max_top_words(queue, len)),
             prefixes: carver.take(len),
             totals: carver.take(MAX_SCAN_BLOCKS),
         }
     }
 
-    /// Dedups `keys`, which are below `limit` or `NO_KEY`, into the start of `room`.
+    /// Dedups `keys`, which are below `limit` or `NO_KEY`, into the start of `out`.
     pub fn run(
         &self,
         queue: &Queue,
         keys: Span<u64>,
         limit: u64,
-        room: Distinct,
+        out: DistinctSpace,
     ) -> Result<Distinct> {
         let len = keys.len();
+        let out_keys = out.keys.first(len);
+        let inverse = out.inverse.first(len);
         let distinct = Distinct {
-            keys: room.keys.first(len),
-            inverse: room.inverse.first(len),
+            keys: out_keys.shared(),
+            inverse: inverse.shared(),
         };
         if len == 0 {
             return Ok(distinct);
         }
-        let words_above = |shift: u64| (limit >> shift >> 5) as usize + 1;
-        let levels = 1
-            + (0..)
-                .take_while(|level| words_above(5 * level) > top_words(queue, len))
-                .count();
+        let mut top = 0;
+        while bitmap_words(limit, top) > max_top_words(queue, len) {
+            top += 1;
+        }
         let mut parents = Span::default();
-        for level in (0..levels).rev() {
-            let shift = 5 * level as u64;
-            let words = self.words.first(if parents.is_null() {
-                words_above(shift)
+        for level in (0..=top).rev() {
+            let word_count = if level == top {
+                bitmap_words(limit, top)
             } else {
                 len
-            });
+            };
+            let words = self.words.first(word_count);
+            // The levels alternate between two lists, so that the last one writes the result.
             let found = if level % 2 == 0 {
-                distinct.keys
+                out_keys
             } else {
                 self.prefixes
             };
@@ -115,102 +131,136 @@ impl DedupSpace {
                 words,
                 parents,
                 found,
-                inverse: distinct.inverse,
+                inverse,
                 totals: self.totals,
-                shift,
+                shift: LEVEL_BITS * level,
             })?;
-            parents = found;
+            parents = found.shared();
         }
         Ok(distinct)
     }
 }
 
+/// Finds the distinct values of `key >> shift`.
 #[repr(C)]
-struct Level {
+pub(super) struct Level {
     keys: Span<u64>,
-    words: Span<Word>,
-    /// The prefix that each word stands for. At the top level that is its index.
+    words: SpanMut<Word>,
+    /// The prefix that each word stands for. Absent at the top level, where that is its index.
     parents: Span<u64>,
-    found: Span<u64>,
-    inverse: Span<u32>,
-    totals: Span<u32>,
+    found: SpanMut<u64>,
+    /// Below the top level, it starts as the index of each key's word.
+    inverse: SpanMut<u32>,
+    totals: SpanMut<u32>,
     shift: u64,
 }
-
-impl Level {
-    /// The word and bit of input `i`.
-    #[inline]
-    fn bit(&self, i: usize) -> Option<(usize, u32)> {
-        let key = Some(self.keys.get(i)).filter(|&key| key != NO_KEY)? >> self.shift;
-        Some((
-            if self.parents.is_null() {
-                (key >> 5) as usize
-            } else {
-                self.inverse.get(i) as usize
-            },
-            key as u32 & 31,
-        ))
-    }
-}
+kernel_struct!(Level: keys, words, parents, found, inverse, totals, shift);
 
 impl Op for Level {
     fn on_cpu(&self) {
-        let halves = self.words.cast::<u32>();
-        for_each_index(self.keys.len(), |i| {
-            let Some((word, bit)) = self.bit(i) else {
-                return;
-            };
-            let bits = halves.atomic(2 * word);
-            if bits.load(Relaxed) >> bit & 1 == 0 {
-                bits.fetch_or(1 << bit, Relaxed);
-            }
-        });
-        let mut next = 0;
-        for w in 0..self.words.len() {
-            let mut bits = self.words.get(w).bits;
-            if bits == 0 {
-                continue;
-            }
-            self.words.set(
-                w,
-                Word {
-                    bits,
-                    before: next as u32,
-                },
-            );
-            let prefix = if self.parents.is_null() {
-                w as u64
-            } else {
-                self.parents.get(w)
-            } << 5;
-            while bits != 0 {
-                self.found.set(next, prefix | bits.trailing_zeros() as u64);
-                (next, bits) = (next + 1, bits & (bits - 1));
-            }
-        }
-        for_each_index(self.keys.len(), |i| {
-            self.inverse.set(
-                i,
-                self.bit(i)
-                    .map_or(NO_INDEX, |(word, bit)| self.words.get(word).rank(bit)),
-            );
-        });
+        let level = HostLevel {
+            keys: self.keys.on_host(),
+            words: self.words.on_host(),
+            half_words: self.words.cast().on_host(),
+            parents: self.parents.on_host(),
+            found: self.found.on_host(),
+            inverse: self.inverse.on_host(),
+            shift: self.shift,
+        };
+        for_each_index(self.keys.len(), |i| level.mark_key(i));
+        level.list_marks();
+        for_each_index(self.keys.len(), |i| level.rank_key(i));
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        let (keys, words) = (
-            self.keys.len(),
-            self.words.len().min(MAX_SCAN_BLOCKS * THREADS),
-        );
-        [
-            ("mark_keys", keys),
-            ("count_marks", words),
-            ("list_marks", words),
-            ("rank_keys", keys),
-        ]
-        .into_iter()
-        .try_for_each(|(kernel, threads)| {
-            queue.launch(Module::Routing, kernel, Grid::threads(threads), self)
+        let keys = Grid::threads(self.keys.len());
+        let words = Grid::threads(self.words.len().min(MAX_SCAN_BLOCKS * THREADS));
+        queue.launch(Module::Routing, "mark_keys", keys, self)?;
+        queue.launch(Module::Routing, "count_marks", words, self)?;
+        queue.launch(Module::Routing, "list_marks", words, self)?;
+        queue.launch(Module::Routing, "rank_keys", keys, self)
+    }
+}
+
+/// A [`Level`] that the CPU can run.
+struct HostLevel {
+    keys: HostSpan<u64>,
+    words: HostSpanMut<Word>,
+    /// The same memory as `words`. Each word's `bits` come first.
+    half_words: HostSpanMut<u32>,
+    parents: HostSpan<u64>,
+    found: HostSpanMut<u64>,
+    inverse: HostSpanMut<u32>,
+    shift: u64,
+}
+
+/// Where a key is marked.
+struct BitPosition {
+    word: usize,
+    bit: u32,
+}
+
+impl HostLevel {
+    #[inline]
+    fn position(&self, i: usize) -> Option<BitPosition> {
+        let key = self.keys.get(i);
+        if key == NO_KEY {
+            return None;
+        }
+        let prefix = key >> self.shift;
+        let word = if self.parents.is_null() {
+            (prefix >> LEVEL_BITS) as usize
+        } else {
+            self.inverse.get(i) as usize
+        };
+        Some(BitPosition {
+            word,
+            bit: prefix as u32 % u32::BITS,
         })
+    }
+
+    #[inline]
+    fn mark_key(&self, i: usize) {
+        let Some(BitPosition { word, bit }) = self.position(i) else {
+            return;
+        };
+        let bits = self.half_words.atomic(2 * word);
+        // Reading first keeps the threads from fighting over a hot key's word.
+        if bits.load(Relaxed) & (1 << bit) == 0 {
+            bits.fetch_or(1 << bit, Relaxed);
+        }
+    }
+
+    /// Lists the marked prefixes in order, and tells each word how many lie before it.
+    fn list_marks(&self) {
+        let mut listed = 0;
+        for word in 0..self.words.len() {
+            let mut bits = self.words.get(word).bits;
+            if bits == 0 {
+                continue;
+            }
+            let before = listed as u32;
+            self.words.set(word, Word { bits, before });
+            let parent = if self.parents.is_null() {
+                word as u64
+            } else {
+                self.parents.get(word)
+            };
+            while bits != 0 {
+                let lowest = u64::from(bits.trailing_zeros());
+                self.found.set(listed, parent << LEVEL_BITS | lowest);
+                listed += 1;
+                bits &= bits - 1;
+            }
+        }
+    }
+
+    #[inline]
+    fn rank_key(&self, i: usize) {
+        let rank = match self.position(i) {
+            Some(BitPosition { word, bit }) => self.words.get(word).rank(bit),
+            None => NO_INDEX,
+        };
+        self.inverse.set(i, rank);
     }
 }

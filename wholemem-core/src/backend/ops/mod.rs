@@ -8,66 +8,66 @@ mod cast;
 mod copy_batch;
 mod copy_rows;
 mod dedup;
-mod host_copy;
+mod grouped;
+mod ids;
+mod op;
+pub(super) mod racy;
 mod reduce;
 mod route;
 mod rows;
 mod sort;
+mod table_map;
+#[cfg(test)]
+mod tests;
+mod update;
 
 pub(crate) use cache::{CacheIndex, Policy, WAYS};
 pub(crate) use cast::convert_slice;
-pub(crate) use copy_batch::Piece;
-pub(crate) use dedup::{DedupSpace, Distinct, Word};
-pub(crate) use reduce::{Formula, Grouped, Update};
+pub(crate) use copy_batch::ByteCopy;
+pub(crate) use dedup::{DedupSpace, Distinct, DistinctSpace, Word};
+pub(crate) use grouped::{Grouped, Partials};
+pub(crate) use ids::Ids;
+pub(crate) use op::{NO_INDEX, NO_KEY, Op};
 pub(crate) use route::{Bucket, Locate, Segment};
-pub(crate) use rows::{Ids, Rows, TableMap, Typed};
+pub(crate) use rows::{Rows, RowsMut};
 pub(crate) use sort::{SortSpace, Sorted};
+pub(crate) use table_map::TableMap;
+pub(crate) use update::{Formula, Update};
 
-use super::cuda::GpuQueue;
-use crate::Result;
-use rayon::prelude::*;
-use std::ops::Range;
+use super::cuda::{KernelStruct, StructLayout};
+use crate::memory::Span;
+use op::{SKIP, ZEROS, for_each_index};
 
-/// In a list of indices: none.
-pub(crate) const NO_INDEX: u32 = u32::MAX;
-/// In a list of keys: none. It sorts last.
-pub(crate) const NO_KEY: u64 = u64::MAX;
-/// In a list of addresses: leave this row alone.
-const SKIP: u64 = 0;
-/// In a list of addresses: a row of zeros.
-const ZEROS: u64 = 1;
+// The structs that each set of kernels shares with Rust.
 
-/// One step, on either back end.
-pub(crate) trait Op {
-    fn on_cpu(&self);
-    fn on_gpu(&self, queue: &GpuQueue) -> Result<()>;
-}
+pub(super) const COMMON_LAYOUTS: &[StructLayout] = &[
+    Span::<u64>::LAYOUT,
+    TableMap::LAYOUT,
+    Ids::LAYOUT,
+    rows::RowMap::LAYOUT,
+];
 
-/// Whether this thread may hand work to rayon. A forked process has no pool, and a pool's own thread
-/// would steal the caller's other jobs while it holds a table's locks.
-pub(crate) fn may_fan_out() -> bool {
-    rayon::current_thread_index().is_none() && !wholemem_comm::Process::any_fork()
-}
+pub(super) const ROUTING_LAYOUTS: &[StructLayout] = &[
+    ByteCopy::LAYOUT,
+    copy_batch::CopyBatch::LAYOUT,
+    Word::LAYOUT,
+    dedup::Level::LAYOUT,
+    CacheIndex::LAYOUT,
+    cache::AdmitArgs::LAYOUT,
+    Locate::LAYOUT,
+    Bucket::LAYOUT,
+    Segment::LAYOUT,
+    route::Resolve::LAYOUT,
+    route::Pick::LAYOUT,
+    sort::SortPass::LAYOUT,
+    sort::FindRuns::LAYOUT,
+];
 
-/// Runs `work` over `0..len` in pieces of `grain`, in parallel where that pays.
-pub(crate) fn in_pieces(len: usize, grain: usize, work: impl Fn(Range<usize>) + Sync) {
-    let grain = grain.max(1);
-    if len <= 2 * grain || !may_fan_out() || rayon::current_num_threads() == 1 {
-        return work(0..len);
-    }
-    (0..len.div_ceil(grain))
-        .into_par_iter()
-        .for_each(|piece| work(piece * grain..len.min((piece + 1) * grain)));
-}
+pub(super) const COPY_ROWS_LAYOUTS: &[StructLayout] = &[copy_rows::CopyRowsArgs::LAYOUT];
 
-/// Runs `work` for each index, where it takes nanoseconds.
-fn for_each_index(len: usize, work: impl Fn(usize) + Sync) {
-    in_pieces(len, 1 << 15, |piece| piece.for_each(&work));
-}
-
-/// SplitMix64's finalizer.
-pub(crate) fn mix(mut x: u64) -> u64 {
-    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
-}
+pub(super) const REDUCE_LAYOUTS: &[StructLayout] = &[
+    grouped::Terms::LAYOUT,
+    grouped::SumBlocksArgs::LAYOUT,
+    Update::LAYOUT,
+    reduce::ReduceArgs::LAYOUT,
+];

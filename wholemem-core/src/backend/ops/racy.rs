@@ -1,107 +1,231 @@
-//! The CPU's instructions for moving one row.
+//! The CPU's instructions for moving rows that another thread may be writing.
+//!
+//! One-sided writes are safe functions, so two ranks may write a row while a third reads it. The
+//! row's value may then be anything, but the behaviour must be defined. It is, because:
+//!
+//! - Operations touch a table's rows only through this module, which forms no reference to them.
+//! - Each access is inline assembly, or a call that the compiler cannot see into. The compiler must
+//!   allow for such code doing whatever Rust code could. What it does here is what relaxed atomic
+//!   loads and stores of single bytes could do, and those are never a data race.
+//! - Any bytes are a valid element, since a stored bool may be any byte. Casts and sums work on a
+//!   private copy, so they see each byte with one value.
+//!
+//! Relaxed atomics themselves would not do: the compiler makes no vector instructions of them, and
+//! those of different sizes must not race.
 
-use crate::memory::Span;
+use crate::memory::{HostSpan, HostSpanMut};
+use std::ffi::{c_int, c_void};
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) use portable::*;
 #[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::*;
+pub(super) use x86_64::*;
 
-const LINE: u64 = 64;
+type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+type Memset = unsafe extern "C" fn(*mut c_void, c_int, usize) -> *mut c_void;
 
-/// Asks for the cache lines of `len` bytes. Any address is harmless.
+static MEMMOVE: Memmove = libc::memmove;
+static MEMSET: Memset = libc::memset;
+
+/// Hides which function this is. The compiler treats a call of `memmove` by name as plain accesses.
 #[inline(always)]
-pub(super) fn prefetch(address: u64, len: usize) {
-    let mut line = address & !(LINE - 1);
-    while line < address + len as u64 {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults.
-        unsafe {
-            _mm_prefetch::<_MM_HINT_T0>(line as *const i8)
-        };
-        line += LINE;
+fn opaque<F: Copy>(function: &F) -> F {
+    // SAFETY: a reference is valid to read.
+    unsafe { std::ptr::read_volatile(function) }
+}
+
+/// Copies all of `from` to the start of `to`.
+#[inline(always)]
+pub(crate) fn copy(from: HostSpan<u8>, to: HostSpanMut<u8>) {
+    let len = from.len();
+    assert!(len <= to.len());
+    if len > 0 {
+        // SAFETY: inside both spans.
+        unsafe { opaque(&MEMMOVE)(to.address() as _, from.address() as _, len) };
     }
 }
 
-/// A copy whose length is known to the compiler.
+/// Sets every byte.
 #[inline(always)]
-pub(super) fn fixed<const BYTES: usize>(from: Span<u8>, to: Span<u8>) {
-    to.first(BYTES).copy_from(from.first(BYTES));
+pub(crate) fn fill(to: HostSpanMut<u8>, byte: u8) {
+    if to.len() > 0 {
+        // SAFETY: the whole span.
+        unsafe { opaque(&MEMSET)(to.address() as _, byte.into(), to.len()) };
+    }
 }
 
-/// Copies whole words to a word-aligned target, past the cache. That saves reading the target first.
+/// Fills the private memory `to` from the start of `from`.
 #[inline(always)]
-pub(super) fn streaming(from: Span<u8>, to: Span<u8>) {
-    #[cfg(not(target_arch = "x86_64"))]
-    to.copy_from(from);
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every access stays inside the two spans, and the 16-byte stores are aligned.
-    unsafe {
-        let (from, len, to) = (
-            from.address() as *const u8,
-            to.len().min(from.len()),
-            to.address() as *mut u8,
-        );
-        let word = |at: usize| {
-            _mm_stream_si32(
-                to.add(at).cast(),
-                from.add(at).cast::<i32>().read_unaligned(),
+pub(crate) fn load(from: HostSpan<u8>, to: &mut [u8]) {
+    // SAFETY: the span is used only while `to` is borrowed.
+    let to = unsafe { HostSpanMut::from_raw(to.as_mut_ptr() as u64, to.len()) };
+    copy(from.first(to.len()), to);
+}
+
+/// Copies the private memory `from` to the start of `to`.
+#[inline(always)]
+pub(crate) fn store(from: &[u8], to: HostSpanMut<u8>) {
+    // SAFETY: the span is used only while `from` is borrowed.
+    let from = unsafe { HostSpan::from_raw(from.as_ptr() as u64, from.len()) };
+    copy(from, to);
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86_64 {
+    use crate::memory::{HostSpan, HostSpanMut};
+    use std::arch::asm;
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _mm_sfence};
+
+    const LINE: usize = 64;
+
+    /// Loads `$from + $offset` into a register of the class `$class`, and stores that at
+    /// `$to + $offset`. `$register` names the part of the register that is moved.
+    macro_rules! move_once {
+        ($load:literal, $store:literal, $class:ident $register:literal,
+         $from:expr, $to:expr, $offset:expr) => {
+            asm!(
+                concat!($load, " ", $register, ", [{from} + {offset}]"),
+                concat!($store, " [{to} + {offset}], ", $register),
+                from = in(reg) $from,
+                to = in(reg) $to,
+                offset = const $offset,
+                value = out($class) _,
+                options(nostack, preserves_flags),
             )
         };
-        let vector =
-            |at: usize| _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+    }
+
+    /// Asks for the cache lines of `len` bytes. Any address is harmless.
+    #[inline(always)]
+    pub fn prefetch(address: u64, len: usize) {
+        let mut line = address & !(LINE as u64 - 1);
+        while line < address + len as u64 {
+            // SAFETY: a prefetch never faults.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(line as *const i8) };
+            line += LINE as u64;
+        }
+    }
+
+    /// Copies 4, 8, 16, 32 or 64 bytes without a call.
+    #[inline(always)]
+    pub fn fixed<const BYTES: usize>(from: HostSpan<u8>, to: HostSpanMut<u8>) {
+        const { assert!(matches!(BYTES, 4 | 8 | 16 | 32 | 64)) };
+        let from = from.first(BYTES).address();
+        let to = to.first(BYTES).address();
+        // SAFETY: every access stays inside the two spans.
+        unsafe {
+            match BYTES {
+                4 => move_once!("mov", "mov", reg "{value:e}", from, to, 0),
+                8 => move_once!("mov", "mov", reg "{value}", from, to, 0),
+                _ => move_once!("movups", "movups", xmm_reg "{value}", from, to, 0),
+            }
+            if BYTES >= 32 {
+                move_once!("movups", "movups", xmm_reg "{value}", from, to, 16);
+            }
+            if BYTES == 64 {
+                move_once!("movups", "movups", xmm_reg "{value}", from, to, 32);
+                move_once!("movups", "movups", xmm_reg "{value}", from, to, 48);
+            }
+        }
+    }
+
+    /// Copies whole 4-byte words to a target that is aligned for them, past the cache. That saves
+    /// reading the target first. [`finish_streaming`] must follow.
+    #[inline(always)]
+    pub fn streaming(from: HostSpan<u8>, to: HostSpanMut<u8>) {
+        let len = from.len().min(to.len());
+        let from = from.address() as usize;
+        let to = to.address() as usize;
         let mut at = 0;
-        while !(to as usize + at).is_multiple_of(16) && at + 4 <= len {
-            word(at);
-            at += 4;
-        }
-        while at + 64 <= len {
-            (0..4).for_each(|i| vector(at + 16 * i));
-            at += 64;
-        }
-        while at + 16 <= len {
-            vector(at);
-            at += 16;
-        }
-        while at + 4 <= len {
-            word(at);
-            at += 4;
-        }
-    }
-}
-
-/// As [`streaming`], for rows of several cache lines: one store fills a line, where the CPU can.
-#[inline(always)]
-pub(super) fn streaming_lines(from: Span<u8>, to: Span<u8>) {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx512f") {
-        // SAFETY: the CPU has the instructions.
-        return unsafe { with_avx512(from, to) };
-    }
-    streaming(from, to)
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512f")]
-fn with_avx512(from: Span<u8>, to: Span<u8>) {
-    let (len, line) = (to.len().min(from.len()), LINE as usize);
-    let mut at = len.min((to.address().wrapping_neg() % LINE) as usize);
-    streaming(from.first(at), to.first(at));
-    while at + line <= len {
-        // SAFETY: the line lies inside both spans, and is aligned in the target.
+        // SAFETY: every access stays inside the two spans, and the 16-byte stores are aligned.
         unsafe {
-            _mm512_stream_si512(
-                (to.address() as usize + at) as _,
-                _mm512_loadu_si512((from.address() as usize + at) as _),
-            )
-        };
-        at += line;
+            while !(to + at).is_multiple_of(16) && at + 4 <= len {
+                move_once!("mov", "movnti", reg "{value:e}", from + at, to + at, 0);
+                at += 4;
+            }
+            while at + 64 <= len {
+                move_once!("movups", "movntps", xmm_reg "{value}", from + at, to + at, 0);
+                move_once!("movups", "movntps", xmm_reg "{value}", from + at, to + at, 16);
+                move_once!("movups", "movntps", xmm_reg "{value}", from + at, to + at, 32);
+                move_once!("movups", "movntps", xmm_reg "{value}", from + at, to + at, 48);
+                at += 64;
+            }
+            while at + 16 <= len {
+                move_once!("movups", "movntps", xmm_reg "{value}", from + at, to + at, 0);
+                at += 16;
+            }
+            while at + 4 <= len {
+                move_once!("mov", "movnti", reg "{value:e}", from + at, to + at, 0);
+                at += 4;
+            }
+        }
     }
-    streaming(from.slice(at..len), to.slice(at..len));
+
+    /// As [`streaming`], for rows of several cache lines: one store fills a line, if the CPU can.
+    #[inline(always)]
+    pub fn streaming_lines(from: HostSpan<u8>, to: HostSpanMut<u8>) {
+        if is_x86_feature_detected!("avx512f") {
+            // SAFETY: the CPU has the instructions.
+            unsafe { streaming_with_avx512(from, to) }
+        } else {
+            streaming(from, to)
+        }
+    }
+
+    #[target_feature(enable = "avx512f")]
+    fn streaming_with_avx512(from: HostSpan<u8>, to: HostSpanMut<u8>) {
+        let len = from.len().min(to.len());
+        let before_first_line = (to.address() as usize).wrapping_neg() % LINE;
+        let mut at = len.min(before_first_line);
+        streaming(from.first(at), to.first(at));
+        while at + LINE <= len {
+            // Using a register below zmm16 would slow down the SSE instructions of `streaming`.
+            // SAFETY: the line lies inside both spans, and is aligned in the target.
+            unsafe {
+                asm!(
+                    "vmovups zmm16, [{from} + {at}]",
+                    "vmovntps [{to} + {at}], zmm16",
+                    from = in(reg) from.address(),
+                    to = in(reg) to.address(),
+                    at = in(reg) at,
+                    out("zmm16") _,
+                    options(nostack, preserves_flags),
+                )
+            };
+            at += LINE;
+        }
+        streaming(from.slice(at..len), to.slice(at..len));
+    }
+
+    /// Orders this thread's streaming stores like its other stores.
+    pub fn finish_streaming() {
+        // SAFETY: SSE is part of x86-64.
+        unsafe { _mm_sfence() };
+    }
 }
 
-/// Makes this thread's streaming stores visible to the others.
-pub(super) fn finish_streaming() {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64.
-    unsafe {
-        _mm_sfence()
-    };
+/// Other processors leave every copy to libc.
+#[cfg(any(test, not(target_arch = "x86_64")))]
+#[cfg_attr(target_arch = "x86_64", expect(dead_code, reason = "only compiled"))]
+mod portable {
+    use crate::memory::{HostSpan, HostSpanMut};
+
+    pub fn prefetch(_address: u64, _len: usize) {}
+
+    #[inline(always)]
+    pub fn fixed<const BYTES: usize>(from: HostSpan<u8>, to: HostSpanMut<u8>) {
+        super::copy(from.first(BYTES), to);
+    }
+
+    #[inline(always)]
+    pub fn streaming(from: HostSpan<u8>, to: HostSpanMut<u8>) {
+        super::copy(from, to);
+    }
+
+    #[inline(always)]
+    pub fn streaming_lines(from: HostSpan<u8>, to: HostSpanMut<u8>) {
+        super::copy(from, to);
+    }
+
+    pub fn finish_streaming() {}
 }

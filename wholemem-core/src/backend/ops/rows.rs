@@ -1,124 +1,16 @@
 //! Ways to say where the i-th row of a batch lies.
 
-use super::{NO_INDEX, NO_KEY, SKIP, ZEROS, in_pieces};
-use crate::DType;
-use crate::base::partition::place;
-use crate::memory::Span;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use super::ids::HostIds;
+use super::table_map::HostTableMap;
+use super::{Ids, NO_INDEX, NO_KEY, SKIP, TableMap, ZEROS};
+use crate::backend::cuda::kernel_struct;
+use crate::base::{DType, RowFormat};
+use crate::memory::{HostSpan, Span, SpanMut};
 
-/// A table as kernels see it: `wholemem::Table` of `wholemem.cuh`.
-///
-/// A row's *key* is its position when the shards are laid end to end. It differs from the id only
-/// under a round-robin partition. Sorting by key groups rows by owner, in address order.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
-pub(crate) struct TableMap {
-    pub rows: u64,
-    pub row_bytes: u64,
-    /// The address that key 0 would have, where `shards` is empty.
-    pub base: u64,
-    pub block: u64,
-    pub starts: Span<u64>,
-    pub shards: Span<u64>,
-}
-
-impl TableMap {
-    /// One shard, at `address`, whose first row has the key `first`.
-    pub fn flat(address: u64, first: u64, row_bytes: usize) -> Self {
-        let row_bytes = row_bytes as u64;
-        Self {
-            base: address.wrapping_sub(first * row_bytes),
-            row_bytes,
-            ..Self::default()
-        }
-    }
-
-    /// The owner and local row of an id; with `block` 0, of a key.
-    #[inline]
-    pub(super) fn place(&self, index: u64, block: u64) -> (usize, u64) {
-        place(index, block, self.starts.len() - 1, |rank| {
-            self.starts.get(rank)
-        })
-    }
-
-    #[inline]
-    fn address(&self, index: u64, block: u64) -> u64 {
-        if self.shards.is_null() {
-            return self.base.wrapping_add(index * self.row_bytes);
-        }
-        let (owner, local) = self.place(index, block);
-        self.shards.get(owner) + local * self.row_bytes
-    }
-}
-
-/// The caller's ids.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Ids {
-    /// With `wide`, this counts i64 values all the same.
-    narrow: Span<i32>,
-    wide: u64,
-    padding: u64,
-}
-
-impl Ids {
-    pub fn new(bytes: Span<u8>, dtype: DType, padding: bool) -> Self {
-        let narrow = bytes.cast::<i32>().first(bytes.len() / dtype.size());
-        Self {
-            narrow,
-            wide: (dtype == DType::I64) as u64,
-            padding: padding as u64,
-        }
-    }
-
-    pub fn len(&self) -> usize {
-        self.narrow.len()
-    }
-
-    #[inline]
-    pub fn get(&self, i: usize) -> i64 {
-        if self.wide == 0 {
-            self.narrow.get(i).into()
-        } else {
-            self.wide().get(i)
-        }
-    }
-
-    #[inline]
-    fn wide(&self) -> Span<i64> {
-        // SAFETY: only called with `wide`, where `new` took the length from a span of that many i64.
-        unsafe { Span::from_raw(self.narrow.address(), self.len()) }
-    }
-
-    /// The position of the first id that a table of `rows` refuses. The ids lie on the host.
-    pub fn first_bad(&self, rows: u64) -> Option<usize> {
-        let bad = |id: i64| id as u64 >= rows && self.forbids(id);
-        let first = AtomicUsize::new(usize::MAX);
-        in_pieces(self.len(), 1 << 17, |mut piece| {
-            // Without an early exit, the common case compiles to vector instructions.
-            let any = match self.wide {
-                0 => self
-                    .narrow
-                    .slice(piece.clone())
-                    .read(|ids| ids.iter().fold(false, |any, &id| any | bad(id.into()))),
-                _ => self
-                    .wide()
-                    .slice(piece.clone())
-                    .read(|ids| ids.iter().fold(false, |any, &id| any | bad(id))),
-            };
-            if let Some(position) = any.then(|| piece.find(|&i| bad(self.get(i)))).flatten() {
-                first.fetch_min(position, Relaxed);
-            }
-        });
-        Some(first.into_inner()).filter(|&position| position != usize::MAX)
-    }
-
-    /// Whether `id`, which is outside the table, is an error.
-    #[inline]
-    pub fn forbids(&self, id: i64) -> bool {
-        id >= 0 || self.padding == 0
-    }
-}
+/// The format of a list of keys or other 64-bit words.
+const WORD: RowFormat = RowFormat::new(1, DType::I64);
+/// The most that one access of a kernel moves.
+pub(super) const VECTOR_BYTES: usize = 16;
 
 #[repr(u64)]
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -130,93 +22,211 @@ enum Kind {
     ByAddress,
 }
 
-/// A sequence of rows.
+/// The addresses of a sequence of rows, as kernels find them.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Rows {
+pub(super) struct RowMap {
     kind: Kind,
     table: TableMap,
     ids: Ids,
-    pub(super) list: Span<u64>,
+    /// The keys or the addresses.
+    list: Span<u64>,
+    /// If present, row `i` is the one that would otherwise be row `via[i]`.
     via: Span<u32>,
+    /// If present and not `NO_INDEX`, every row is skipped.
     guard: Span<u32>,
-    fault: Span<u64>,
+    fault: SpanMut<u64>,
+}
+kernel_struct!(RowMap: kind, table, ids, list, via, guard, fault);
+
+/// A sequence of rows to be read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rows {
+    map: RowMap,
+    format: RowFormat,
+    /// Whether the rows are known to lie on a device. Only dense rows come with that knowledge.
+    on_device: bool,
 }
 
+/// A sequence of rows to be written.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RowsMut(Rows);
+
 impl Rows {
+    fn new(kind: Kind, table: TableMap, format: RowFormat) -> Self {
+        Self {
+            map: RowMap {
+                kind,
+                table,
+                ..RowMap::default()
+            },
+            format,
+            on_device: false,
+        }
+    }
+
     /// Rows back to back.
-    pub fn dense(bytes: Span<u8>, row_bytes: usize) -> Self {
-        Self {
-            table: TableMap::flat(bytes.address(), 0, row_bytes),
-            ..Self::default()
-        }
+    pub fn dense(bytes: Span<u8>, format: RowFormat) -> Self {
+        let table = TableMap::flat(bytes.address(), 0, format.bytes());
+        let mut rows = Self::new(Kind::Dense, table, format);
+        rows.on_device = !bytes.is_on_host() && !bytes.is_empty();
+        rows
     }
 
-    /// A table's rows. A bad id reads as zeros; on a GPU it leaves itself and its position + 1 in `fault`.
-    pub fn by_id(table: TableMap, ids: Ids, fault: Span<u64>) -> Self {
-        Self {
-            kind: Kind::ById,
-            table,
-            ids,
-            fault,
-            ..Self::default()
-        }
+    /// Each word as a row.
+    pub fn words(words: Span<u64>) -> Self {
+        Self::dense(words.bytes(), WORD)
     }
 
-    pub fn by_key(table: TableMap, keys: Span<u64>) -> Self {
-        Self {
-            kind: Kind::ByKey,
-            table,
-            list: keys,
-            ..Self::default()
-        }
+    /// A table's rows. A bad id reads as zeros. On a GPU, it also leaves itself and its position
+    /// plus one in `fault`.
+    pub fn by_id(table: TableMap, ids: Ids, fault: SpanMut<u64>, format: RowFormat) -> Self {
+        let mut rows = Self::new(Kind::ById, table, format);
+        rows.map.ids = ids;
+        rows.map.fault = fault;
+        rows
     }
 
-    /// Listed addresses, none of them less aligned than both `like` and `row_bytes`.
-    pub fn by_address(addresses: Span<u64>, like: u64, row_bytes: usize) -> Self {
-        Self {
-            kind: Kind::ByAddress,
-            table: TableMap::flat(like, 0, row_bytes),
-            list: addresses,
-            ..Self::default()
-        }
+    /// A table's rows. `NO_KEY` is skipped.
+    pub fn by_key(table: TableMap, keys: Span<u64>, format: RowFormat) -> Self {
+        let mut rows = Self::new(Kind::ByKey, table, format);
+        rows.map.list = keys;
+        rows
     }
 
-    /// The rows that `indices` select.
+    /// Rows at listed addresses. Each is as well aligned as `like` or as the size of a row.
+    pub fn by_address(addresses: Span<u64>, like: u64, format: RowFormat) -> Self {
+        let table = TableMap::flat(like, 0, format.bytes());
+        let mut rows = Self::new(Kind::ByAddress, table, format);
+        rows.map.list = addresses;
+        rows
+    }
+
+    /// The rows that `indices` select. `NO_INDEX` is skipped.
+    pub fn via(mut self, indices: Span<u32>) -> Self {
+        self.map.via = indices;
+        self
+    }
+
+    pub fn format(&self) -> RowFormat {
+        self.format
+    }
+
+    pub(super) fn map(&self) -> RowMap {
+        self.map
+    }
+
+    /// Whether the rows lie back to back, in order.
+    pub(super) fn is_dense(&self) -> bool {
+        self.map.kind == Kind::Dense
+            && self.map.via.is_null()
+            && self.map.table.row_bytes == self.format.bytes() as u64
+    }
+
+    /// The most elements that one aligned access can move.
+    pub(super) fn lanes(&self) -> usize {
+        lanes_at(self.map.table.base | self.map.table.row_bytes, self.format)
+    }
+
+    /// Panics unless the CPU can follow the rows.
+    pub(super) fn on_host(&self) -> HostRowMap {
+        assert!(!self.on_device, "the host cannot touch device memory");
+        let map = &self.map;
+        HostRowMap {
+            skips_all: !map.guard.is_null() && map.guard.on_host().get(0) != NO_INDEX,
+            kind: map.kind,
+            table: map.table.on_host(),
+            ids: map.ids.on_host(),
+            list: map.list.on_host(),
+            via: map.via.on_host(),
+        }
+    }
+}
+
+/// The most elements that one aligned access can move, in rows that are aligned like `address`.
+pub(super) fn lanes_at(address: u64, format: RowFormat) -> usize {
+    let alignment = 1 << (address as usize | format.bytes() | VECTOR_BYTES).trailing_zeros();
+    (alignment / format.dtype.size()).max(1)
+}
+
+/// Where a method has no comment, it is that of [`Rows`].
+impl RowsMut {
+    pub fn dense(bytes: SpanMut<u8>, format: RowFormat) -> Self {
+        Self(Rows::dense(bytes.shared(), format))
+    }
+
+    /// Rows that begin `stride` bytes apart, such as some columns of wider rows.
+    pub fn strided(bytes: SpanMut<u8>, stride: usize, format: RowFormat) -> Self {
+        let mut rows = Rows::dense(bytes.shared(), format);
+        rows.map.table.row_bytes = stride as u64;
+        Self(rows)
+    }
+
+    pub fn words(words: SpanMut<u64>) -> Self {
+        Self::dense(words.bytes(), WORD)
+    }
+
+    /// A table's rows. A bad id is skipped.
+    pub fn by_id(table: TableMap, ids: Ids, format: RowFormat) -> Self {
+        Self(Rows::by_id(table, ids, SpanMut::default(), format))
+    }
+
+    pub fn by_key(table: TableMap, keys: Span<u64>, format: RowFormat) -> Self {
+        Self(Rows::by_key(table, keys, format))
+    }
+
+    pub fn by_address(addresses: Span<u64>, like: u64, format: RowFormat) -> Self {
+        Self(Rows::by_address(addresses, like, format))
+    }
+
     pub fn via(self, indices: Span<u32>) -> Self {
-        Self {
-            via: indices,
-            ..self
-        }
+        Self(self.0.via(indices))
     }
 
     /// No rows at all if `bad` holds a position by the time they are used.
-    pub fn unless(self, bad: Span<u32>) -> Self {
-        Self { guard: bad, ..self }
-    }
-
-    pub fn of(self, dtype: DType) -> Typed {
-        Typed { rows: self, dtype }
+    pub fn unless(mut self, bad: Span<u32>) -> Self {
+        self.0.map.guard = bad;
+        self
     }
 
     /// The rows from the `count`-th on, of rows that are dense or selected.
     pub fn skip(mut self, count: usize) -> Self {
-        if self.via.is_null() {
-            assert_eq!(self.kind, Kind::Dense);
-            self.table.base += count as u64 * self.table.row_bytes;
+        let map = &mut self.0.map;
+        if map.via.is_null() {
+            assert_eq!(map.kind, Kind::Dense);
+            map.table.base += count as u64 * map.table.row_bytes;
         } else {
-            self.via = self.via.slice(count..self.via.len());
+            map.via = map.via.slice(count..map.via.len());
         }
         self
     }
 
-    pub(super) fn is_dense(&self) -> bool {
-        self.kind == Kind::Dense && self.via.is_null()
+    pub fn format(&self) -> RowFormat {
+        self.0.format
     }
 
+    /// The same rows, to be read only.
+    pub fn shared(self) -> Rows {
+        self.0
+    }
+}
+
+/// A [`RowMap`] that the CPU can follow.
+#[derive(Clone, Copy)]
+pub(super) struct HostRowMap {
+    skips_all: bool,
+    kind: Kind,
+    table: HostTableMap,
+    ids: HostIds,
+    list: HostSpan<u64>,
+    via: HostSpan<u32>,
+}
+
+impl HostRowMap {
+    /// The address of a whole row that outlives the operation, or else `SKIP` or `ZEROS`.
     #[inline(always)]
-    pub(super) fn address(&self, mut i: usize) -> u64 {
-        if !self.guard.is_null() && self.guard.get(0) != NO_INDEX {
+    pub fn address(&self, mut i: usize) -> u64 {
+        if self.skips_all {
             return SKIP;
         }
         if !self.via.is_null() {
@@ -228,33 +238,19 @@ impl Rows {
         match self.kind {
             Kind::Dense => self.table.base + i as u64 * self.table.row_bytes,
             Kind::ById => match self.ids.get(i) as u64 {
-                id if id < self.table.rows => self.table.address(id, self.table.block),
+                id if id < self.table.rows => self.table.address_of_id(id),
                 _ => ZEROS,
             },
             Kind::ByKey => match self.list.get(i) {
                 NO_KEY => SKIP,
-                key => self.table.address(key, 0),
+                key => self.table.address_of_key(key),
             },
             Kind::ByAddress => self.list.get(i),
         }
     }
-}
 
-/// Rows, and the type of their elements.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Typed {
-    pub rows: Rows,
-    pub dtype: DType,
-}
-
-impl Typed {
-    pub fn via(self, indices: Span<u32>) -> Self {
-        self.rows.via(indices).of(self.dtype)
-    }
-
-    /// The most elements, up to 16 bytes, that one aligned access can move.
-    pub(super) fn lanes(&self) -> usize {
-        let bytes = 1 << (self.rows.table.base | self.rows.table.row_bytes | 16).trailing_zeros();
-        (bytes / self.dtype.size()).max(1)
+    /// The key of row `i`, of rows that are given by key.
+    pub fn key(&self, i: usize) -> u64 {
+        self.list.get(i)
     }
 }

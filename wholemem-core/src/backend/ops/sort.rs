@@ -3,13 +3,13 @@
 use super::{NO_INDEX, Op};
 use crate::Result;
 use crate::backend::Queue;
-use crate::backend::cuda::{GpuQueue, Grid, Module, THREADS};
-use crate::memory::{Carver, Span};
+use crate::backend::cuda::{GpuQueue, Grid, Module, THREADS, WARP, kernel_struct};
+use crate::memory::{Carver, Span, SpanMut};
 
+/// The values of a digit, which is one byte of a label.
 const DIGITS: usize = THREADS;
 /// Labels per warp, as in the kernel.
 const TILE: usize = 512;
-const WARPS: usize = THREADS / 32;
 
 /// Positions in the order of their labels, with `NO_INDEX` last.
 #[derive(Clone, Copy, Default)]
@@ -20,53 +20,71 @@ pub(crate) struct Sorted {
     pub starts: Span<u32>,
 }
 
+/// Labels, and the position that each came from.
+#[derive(Clone, Copy, Default)]
+struct Labelled {
+    labels: SpanMut<u32>,
+    order: SpanMut<u32>,
+}
+
+impl Labelled {
+    fn carve(carver: &mut Carver, len: usize) -> Self {
+        Self {
+            labels: carver.take(len),
+            order: carver.take(len),
+        }
+    }
+
+    fn first(self, len: usize) -> Self {
+        Self {
+            labels: self.labels.first(len),
+            order: self.order.first(len),
+        }
+    }
+}
+
 /// The result and working memory of a sort.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct SortSpace {
-    sorted: Sorted,
-    spare: [Span<u32>; 2],
-    counts: Span<u32>,
-    totals: Span<u32>,
+    result: Labelled,
+    starts: SpanMut<u32>,
+    /// A GPU's passes alternate between this and `result`.
+    spare: Labelled,
+    counts: SpanMut<u32>,
+    totals: SpanMut<u32>,
 }
 
-fn tiles(len: usize) -> usize {
-    len.div_ceil(TILE).next_multiple_of(WARPS)
+/// Enough tiles for `len` labels, in whole blocks.
+fn tile_count(len: usize) -> usize {
+    len.div_ceil(TILE).next_multiple_of(THREADS / WARP)
 }
 
 impl SortSpace {
     pub fn carve(carver: &mut Carver, len: usize) -> Self {
         Self {
-            sorted: Sorted {
-                labels: carver.take(len),
-                order: carver.take(len),
-                starts: carver.take(len + 1),
-            },
-            spare: [carver.take(len), carver.take(len)],
-            counts: carver.take(DIGITS * tiles(len)),
+            result: Labelled::carve(carver, len),
+            starts: carver.take(len + 1),
+            spare: Labelled::carve(carver, len),
+            counts: carver.take(DIGITS * tile_count(len)),
             totals: carver.take(DIGITS),
         }
     }
 
     /// Sorts by `inverse`, the result of a dedup.
     pub fn run(&self, queue: &Queue, inverse: Span<u32>) -> Result<Sorted> {
-        let (
-            Sorted {
-                labels,
-                order,
-                starts,
-            },
-            len,
-        ) = (self.sorted, inverse.len());
-        let sorted = Sorted {
-            labels: labels.first(len),
-            order: order.first(len),
-            starts: starts.first(len + 1),
+        let len = inverse.len();
+        let space = Self {
+            result: self.result.first(len),
+            starts: self.starts.first(len + 1),
+            spare: self.spare.first(len),
+            ..*self
         };
-        queue.run(&Sort {
-            inverse,
-            space: Self { sorted, ..*self },
-        })?;
-        Ok(sorted)
+        queue.run(&Sort { inverse, space })?;
+        Ok(Sorted {
+            labels: space.result.labels.shared(),
+            order: space.result.order.shared(),
+            starts: space.starts.shared(),
+        })
     }
 }
 
@@ -76,43 +94,57 @@ struct Sort {
 }
 
 #[repr(C)]
-struct SortPass {
-    /// Labels, and positions unless they are still in order.
-    from: [Span<u32>; 2],
-    to: [Span<u32>; 2],
-    counts: Span<u32>,
-    totals: Span<u32>,
+pub(super) struct SortPass {
+    labels: Span<u32>,
+    /// Absent while the positions are still in order.
+    order: Span<u32>,
+    sorted_labels: SpanMut<u32>,
+    sorted_order: SpanMut<u32>,
+    counts: SpanMut<u32>,
+    totals: SpanMut<u32>,
     tiles: usize,
     shift: u64,
 }
+kernel_struct!(SortPass: labels, order, sorted_labels, sorted_order, counts, totals, tiles, shift);
+
+#[repr(C)]
+pub(super) struct FindRuns {
+    labels: Span<u32>,
+    starts: SpanMut<u32>,
+}
+kernel_struct!(FindRuns: labels, starts);
 
 impl Op for Sort {
-    /// A counting sort. The last bin, which no label can need unless none is `NO_INDEX`, is theirs.
+    /// A counting sort. Labels are below their number, so the last bin is free for `NO_INDEX`.
     fn on_cpu(&self) {
-        let (
-            Sorted {
-                labels,
-                order,
-                starts,
-            },
-            len,
-        ) = (self.space.sorted, self.inverse.len());
-        let bin = |label: u32| {
+        let inverse = self.inverse.on_host();
+        let labels = self.space.result.labels.on_host();
+        let order = self.space.result.order.on_host();
+        let starts = self.space.starts.on_host();
+        let len = inverse.len();
+        let bin_of = |label: u32| {
             if label == NO_INDEX {
                 len
             } else {
                 label as usize
             }
         };
+
+        // Count the labels of each bin, and then find where each bin ends.
         starts.fill(0);
-        (0..len)
-            .map(|i| bin(self.inverse.get(i)))
-            .for_each(|bin| starts.set(bin, starts.get(bin) + 1));
-        (1..=len).for_each(|bin| starts.set(bin, starts.get(bin) + starts.get(bin - 1)));
+        for i in 0..len {
+            let bin = bin_of(inverse.get(i));
+            starts.set(bin, starts.get(bin) + 1);
+        }
+        for bin in 1..=len {
+            starts.set(bin, starts.get(bin) + starts.get(bin - 1));
+        }
+        // Filling each bin from its end leaves its start in `starts`.
         for i in (0..len).rev() {
-            let label = self.inverse.get(i);
-            let place = starts.get(bin(label)) - 1;
-            starts.set(bin(label), place);
+            let label = inverse.get(i);
+            let bin = bin_of(label);
+            let place = starts.get(bin) - 1;
+            starts.set(bin, place);
             labels.set(place as usize, label);
             order.set(place as usize, i as u32);
         }
@@ -120,48 +152,42 @@ impl Op for Sort {
 
     /// A radix sort over as many bytes as tell every label from `NO_INDEX`.
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        let (
-            SortSpace {
-                sorted,
-                spare,
-                counts,
-                totals,
-            },
-            len,
-        ) = (self.space, self.inverse.len());
-        let (passes, tiles) = (
-            (usize::BITS - len.leading_zeros()).div_ceil(8) as u64,
-            tiles(len),
-        );
-        let mut from = [self.inverse, Span::default()];
+        let space = self.space;
+        let len = self.inverse.len();
+        let passes = u64::from(usize::BITS - len.leading_zeros()).div_ceil(8);
+        let tiles = tile_count(len);
+        let warp_per_tile = Grid::threads(WARP * tiles);
+        let block_per_digit = Grid::threads(THREADS * DIGITS);
+
+        let mut labels = self.inverse;
+        let mut order = Span::default();
         for pass in 0..passes {
+            // The last pass writes the result.
             let to = if (passes - pass) % 2 == 1 {
-                [sorted.labels, sorted.order]
+                space.result
             } else {
-                spare.map(|s| s.first(len))
+                space.spare
             };
-            let pass = SortPass {
-                from,
-                to,
-                counts,
-                totals,
+            let args = SortPass {
+                labels,
+                order,
+                sorted_labels: to.labels,
+                sorted_order: to.order,
+                counts: space.counts,
+                totals: space.totals,
                 tiles,
                 shift: 8 * pass,
             };
-            for (kernel, threads) in [
-                ("count_digits", 32 * tiles),
-                ("sum_digits", DIGITS * THREADS),
-                ("place_digits", 32 * tiles),
-            ] {
-                queue.launch(Module::Routing, kernel, Grid::threads(threads), &pass)?;
-            }
-            from = to;
+            queue.launch(Module::Routing, "count_digits", warp_per_tile, &args)?;
+            queue.launch(Module::Routing, "sum_digits", block_per_digit, &args)?;
+            queue.launch(Module::Routing, "place_digits", warp_per_tile, &args)?;
+            labels = to.labels.shared();
+            order = to.order.shared();
         }
-        queue.launch(
-            Module::Routing,
-            "find_runs",
-            Grid::threads(len + 1),
-            &[sorted.labels, sorted.starts],
-        )
+        let args = FindRuns {
+            labels: space.result.labels.shared(),
+            starts: space.starts,
+        };
+        queue.launch(Module::Routing, "find_runs", Grid::threads(len + 1), &args)
     }
 }

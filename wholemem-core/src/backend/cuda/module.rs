@@ -1,0 +1,117 @@
+//! The sets of kernels that are compiled together, and their source.
+
+use super::StructLayout;
+use crate::backend::ops::{self, Formula};
+use crate::base::DType;
+
+/// The text of `wholemem.cuh`, through which a CUDA kernel addresses a
+/// [`DeviceView`](crate::DeviceView).
+pub const CUDA_HEADER: &str = include_str!("../../../include/wholemem.cuh");
+
+/// A set of kernels that is compiled as one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Module {
+    /// Every kernel that does not depend on an element type.
+    Routing,
+    CopyRows(CopyVariant),
+    Reduce(ReduceVariant),
+}
+
+/// What `copy_rows.cu` is compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct CopyVariant {
+    pub from: DType,
+    pub to: DType,
+    pub cast: bool,
+    /// Elements in a vector, which is what one access moves.
+    pub lanes: usize,
+    /// Vectors that each thread has in flight.
+    pub unroll: usize,
+}
+
+/// What `reduce.cu` is compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ReduceVariant {
+    pub from: DType,
+    pub sum: DType,
+    pub to: DType,
+    /// Elements in a vector, which is what one access moves.
+    pub lanes: usize,
+    pub formula: Formula,
+}
+
+/// The text of files under `kernels`, marked so that NVRTC's messages name them.
+macro_rules! sources {
+    ($($file:literal),+) => {
+        concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("../kernels/", $file))),+)
+    };
+}
+
+fn define(name: &str, value: impl std::fmt::Debug) -> String {
+    format!("#define {name} {value:?}\n")
+}
+
+impl Module {
+    fn defines(self) -> Vec<String> {
+        match self {
+            Self::Routing => Vec::new(),
+            Self::CopyRows(variant) => vec![
+                define("FROM", variant.from),
+                define("TO", variant.to),
+                define("CAST", u8::from(variant.cast)),
+                define("LANES", variant.lanes),
+                define("UNROLL", variant.unroll),
+            ],
+            Self::Reduce(variant) => vec![
+                define("FROM", variant.from),
+                define("SUM", variant.sum),
+                define("TO", variant.to),
+                define("LANES", variant.lanes),
+                define("FORMULA", variant.formula as u64),
+            ],
+        }
+    }
+
+    fn body(self) -> &'static str {
+        match self {
+            Self::Routing => sources!(
+                "copy_batch.cu",
+                "dedup.cu",
+                "cache.cu",
+                "route.cu",
+                "sort.cu"
+            ),
+            Self::CopyRows(_) => sources!("scalar.cuh", "copy_rows.cu"),
+            Self::Reduce(_) => sources!("scalar.cuh", "reduce.cu"),
+        }
+    }
+
+    /// The structs that its kernels share with Rust.
+    pub(super) fn layouts(self) -> impl Iterator<Item = &'static StructLayout> {
+        let own = match self {
+            Self::Routing => ops::ROUTING_LAYOUTS,
+            Self::CopyRows(_) => ops::COPY_ROWS_LAYOUTS,
+            Self::Reduce(_) => ops::REDUCE_LAYOUTS,
+        };
+        ops::COMMON_LAYOUTS.iter().chain(own)
+    }
+
+    /// The names of its kernels.
+    pub(super) fn kernels(self) -> impl Iterator<Item = &'static str> {
+        self.body()
+            .lines()
+            .filter_map(|line| line.strip_prefix("KERNEL ")?.split('(').next())
+    }
+
+    pub(super) fn source(self) -> String {
+        let mut source = self.defines().concat();
+        source += CUDA_HEADER;
+        source += sources!("common.cuh");
+        source += self.body();
+        source += "#line 1 \"layouts\"\n";
+        for layout in self.layouts() {
+            source += &layout.assertions();
+        }
+        source
+    }
+}

@@ -1,0 +1,133 @@
+//! A stream, and the launching of kernels in it.
+
+use super::compile::Kernels;
+use super::control::ControlBlock;
+use super::staging::StagingPool;
+use super::{KernelStruct, Module};
+use crate::Result;
+use crate::backend::{BulkCopy, Staging};
+use parking_lot::Mutex;
+use std::sync::OnceLock;
+use wholemem_comm::cuda::{Gpu, Stream};
+use wholemem_comm::{cu, ensure};
+
+/// Threads per block, as in `common.cuh`.
+pub(crate) const THREADS: usize = 256;
+/// Threads per warp.
+pub(crate) const WARP: usize = 32;
+/// The most blocks that one launch can have.
+const MAX_BLOCKS: usize = i32::MAX as usize;
+
+/// What all groups on one GPU share. It lives as long as the process.
+pub(super) struct Resources {
+    gpu: &'static Gpu,
+    kernels: Kernels,
+    pub control: ControlBlock,
+    pub staging: OnceLock<Result<StagingPool>>,
+}
+
+impl Resources {
+    fn of(gpu: &'static Gpu) -> Result<&'static Self> {
+        static ALL: Mutex<Vec<&'static Resources>> = Mutex::new(Vec::new());
+        let mut all = ALL.lock();
+        if let Some(known) = all.iter().find(|known| known.gpu.ordinal == gpu.ordinal) {
+            return Ok(known);
+        }
+        let resources = Box::leak(Box::new(Self {
+            gpu,
+            kernels: Kernels::new(gpu)?,
+            control: ControlBlock::new(gpu)?,
+            staging: OnceLock::new(),
+        }));
+        all.push(resources);
+        Ok(resources)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct GpuQueue {
+    pub stream: Stream,
+    /// The most blocks that a row copy may occupy.
+    pub max_blocks: usize,
+    pub(super) resources: &'static Resources,
+    pub(super) staging: Staging,
+    pub(super) bulk_copy: BulkCopy,
+}
+
+/// The size of a launch.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    pub blocks: usize,
+    pub shared_bytes: usize,
+}
+
+impl Grid {
+    /// Enough blocks for `count` threads.
+    pub fn threads(count: usize) -> Self {
+        Self {
+            blocks: count.div_ceil(THREADS),
+            shared_bytes: 0,
+        }
+    }
+}
+
+impl GpuQueue {
+    /// The queue of the legacy stream.
+    pub fn new(gpu: &'static Gpu, staging: Staging, bulk_copy: BulkCopy) -> Result<Self> {
+        Ok(Self {
+            stream: Stream::legacy(gpu),
+            max_blocks: MAX_BLOCKS,
+            resources: Resources::of(gpu)?,
+            staging,
+            bulk_copy,
+        })
+    }
+
+    /// Compiles and loads `module` now. Loading may wait for running kernels, so it should not
+    /// happen behind one that waits for a peer.
+    pub fn preload(&self, module: Module) -> Result<()> {
+        // The driver loads a kernel only when it is looked up.
+        for name in module.kernels() {
+            self.resources.kernels.function(module, name)?;
+        }
+        Ok(())
+    }
+
+    /// Launches the kernel `name`, whose one parameter is a `T`.
+    pub fn launch<T: KernelStruct>(
+        &self,
+        module: Module,
+        name: &'static str,
+        grid: Grid,
+        argument: &T,
+    ) -> Result<()> {
+        debug_assert!(module.layouts().any(|layout| layout.name == T::LAYOUT.name));
+        if grid.blocks == 0 {
+            return Ok(());
+        }
+        ensure!(
+            grid.blocks <= MAX_BLOCKS,
+            InvalidInput,
+            "the batch is too large for one launch"
+        );
+        let function = self.resources.kernels.function(module, name)?;
+        let _context = self.stream.gpu().enter()?;
+        let mut parameters = [std::ptr::from_ref(argument).cast_mut().cast()];
+        // SAFETY: the driver copies the argument. The spans in it are freed only behind the stream.
+        unsafe {
+            cu!(cuLaunchKernel(
+                function,
+                grid.blocks as u32,
+                1,
+                1,
+                THREADS as u32,
+                1,
+                1,
+                grid.shared_bytes as u32,
+                self.stream.raw(),
+                parameters.as_mut_ptr(),
+                std::ptr::null_mut()
+            ))
+        }
+    }
+}
