@@ -1,59 +1,52 @@
 //! One collective call, from its start to its end or the poisoning of the group.
 
-use crate::channel::Traffic;
-use crate::cuda::{Event, Stream, nccl::Nccl};
-use crate::{Communicator, Deadline, Error, ErrorKind, Message, Result, Vote, error};
-use serde::{Serialize, de::DeserializeOwned};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use crate::error::shorten;
+use crate::{Communicator, Deadline, Description, Error, ErrorKind, Result, Vote, error};
+use parking_lot::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 /// A collective call in progress.
 ///
-/// It starts with [`Call::agree`], perhaps after [`Call::meet`]. An error from those is raised by
-/// every rank and leaves the group usable. [`Call::finish`] poisons the group on any other.
+/// At times *an agreement is due*: the next thing that every rank sends is a vote. That holds when
+/// a call begins, and inside [`Call::try_all`] and [`Call::step`]. Code that fails only returns its
+/// error, and [`Call::finish`] deals with it. If an agreement is due, the error becomes this rank's
+/// vote, so that every rank raises it and the group stays usable. Otherwise it poisons the group.
 pub struct Call {
     pub(crate) comm: Arc<Communicator>,
     pub(crate) number: u64,
-    pub(crate) what: String,
+    pub(crate) description: Mutex<Description>,
     deadline: Deadline,
+    pub(crate) agreement_due: AtomicBool,
     /// Whether every rank has come to this call.
     pub(crate) attended: AtomicBool,
     /// What to tell the user if one does not.
     advice: OnceLock<&'static str>,
-    /// Whether this rank, or after an agreement any rank, has more to do than fits this call.
+    /// Whether this rank, or after an agreement any rank, has more to do.
     pub(crate) continues: AtomicBool,
+    /// In a call that leaves a block: the error for ranks that are still inside it.
+    pub(crate) exit_reason: Option<Error>,
 }
 
 impl Call {
-    pub(crate) fn new(comm: Arc<Communicator>, number: u64, what: String) -> Self {
-        let deadline = comm
-            .deadline()
-            .of_call(comm.node.as_ref().map(|node| &node.board), number);
+    pub(crate) fn new(
+        comm: Arc<Communicator>,
+        number: u64,
+        description: Description,
+        deadline: Deadline,
+    ) -> Self {
+        let board = comm.node.as_ref().map(|node| &node.board);
         Self {
+            deadline: deadline.of_call(board, number),
             comm,
             number,
-            what,
-            deadline,
+            description: Mutex::new(description),
+            agreement_due: true.into(),
             attended: false.into(),
             advice: OnceLock::new(),
             continues: false.into(),
+            exit_reason: None,
         }
-    }
-
-    /// Adds `advice` to the error, should a rank never come to this call.
-    pub fn advise_on_absence(&self, advice: &'static str) {
-        self.advice.get_or_init(|| advice);
-    }
-
-    /// Tells the other ranks, with the next agreement, that another call of this kind must follow.
-    pub fn ask_to_continue(&self) {
-        self.continues.store(true, Relaxed);
-    }
-
-    /// After an agreement, whether any rank has asked for that.
-    pub fn continues(&self) -> bool {
-        self.continues.load(Relaxed)
     }
 
     /// The group.
@@ -71,152 +64,125 @@ impl Call {
         &self.deadline
     }
 
-    /// Ends the call with its outcome.
-    pub fn finish<T>(&self, outcome: Result<T>) -> Result<T> {
-        // Alone, a rank has nobody to fall out of step with.
-        let in_step =
-            outcome.as_ref().err().is_none_or(|error| error.agreed) || self.comm.size() == 1;
-        if let (true, Some(node)) = (in_step, &self.comm.node) {
-            node.board.finish_call(self.number);
-        }
-        outcome.map_err(|mut error| {
-            if !in_step {
-                self.comm.poison(&error);
-            }
-            let absence = matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost)
-                && error.rank().is_some_and(|rank| rank != self.comm.rank())
-                && !self.attended.load(Relaxed);
-            if let (true, Some(advice)) = (absence, self.advice.get()) {
-                error = error.suffixed(advice);
-            }
-            if error.kind() == ErrorKind::Timeout {
-                let (rank, calls) = (self.comm.rank(), self.comm.latest_calls());
-                error = error.suffixed(format_args!("the last calls of rank {rank} were {calls}"));
-            }
-            // An outer call that passes this error on has agreed on nothing.
-            error.agreed = false;
-            error.prefixed(crate::error::shorten(&self.what, 160))
-        })
+    /// Adds `advice` to the error, should a rank never come to this call.
+    pub fn advise_on_absence(&self, advice: &'static str) {
+        self.advice.get_or_init(|| advice);
     }
 
-    /// Returns `outcome` if every rank's is good, and otherwise an error on every rank.
-    pub fn settle<T>(&self, outcome: Result<T>) -> Result<T> {
-        self.agree(
-            outcome
-                .as_ref()
-                .map(|_| Vote::default())
-                .map_err(Error::clone),
-        )?;
-        outcome
+    /// Has ranks that make another call fail with `reason`, where they would report a mismatch.
+    pub fn set_exit_reason(&mut self, mut reason: Error) {
+        reason.left_block = true;
+        reason.agreed = true;
+        self.exit_reason = Some(reason);
     }
 
-    /// Waits until every rank of the node has come this far.
-    pub fn fence(&self) -> Result<()> {
-        self.node_all_gather(Vec::new()).map(drop)
+    /// Tells the other ranks, with the next agreement, whether this rank has more to do after it.
+    pub fn set_continues(&self, more: bool) {
+        self.continues.store(more, Relaxed);
     }
 
-    pub(crate) fn node_all_gather(&self, note: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        match &self.comm.node {
-            Some(node) => node.board.all_gather(&note, &self.deadline),
-            None => Ok(vec![note]),
-        }
+    /// After an agreement, whether any rank has more to do.
+    pub fn continues(&self) -> bool {
+        self.continues.load(Relaxed)
     }
 
-    /// Every rank's value. For set-up, after an agreement.
-    pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        self.comm.channel.all_gather(value, &self.deadline)
+    /// Replaces the description, where the preparation has learnt more about the call.
+    pub fn describe_as(&self, description: Description) {
+        *self.description.lock() = description;
     }
 
-    /// The descriptors of the node's ranks, by position. After an agreement.
-    pub fn share_handle(&self, mine: Option<BorrowedFd>) -> Result<Vec<Option<OwnedFd>>> {
-        match &self.comm.node {
-            Some(node) => node.handles.share(mine, &self.deadline),
-            None => Ok(vec![None]),
-        }
+    /// Makes an agreement due. Every rank does so at the same point, with no transfer under way.
+    pub fn expect_agreement(&self) {
+        self.agreement_due.store(true, Relaxed);
     }
 
-    /// A new group of the ranks that give the same `colour`, ordered by `key`. After an agreement.
-    pub fn split(&self, colour: u64, key: i64) -> Result<Arc<Communicator>> {
-        Communicator::over(
-            self.comm.channel.split(colour, key, &self.deadline)?,
-            self.comm.options.clone(),
-        )
-    }
-
-    /// Readies [`Call::exchange`] for device memory, starting NCCL if it is needed. After an agreement.
-    pub fn connect_devices(&self) -> Result<()> {
-        let mut nccl = self.comm.nccl.lock();
-        if let (Some(gpu), None, false) =
-            (self.comm.gpu(), &*nccl, self.comm.transport().in_process())
-        {
-            *nccl = Some(Nccl::connect(self, gpu)?);
+    /// Holds the agreement that is due, if one is.
+    pub fn confirm(&self) -> Result<()> {
+        if self.agreement_due.load(Relaxed) {
+            self.agree(Vote::default())?;
         }
         Ok(())
     }
 
-    /// One all-to-all. Without a stream it moves host memory and returns when done. With one it
-    /// moves device memory in stream order; [`Call::wait_for`] an event behind it.
-    ///
-    /// # Safety
-    /// The memory is valid, and not otherwise used until the transfer ends. After a failure it is
-    /// never freed if [`Communicator::buffers_abandoned`] says so.
-    pub unsafe fn exchange(
-        &self,
-        sends: &[Message],
-        receives: &[Message],
-        stream: Option<Stream>,
-    ) -> Result<()> {
-        match stream {
-            Some(stream) if !self.comm.transport().in_process() => {
-                let nccl = self.comm.nccl.lock();
-                let nccl = nccl
-                    .as_ref()
-                    .ok_or_else(|| error!(Poisoned, "NCCL has been shut down"))?;
-                // SAFETY: passed on from the caller.
-                unsafe { nccl.exchange(sends, receives, stream, &self.deadline) }
-            }
-            // SAFETY: passed on from the caller.
-            _ => unsafe {
-                self.comm
-                    .channel
-                    .exchange(Traffic::Bulk, sends, receives, stream, &self.deadline)
+    /// Runs this rank's `work`, and returns its value only if every rank's has succeeded.
+    pub fn try_all<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.expect_agreement();
+        let value = work()?;
+        self.confirm()?;
+        Ok(value)
+    }
+
+    /// Runs a part of the call that has a description of its own, and starts with an agreement.
+    /// If one was due before, it is due again afterwards.
+    pub fn step<T>(&self, description: Description, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        let was_due = self.agreement_due.load(Relaxed);
+        let outer = std::mem::replace(&mut *self.description.lock(), description);
+        let value = self.try_all(body)?;
+        self.describe_as(outer);
+        self.agreement_due.store(was_due, Relaxed);
+        Ok(value)
+    }
+
+    /// Ends the call. Afterwards every rank is past it, or the group is poisoned.
+    pub fn finish<T>(&self, outcome: Result<T>) -> Result<T> {
+        let mut error = match outcome {
+            Ok(value) => match self.confirm() {
+                Ok(()) => {
+                    self.mark_finished();
+                    return Ok(value);
+                }
+                Err(error) => error,
             },
+            Err(error) => error,
+        };
+        if self.agreement_due.load(Relaxed) && !error.from_board {
+            error = self.refuse(error);
+        }
+        // Alone, a rank has nobody to fall out of step with.
+        if error.agreed || self.comm.size() == 1 {
+            self.mark_finished();
+        } else {
+            self.comm.poison(&error);
+        }
+        Err(self.explain(error))
+    }
+
+    fn mark_finished(&self) {
+        if let Some(node) = &self.comm.node {
+            node.board.finish_call(self.number);
         }
     }
 
-    /// Waits for GPU work, polling NCCL for errors meanwhile.
-    pub fn wait_for(&self, event: &Event) -> Result<()> {
-        let mut polls = 0u32;
-        let outcome = self.deadline.until(|| {
-            polls = polls.wrapping_add(1);
-            if polls.is_multiple_of(64) {
-                self.comm
-                    .nccl
-                    .try_lock()
-                    .as_ref()
-                    .and_then(|nccl| nccl.as_ref())
-                    .map(Nccl::ready)
-                    .transpose()?;
-            }
-            event.is_done()
-        });
-        outcome.map_err(|e| {
-            if e.from_board {
-                e
-            } else {
-                e.prefixed("waiting for the GPU")
-            }
-        })?;
-        // Another thread's abort ends a transfer too.
-        self.comm.check()
+    /// Adds what the user needs to find the cause.
+    fn explain(&self, mut error: Error) -> Error {
+        let rank = self.comm.rank();
+        let peer_never_came = matches!(error.kind(), ErrorKind::Timeout | ErrorKind::PeerLost)
+            && error.rank().is_some_and(|blamed| blamed != rank)
+            && !self.attended.load(Relaxed);
+        if let Some(advice) = self.advice.get()
+            && peer_never_came
+        {
+            error = error.suffixed(advice);
+        }
+        if error.kind() == ErrorKind::Timeout {
+            let calls = self.comm.latest_calls();
+            error = error.suffixed(format_args!("the last calls of rank {rank} were {calls}"));
+        }
+        // An outer call that passes this error on has agreed on nothing.
+        error.agreed = false;
+        let description = self.description.lock();
+        if description.text.is_empty() {
+            return error;
+        }
+        error.prefixed(shorten(&description.text, 160))
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.comm
-                .poison(&error!(PeerLost, "it panicked in {}", self.what));
+            let text = &self.description.get_mut().text;
+            self.comm.poison(&error!(PeerLost, "it panicked in {text}"));
         }
     }
 }

@@ -4,7 +4,8 @@ use crate::channel::Channel;
 use crate::cuda::{Gpu, nccl::Nccl};
 use crate::node::{Board, Handles, Listener};
 use crate::{
-    Call, Deadline, Device, Error, Process, Result, Topology, Transport, agree, ensure, error,
+    Call, Deadline, Description, Device, Error, Process, Result, Topology, Transport, agree,
+    ensure, error,
 };
 use parking_lot::Mutex;
 use std::collections::VecDeque;
@@ -33,12 +34,53 @@ pub struct Options {
     pub timeout: Duration,
     /// Ranks of one machine with different labels count as different nodes.
     pub node: Option<String>,
+    /// Ranks of one node with different labels count as different islands.
+    pub island: Option<usize>,
 }
 
 /// The ranks that share this rank's node.
 pub(crate) struct Node {
     pub handles: Handles,
     pub board: Arc<Board>,
+}
+
+impl Node {
+    /// Connects the ranks of each node. Nothing for a rank that is alone in its own. Collective.
+    fn assemble(
+        channel: &Channel,
+        topology: &Topology,
+        deadline: &Deadline,
+    ) -> Result<Option<Self>> {
+        let ranks = topology.nodes.members(channel.rank);
+        let position = topology.nodes.position(channel.rank);
+        let listener = (ranks.len() > 1 && position == 0).then(Listener::open);
+        let token = match &listener {
+            Some(Ok(listener)) => Ok(Some(listener.token)),
+            Some(Err(error)) => Err(error.clone()),
+            None => Ok(None),
+        };
+        let tokens = channel.all_gather(&token, deadline)?;
+        let tokens: Vec<_> = tokens.into_iter().collect::<Result<_>>()?;
+        let handles = match (listener, tokens[ranks[0]]) {
+            (Some(listener), _) => listener?.admit(ranks.len(), deadline)?,
+            (None, Some(token)) => Handles::connect(token, position, ranks.len(), deadline)?,
+            (None, None) => return Ok(None),
+        };
+        let note_bytes = agree::note_bytes(channel.size());
+        let in_process = channel.transport().in_process();
+        let board = Board::new(
+            &handles,
+            ranks.to_vec(),
+            position,
+            note_bytes,
+            in_process,
+            deadline,
+        )?;
+        Ok(Some(Self {
+            handles,
+            board: Arc::new(board),
+        }))
+    }
 }
 
 /// The calls made so far.
@@ -79,46 +121,9 @@ impl Communicator {
         let (topology, gpu) = Topology::discover(&channel, &options, &deadline)?;
         options.device = gpu.map_or(Device::Cpu, |gpu| Device::CudaIndex(gpu.ordinal));
 
-        let (ranks, position) = (
-            topology.nodes.members(channel.rank),
-            topology.nodes.position(channel.rank),
-        );
-        let listener = (ranks.len() > 1 && position == 0)
-            .then(Listener::open)
-            .transpose();
-        let token = listener
-            .as_ref()
-            .map(|d| d.as_ref().map(|d| d.token))
-            .map_err(Error::clone);
-        let tokens: Vec<_> = channel
-            .all_gather(&token, &deadline)?
-            .into_iter()
-            .collect::<Result<_>>()?;
-        let handles = match (listener?, tokens[ranks[0]]) {
-            (Some(listener), _) => Some(listener.admit(ranks.len(), &deadline)?),
-            (None, Some(token)) => Some(Handles::connect(token, position, ranks.len(), &deadline)?),
-            (None, None) => None,
-        };
-        let node = handles.map(|handles| {
-            let (note, in_process) = (
-                agree::note_bytes(channel.size()),
-                channel.transport().in_process(),
-            );
-            let board = Board::new(
-                &handles,
-                ranks.to_vec(),
-                position,
-                note,
-                in_process,
-                &deadline,
-            )?;
-            Ok(Node {
-                handles,
-                board: Arc::new(board),
-            })
-        });
+        let node = Node::assemble(&channel, &topology, &deadline)?;
         Ok(Arc::new(Self {
-            node: node.transpose()?,
+            node,
             channel,
             nccl: Mutex::default(),
             options,
@@ -179,29 +184,40 @@ impl Communicator {
             Poisoned,
             "the group is unusable after an earlier failure: {cause}"
         );
-        Err(cause.rank().into_iter().fold(error, Error::blame))
+        match cause.rank() {
+            Some(rank) => Err(error.blame(rank)),
+            None => Err(error),
+        }
     }
 
-    /// Starts a collective call. All ranks must give the same `what`.
-    pub fn begin(self: &Arc<Self>, what: String) -> Result<Call> {
-        self.check().map_err(|e| e.prefixed(&what))?;
+    /// Starts a collective call, whose waits have `deadline`.
+    pub fn begin(self: &Arc<Self>, description: Description, deadline: Deadline) -> Result<Call> {
+        self.check()
+            .map_err(|error| error.prefixed(&description.text))?;
         let mut history = self.history.lock();
         history.count += 1;
         if history.latest.len() == HISTORY {
             history.latest.pop_front();
         }
-        history.latest.push_back(crate::error::shorten(&what, 80));
-        Ok(Call::new(self.clone(), history.count, what))
+        history
+            .latest
+            .push_back(crate::error::shorten(&description.text, 80));
+        Ok(Call::new(
+            self.clone(),
+            history.count,
+            description,
+            deadline,
+        ))
     }
 
     pub(crate) fn latest_calls(&self) -> String {
         let history = self.history.lock();
-        let numbers = history.count + 1 - history.latest.len() as u64..;
-        numbers
-            .zip(&history.latest)
-            .map(|(n, what)| format!("#{n} {what}"))
-            .collect::<Vec<_>>()
-            .join(", ")
+        let first = history.count + 1 - history.latest.len() as u64;
+        let numbered = (first..).zip(&history.latest);
+        let calls: Vec<String> = numbered
+            .map(|(number, text)| format!("#{number} {text}"))
+            .collect();
+        calls.join(", ")
     }
 
     /// Makes this and every later call fail, tells the node, and stops NCCL's kernels.
@@ -213,7 +229,7 @@ impl Communicator {
                 node.board.fail(cause);
             }
         }
-        // A thread that holds the lock is polling NCCL, and comes here itself when its wait ends.
+        // A thread that holds the lock is polling NCCL, and comes here when its wait ends.
         if let Some(nccl) = self.nccl.try_lock().and_then(|mut nccl| nccl.take()) {
             nccl.abort();
         }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 static INTERRUPT: OnceLock<fn() -> bool> = OnceLock::new();
 
-/// Installs a check that long waits call now and then. When it returns true the wait ends in an error.
+/// Installs a check that long waits call now and then. When it returns true, the wait fails.
 pub fn set_interrupt(check: fn() -> bool) {
     INTERRUPT.get_or_init(|| check);
 }
@@ -17,14 +17,29 @@ pub fn set_interrupt(check: fn() -> bool) {
 const YIELD_FOR: Duration = Duration::from_millis(2);
 const CHECK_EVERY: Duration = Duration::from_millis(20);
 
+/// Whether the process has begun to end.
+static EXITING: AtomicBool = AtomicBool::new(false);
+
+/// Ends the waits of every [`Deadline::until_exit`].
+pub(crate) fn note_exit() {
+    EXITING.store(true, Relaxed);
+}
+
+/// A call that the ranks of a node must still finish.
+#[derive(Clone)]
+struct Watch {
+    board: Arc<Board>,
+    call: u64,
+}
+
 /// How long each wait may last, and whose failure ends it early.
 #[derive(Clone)]
 pub struct Deadline {
     limit: Duration,
-    /// The node's board, and the number of the call that its ranks must still finish.
-    watch: Option<(Arc<Board>, u64)>,
-    /// Set by another thread that has given up on the call.
+    watch: Option<Watch>,
+    /// Set by another thread that has given up on the work.
     abandoned: Option<Arc<AtomicBool>>,
+    ends_at_exit: bool,
 }
 
 impl Deadline {
@@ -34,22 +49,29 @@ impl Deadline {
             limit,
             watch: None,
             abandoned: None,
+            ends_at_exit: false,
         }
     }
 
-    pub(crate) fn of_call(self, board: Option<&Arc<Board>>, call: u64) -> Self {
-        Self {
-            watch: board.map(|board| (board.clone(), call)),
-            abandoned: Some(Arc::default()),
-            ..self
-        }
+    /// For background work that can be abandoned, and that the end of the process does not wait
+    /// for.
+    pub fn until_exit(mut self) -> Self {
+        self.abandoned.get_or_insert_default();
+        self.ends_at_exit = true;
+        self
+    }
+
+    pub(crate) fn of_call(mut self, board: Option<&Arc<Board>>, call: u64) -> Self {
+        self.watch = board.cloned().map(|board| Watch { board, call });
+        self.abandoned.get_or_insert_default();
+        self
     }
 
     /// Ends the waits of every thread that works on the same call.
     pub fn abandon(&self) {
-        self.abandoned
-            .iter()
-            .for_each(|flag| flag.store(true, Relaxed));
+        if let Some(abandoned) = &self.abandoned {
+            abandoned.store(true, Relaxed);
+        }
     }
 
     /// The time that one wait may take.
@@ -57,7 +79,8 @@ impl Deadline {
         self.limit
     }
 
-    pub(crate) fn extended(&self, extra: Duration) -> Self {
+    /// The same, with waits that may take `extra` longer.
+    pub fn extended(&self, extra: Duration) -> Self {
         Self {
             limit: self.limit.saturating_add(extra),
             ..self.clone()
@@ -70,11 +93,9 @@ impl Deadline {
             .abandoned
             .as_ref()
             .is_some_and(|flag| flag.load(Relaxed));
-        ensure!(
-            !abandoned && !INTERRUPT.get().is_some_and(|interrupted| interrupted()),
-            Interrupted,
-            "interrupted"
-        );
+        let exiting = self.ends_at_exit && EXITING.load(Relaxed);
+        let interrupted = abandoned || exiting || INTERRUPT.get().is_some_and(|check| check());
+        ensure!(!interrupted, Interrupted, "interrupted");
         Ok(())
     }
 
@@ -97,8 +118,8 @@ impl Deadline {
             }
             if waited >= next_check {
                 next_check = waited + CHECK_EVERY;
-                if let Some((board, call)) = &self.watch {
-                    board.check_peers(*call)?;
+                if let Some(watch) = &self.watch {
+                    watch.board.check_peers(watch.call)?;
                 }
                 self.check_interrupt()?;
             }

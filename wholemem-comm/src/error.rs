@@ -18,7 +18,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The ranks made different calls.
     Mismatch,
-    /// Another thread is inside a collective call on the same group, or another job saves to the same folder.
+    /// Another thread is inside a collective call on the same group, or another job saves to the
+    /// same folder.
     Busy,
     /// A wait reached its deadline.
     Timeout,
@@ -46,6 +47,8 @@ pub struct Error {
     pub(crate) agreed: bool,
     /// It was read off the node's board, and names its rank already.
     pub(crate) from_board: bool,
+    /// Its rank has left a block, such as a join, that this one is still in.
+    pub(crate) left_block: bool,
 }
 
 impl Error {
@@ -57,6 +60,7 @@ impl Error {
             rank: None,
             agreed: false,
             from_board: false,
+            left_block: false,
         }
     }
 
@@ -68,6 +72,11 @@ impl Error {
     /// The rank that caused the error, where it can be known.
     pub fn rank(&self) -> Option<usize> {
         self.rank
+    }
+
+    #[doc(hidden)]
+    pub fn tells_of_exit(&self) -> bool {
+        self.left_block
     }
 
     #[doc(hidden)]
@@ -87,7 +96,7 @@ impl Error {
         self
     }
 
-    /// How the failure of `rank` reads to its peers. One that it blames on another passes through.
+    /// The failure of `rank`, as its peers report it. One that it blames on another stays as it is.
     pub(crate) fn into_remote(self, rank: usize) -> Self {
         if self.rank.is_some() {
             self
@@ -133,7 +142,9 @@ impl std::error::Error for Error {}
 /// Builds an [`Error`]: `error!(InvalidInput, "{n} is too many")`.
 #[macro_export]
 macro_rules! error {
-    ($kind:ident, $($message:tt)+) => { $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+)) };
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+))
+    };
 }
 
 /// Returns an [`Error`] unless the condition holds.

@@ -18,6 +18,7 @@ impl Helper {
     /// Waits until no background thread works. A forked process does not wait: it has its parent's
     /// count, but not the threads.
     pub fn await_all(deadline: &Deadline) -> Result<()> {
+        crate::deadline::note_exit();
         deadline.until(|| Ok(Process::any_fork() || RUNNING.load(Acquire) == 0))
     }
 }

@@ -168,7 +168,7 @@ impl Nccl {
             pose_as_separate_hosts(comm.topology().machines.sets().len() == 1);
         }
         let mut id = ncclUniqueId { internal: [0; 128] };
-        let api = call.settle(prepare(comm.rank(), &mut id))?;
+        let api = call.try_all(|| prepare(comm.rank(), &mut id))?;
         // Every rank takes the id of rank 0.
         let ids = call.all_gather(&id.internal.to_vec())?;
         for (byte, received) in id.internal.iter_mut().zip(&ids[0]) {
