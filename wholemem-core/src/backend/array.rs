@@ -63,11 +63,6 @@ impl Array<'_> {
         Self::over(Span::default(), dtype, None)
     }
 
-    /// Elements in `queue`'s own memory.
-    pub(crate) fn in_queue(bytes: Span<u8>, dtype: DType, queue: &Queue) -> Self {
-        Self::over(bytes, dtype, gpu_of(queue))
-    }
-
     pub(crate) fn len(&self) -> usize {
         self.bytes.len() / self.dtype.size()
     }

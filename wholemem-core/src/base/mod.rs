@@ -14,7 +14,7 @@ pub(crate) use background::Background;
 pub use dtype::{DType, Element};
 pub(crate) use limits::{Extent, check_batch, check_shape};
 pub(crate) use named::named;
-pub(crate) use parallel::{each, in_pieces, may_fan_out, share_cores, thread_count};
+pub(crate) use parallel::{each, in_pieces, share_cores};
 pub use partition::{Partition, Place};
 pub(crate) use partition::{Shards, place};
 pub(crate) use row_format::RowFormat;

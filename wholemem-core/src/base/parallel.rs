@@ -24,7 +24,7 @@ pub(crate) fn share_cores(processes: usize) {
 }
 
 /// The number of threads that [`in_pieces`] and [`each`] work with.
-pub(crate) fn thread_count() -> usize {
+fn thread_count() -> usize {
     if Process::any_fork() {
         return 1;
     }
@@ -36,7 +36,7 @@ pub(crate) fn thread_count() -> usize {
 
 /// Whether this thread may hand work to rayon. A forked process has no pool, and a pool's own
 /// thread would steal the caller's other jobs while it holds a table's locks.
-pub(crate) fn may_fan_out() -> bool {
+fn may_fan_out() -> bool {
     rayon::current_thread_index().is_none() && !Process::any_fork()
 }
 

@@ -1,24 +1,53 @@
 //! Forming a group: alone, as threads, or under mpirun.
 
 use super::Group;
-use crate::backend::cuda::nvrtc_version;
-use crate::{BulkCopy, Device, ErrorKind, Result, Staging};
+use crate::backend::{BulkCopy, Staging, nvrtc_version};
+use crate::base::share_cores;
+use crate::{ErrorKind, Result};
+use serde::Serialize;
 use std::sync::Arc;
 use std::time::Duration;
 use wholemem_comm::transport::InProcess;
-use wholemem_comm::{Communicator, Context, MAX_RANKS, Transport, ensure};
+use wholemem_comm::{Communicator, Context, Device, MAX_RANKS, Transport, ensure};
 
 const BUFFER_RANGE: std::ops::RangeInclusive<usize> = 4 << 10..=1 << 30;
 
 type Progress = dyn Fn(&str, u64, u64) + Send + Sync;
 
+/// Gives each rank a label.
+type Labels = dyn Fn(usize) -> usize + Send + Sync;
+
 /// What a group passes on to those that are split from it.
 #[derive(Clone)]
-pub(crate) struct Settings {
+pub(super) struct Settings {
     pub buffer_bytes: usize,
     pub staging: Staging,
     pub bulk_copy: BulkCopy,
     pub progress: Option<Arc<Progress>>,
+}
+
+/// The first call on a group.
+#[derive(Serialize)]
+pub(super) struct Start {
+    buffer_bytes: usize,
+}
+
+impl std::fmt::Display for Start {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "start a group with buffers of {} bytes",
+            self.buffer_bytes
+        )
+    }
+}
+
+impl Settings {
+    pub fn start(&self) -> Start {
+        Start {
+            buffer_bytes: self.buffer_bytes,
+        }
+    }
 }
 
 /// The settings of a group that is about to form.
@@ -27,24 +56,24 @@ pub(crate) struct Settings {
 pub struct GroupBuilder {
     device: Device,
     timeout: Duration,
-    node: Option<Arc<dyn Fn(usize) -> usize + Send + Sync>>,
+    nodes: Option<Arc<Labels>>,
+    islands: Option<Arc<Labels>>,
     settings: Settings,
 }
 
 impl Default for GroupBuilder {
     fn default() -> Self {
-        let (staging, bulk_copy) = Default::default();
-        let settings = Settings {
-            buffer_bytes: 128 << 20,
-            staging,
-            bulk_copy,
-            progress: None,
-        };
         Self {
             device: Device::Auto,
             timeout: Duration::from_secs(600),
-            node: None,
-            settings,
+            nodes: None,
+            islands: None,
+            settings: Settings {
+                buffer_bytes: 128 << 20,
+                staging: Staging::default(),
+                bulk_copy: BulkCopy::default(),
+                progress: None,
+            },
         }
     }
 }
@@ -63,16 +92,26 @@ impl GroupBuilder {
         }
     }
 
-    /// Emulates several nodes on one machine: `node` gives each rank's. It overrides `WHOLEMEM_NODE_ID`.
+    /// Emulates several nodes on one machine: `node` gives each rank's. It overrides
+    /// `WHOLEMEM_NODE_ID`.
     pub fn emulate_nodes(self, node: impl Fn(usize) -> usize + Send + Sync + 'static) -> Self {
         Self {
-            node: Some(Arc::new(node)),
+            nodes: Some(Arc::new(node)),
             ..self
         }
     }
 
-    /// The rows that a rank can relay in one round, in bytes: 4 KiB to 1 GiB, and 128 MiB by default.
-    /// With several ranks, each holds about three times this.
+    /// For tests: splits each node into islands, as GPUs without peer access do.
+    #[doc(hidden)]
+    pub fn emulate_islands(self, island: impl Fn(usize) -> usize + Send + Sync + 'static) -> Self {
+        Self {
+            islands: Some(Arc::new(island)),
+            ..self
+        }
+    }
+
+    /// The rows that a rank can relay in one round, in bytes: 4 KiB to 1 GiB, and 128 MiB by
+    /// default. With several ranks, each holds about three times this.
     pub fn buffer_bytes(mut self, bytes: usize) -> Self {
         self.settings.buffer_bytes = bytes;
         self
@@ -90,7 +129,8 @@ impl GroupBuilder {
         self
     }
 
-    /// Has loads and saves call `report` with what they do, and this rank's bytes so far and in all.
+    /// Has loads and saves call `report` with what they do, and with this rank's bytes so far and
+    /// in all.
     pub fn progress(mut self, report: impl Fn(&str, u64, u64) + Send + Sync + 'static) -> Self {
         self.settings.progress = Some(Arc::new(report));
         self
@@ -109,29 +149,28 @@ impl GroupBuilder {
             "a group has 1 to {MAX_RANKS} ranks, not {size}"
         );
         std::thread::scope(|scope| {
-            let start = |end: InProcess| {
+            let mut threads = Vec::new();
+            for transport in InProcess::mesh(size) {
                 let builder = self.clone();
-                let thread = std::thread::Builder::new()
-                    .spawn_scoped(scope, move || builder.over(Arc::new(end)));
-                thread.context(ErrorKind::Io, "starting a thread")
-            };
-            let threads: Vec<_> = InProcess::mesh(size)
-                .into_iter()
-                .map(start)
-                .collect::<Result<_>>()?;
-            threads
-                .into_iter()
-                .map(|thread| {
-                    thread
-                        .join()
-                        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                })
-                .collect()
+                let form = move || builder.over(Arc::new(transport));
+                let thread = std::thread::Builder::new().spawn_scoped(scope, form);
+                threads.push(thread.context(ErrorKind::Io, "starting a thread")?);
+            }
+            let mut groups = Vec::new();
+            for thread in threads {
+                match thread.join() {
+                    Ok(group) => groups.push(group?),
+                    Err(panic) => std::panic::resume_unwind(panic),
+                }
+            }
+            Ok(groups)
         })
     }
 
-    /// The group of all ranks that mpirun started. MPI is initialized, and finalized at exit, unless the
-    /// program has initialized it, with `MPI_THREAD_SERIALIZED` or above.
+    /// The group of all ranks that mpirun started. MPI is initialized, and finalized at exit, unless
+    /// the program has initialized it, with `MPI_THREAD_SERIALIZED` or above.
+    ///
+    /// Ranks that may run on the same cores divide them, unless `RAYON_NUM_THREADS` is set.
     #[cfg(feature = "mpi")]
     pub fn mpi(self) -> Result<Group> {
         let world =
@@ -153,22 +192,32 @@ impl GroupBuilder {
             InvalidInput,
             "the timeout must be above zero"
         );
-        let no_compiler = || wholemem_comm::cuda::gpu_count().is_ok() && nvrtc_version().is_err();
-        let device = if self.device == Device::Auto && no_compiler() {
-            Device::Cpu
-        } else {
-            self.device
+        let rank = transport.rank();
+        let node = match &self.nodes {
+            Some(node) => Some(node(rank).to_string()),
+            None => std::env::var("WHOLEMEM_NODE_ID").ok(),
         };
-        let node = self.node.map(|node| node(transport.rank()).to_string());
-        let node = node.or_else(|| std::env::var("WHOLEMEM_NODE_ID").ok());
-        let comm = Communicator::new(
-            transport,
-            wholemem_comm::Options {
-                device,
-                timeout: self.timeout,
-                node,
-            },
-        )?;
+        let options = wholemem_comm::Options {
+            device: self.usable_device(),
+            timeout: self.timeout,
+            node,
+            island: self.islands.map(|island| island(rank)),
+        };
+        let comm = Communicator::new(transport, options)?;
+        // Ranks that are threads share one pool already.
+        if !comm.transport().in_process() {
+            share_cores(comm.topology().core_sharers);
+        }
         Group::over(comm, self.settings, Arc::default())
+    }
+
+    /// A GPU is of no use without the compiler of its kernels.
+    fn usable_device(&self) -> Device {
+        let lacks_compiler =
+            || wholemem_comm::cuda::gpu_count().is_ok() && nvrtc_version().is_err();
+        match self.device {
+            Device::Auto if lacks_compiler() => Device::Cpu,
+            device => device,
+        }
     }
 }

@@ -1,73 +1,89 @@
-//! Groups of ranks.
+//! Groups of ranks, their islands, and the one way into a collective call: [`Group::collective`].
 
+mod block;
 mod builder;
+mod calls;
+mod collective;
+mod device_buffer;
+mod island;
 mod join;
-pub(crate) mod options;
-mod turn;
+mod long_work;
+mod options;
+mod region;
+mod services;
 
+pub(crate) use block::Block;
 pub use builder::GroupBuilder;
+pub(crate) use collective::{Collective, Operation};
+pub use device_buffer::DeviceBuffer;
+pub(crate) use island::Island;
 pub use join::Join;
-pub(crate) use join::Request;
-pub(crate) use turn::{Lane, Turn};
+pub use options::Options;
+pub(crate) use region::{Pages, Region};
+pub(crate) use services::{JoinService, Request};
 
-use crate::backend::Queue;
-use crate::backend::cuda::{GpuQueue, HostWords, Resources};
-use crate::memory::ScratchPool;
-use crate::table::Core;
-use crate::train::optimizer::OptimizerCore;
-use crate::{Error, Options, Result};
+use crate::Result;
+use crate::backend::{HostWords, Queue, ScratchPool};
+use block::Exits;
 use builder::Settings;
+use join::JoinState;
 use parking_lot::Mutex;
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use services::Services;
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use wholemem_comm::cuda::{OwnedStream, Stream};
-use wholemem_comm::{Call, Communicator, Vote};
-
-const AGREE_EVERY: Duration = Duration::from_secs(5);
+use wholemem_comm::{Communicator, Description};
 
 /// One rank's handle on a group of ranks. Clones share it.
 ///
 /// Every rank makes the same collective calls in the same order, one at a time.
 #[derive(Clone)]
-pub struct Group(pub(crate) Arc<Shared>);
+pub struct Group(Arc<Shared>);
 
-pub(crate) struct Shared {
-    pub comm: Arc<Communicator>,
-    pub settings: Settings,
-    pub scratch: ScratchPool,
-    /// Shared by a group and its duplicates.
-    pub family: Arc<()>,
-    pub tables: Registry<Core>,
-    pub optimizers: Registry<OptimizerCore>,
-    /// Transfers run in the first, and prefetches in the second.
-    streams: Option<[OwnedStream; 2]>,
-    queue: Queue,
+struct Shared {
+    exits: Exits,
+    comm: Arc<Communicator>,
+    settings: Settings,
+    resources: Resources,
+    scratch: ScratchPool,
+    family: Arc<Family>,
+    services: Services,
+    attachments: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    join: Mutex<JoinState>,
     /// Held by the thread that is inside a collective call.
     caller: Mutex<()>,
-    /// Held by that thread too, and then by the one that completes its prefetch.
-    lane: Arc<Mutex<Lane>>,
+    /// Held by that thread too, and then by any that completes the call in the background.
+    lane: Arc<Mutex<()>>,
 }
 
-/// What a group can find by the number that all ranks know it under.
-pub(crate) struct Registry<T>(Mutex<Vec<(u64, Weak<T>)>>);
+/// What a group shares with its duplicates.
+#[derive(Default)]
+struct Family {
+    /// The last number that a table or an optimizer has got.
+    last_number: AtomicU64,
+}
 
-impl<T> Registry<T> {
-    pub fn add(&self, id: u64, item: &Arc<T>) {
-        let mut items = self.0.lock();
-        items.retain(|(other, item)| *other != id && item.strong_count() > 0);
-        items.push((id, Arc::downgrade(item)));
-    }
+/// What a group has on its GPU, or in place of that on the CPU.
+struct Resources {
+    queue: Queue,
+    transfer_stream: Option<OwnedStream>,
+    prefetch_stream: Option<OwnedStream>,
+    /// Where kernels report a batch's bounds for each rank, its end, and its first bad id.
+    report: HostWords,
+}
 
-    pub fn find(&self, id: u64) -> Option<Arc<T>> {
-        self.0.lock().iter().find(|item| item.0 == id)?.1.upgrade()
-    }
-
-    pub fn all(&self) -> Vec<Arc<T>> {
-        self.0
-            .lock()
-            .iter()
-            .filter_map(|item| item.1.upgrade())
-            .collect()
+impl Resources {
+    fn new(comm: &Communicator, settings: &Settings) -> Result<Self> {
+        let gpu = comm.gpu();
+        let timeout = comm.deadline().limit();
+        let queue = Queue::new(gpu, settings.staging, settings.bulk_copy, timeout)?;
+        Ok(Self {
+            queue,
+            transfer_stream: gpu.map(OwnedStream::new).transpose()?,
+            prefetch_stream: gpu.map(OwnedStream::new).transpose()?,
+            report: HostWords::new(&queue, comm.size() + 2)?,
+        })
     }
 }
 
@@ -77,50 +93,21 @@ impl Group {
         GroupBuilder::default()
     }
 
-    fn over(comm: Arc<Communicator>, settings: Settings, family: Arc<()>) -> Result<Self> {
-        let prepare = || {
-            let gpu = comm.gpu().map(|gpu| {
-                let (
-                    stream,
-                    resources,
-                    Settings {
-                        staging, bulk_copy, ..
-                    },
-                ) = (Stream::legacy(gpu), Resources::of(gpu)?, &settings);
-                Ok::<_, Error>(GpuQueue {
-                    stream,
-                    resources,
-                    max_blocks: i32::MAX as usize,
-                    staging: *staging,
-                    bulk_copy: *bulk_copy,
-                })
-            });
-            let queue = Queue::new(gpu.transpose()?, comm.deadline().limit());
-            let streams = comm
-                .gpu()
-                .map(|gpu| Ok::<_, Error>([OwnedStream::new(gpu)?, OwnedStream::new(gpu)?]));
-            Ok((
-                queue,
-                streams.transpose()?,
-                Lane::new(HostWords::new(&queue, comm.size() + 2)?),
-            ))
-        };
-        let call = comm.begin(format!(
-            "start a group with buffers of {} bytes",
-            settings.buffer_bytes
-        ))?;
-        let (queue, streams, lane) = call.finish(call.settle(prepare()))?;
+    fn over(comm: Arc<Communicator>, settings: Settings, family: Arc<Family>) -> Result<Self> {
+        let call = comm.begin(Description::of(&settings.start()), comm.deadline())?;
+        let resources = call.finish(Resources::new(&comm, &settings))?;
         Ok(Self(Arc::new(Shared {
+            exits: Exits::new(&comm),
             comm,
             settings,
+            resources,
             scratch: ScratchPool::default(),
             family,
-            tables: Registry(Mutex::default()),
-            optimizers: Registry(Mutex::default()),
-            streams,
-            queue,
+            services: Services::default(),
+            attachments: Mutex::default(),
+            join: Mutex::default(),
             caller: Mutex::default(),
-            lane: Arc::new(Mutex::new(lane)),
+            lane: Arc::default(),
         })))
     }
 
@@ -149,139 +136,80 @@ impl Group {
         self.0.comm.topology().islands.sets()
     }
 
-    /// Waits for the prefetches and queued work on this group's tables, for the default stream, which may
-    /// write views, and then for every rank. Collective.
-    pub fn barrier(&self) -> Result<()> {
-        self.barrier_with(&Options::default())
-    }
-
-    /// As [`Group::barrier`], for the stream of `options`.
-    pub fn barrier_with(&self, options: &Options) -> Result<()> {
-        self.turn(&Request::Barrier)?
-            .barrier(&self.queue_for(options))
-    }
-
-    /// The greatest of the ranks' values. Collective; a rank that has run out of work in a [`Join`] gives 0.
-    pub fn max(&self, value: u64) -> Result<u64> {
-        self.max_for("take a maximum", value)
-    }
-
-    /// For the Python package: as [`Group::max`], under the name `what`, of at most 160 bytes.
-    #[doc(hidden)]
-    pub fn max_for(&self, what: &str, value: u64) -> Result<u64> {
-        self.turn(&Request::Max(what.into()))?.max(what, value)
-    }
-
     /// For the Python package: waits for this rank's work in the stream of `options`.
     #[doc(hidden)]
     pub fn drain(&self, options: &Options) -> Result<()> {
         self.queue_for(options).drain()
     }
 
-    /// Every rank's bytes, by rank. Collective, and meant for set-up and reports.
-    pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.turn(&Request::Other)?.call("all-gather", |call, _| {
-            call.agree(Ok(Vote::default()))?;
-            call.all_gather(&bytes.to_vec())
-        })
-    }
-
-    /// The group of the ranks that give the same `colour`, ordered by `key` and then by rank. Collective.
-    pub fn split(&self, colour: u64, key: i64) -> Result<Self> {
-        self.derive("split the group", colour, key, Arc::default())
-    }
-
-    /// The same ranks with an order of calls of their own, for another thread. Collective.
-    /// See [`Table::on`](crate::Table::on).
-    pub fn duplicate(&self) -> Result<Self> {
-        self.derive("duplicate the group", 0, 0, self.0.family.clone())
-    }
-
-    fn derive(&self, what: &str, colour: u64, key: i64, family: Arc<()>) -> Result<Self> {
-        self.turn(&Request::Other)?.call(what, |call, _| {
-            call.agree(Ok(Vote::default()))?;
-            Self::over(call.split(colour, key)?, self.0.settings.clone(), family)
-        })
-    }
-
-    /// Takes the place of a collective call that this rank cannot make: the other ranks' call fails with
-    /// `error`, and the group stays usable. Returns the error for this rank to raise.
-    pub fn refuse(&self, error: Error) -> Error {
-        self.silent_turn()
-            .map_or(error.clone(), |mut turn| turn.refuse(error))
-    }
-
-    /// Leaves the group, as dropping its last handle and table does. It waits for no other rank's call,
-    /// but completes a prefetch that is under way, since the other ranks need their rows.
+    /// Leaves the group, as dropping its last handle and table does. It waits for no other rank's
+    /// call, but completes a prefetch that is under way, since the other ranks need their rows.
     pub fn leave(&self) {
-        let _after_any_prefetch = self.silent_turn();
+        self.0.exits.abandon();
+        let _after_any_prefetch = self.take_turn();
         self.0.comm.leave();
+    }
+
+    pub(crate) fn comm(&self) -> &Arc<Communicator> {
+        &self.0.comm
+    }
+
+    pub(crate) fn scratch(&self) -> &ScratchPool {
+        &self.0.scratch
+    }
+
+    pub(crate) fn buffer_bytes(&self) -> usize {
+        self.0.settings.buffer_bytes
+    }
+
+    /// Whether both are handles on one group.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Whether both are the same group, or duplicates of one.
+    pub(crate) fn is_related_to(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.family, &other.0.family)
+    }
+
+    /// The group's one value of a type that a later layer defines, such as the exchange's buffers.
+    pub(crate) fn attachment<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let mut attachments = self.0.attachments.lock();
+        for attachment in attachments.iter() {
+            if let Ok(found) = attachment.clone().downcast() {
+                return found;
+            }
+        }
+        let new = Arc::<T>::default();
+        attachments.push(new.clone());
+        new
     }
 
     /// The queue of calls that name no stream.
     pub(crate) fn queue(&self) -> Queue {
-        self.0.queue
+        self.0.resources.queue
     }
 
     pub(crate) fn queue_for(&self, options: &Options) -> Queue {
-        let adapt = |gpu: &GpuQueue| GpuQueue {
-            // SAFETY: whoever set the stream has vouched for it.
-            stream: unsafe { Stream::from_raw(gpu.stream.gpu(), options.stream) },
-            max_blocks: options.multiprocessors.unwrap_or(gpu.max_blocks),
-            ..*gpu
+        let Some(gpu) = self.0.comm.gpu() else {
+            return self.queue();
         };
-        Queue::new(
-            self.0.queue.gpu().map(adapt),
-            self.0.queue.deadline().limit(),
-        )
+        // SAFETY: whoever set the stream has vouched for it.
+        let stream = unsafe { Stream::from_raw(gpu, options.stream) };
+        let queue = self.queue().in_stream(Some(stream));
+        queue.narrowed(options.multiprocessors.unwrap_or(usize::MAX))
     }
 
     /// `queue`, in the stream that carries transfers.
-    pub(crate) fn link(&self, queue: &Queue) -> Queue {
-        queue.in_stream(self.0.streams.as_ref().map(|streams| streams[0].get()))
+    pub(crate) fn transfer_queue(&self, queue: &Queue) -> Queue {
+        let stream = self.0.resources.transfer_stream.as_ref();
+        queue.in_stream(stream.map(OwnedStream::get))
     }
 
     /// `queue`, in the stream that carries prefetches.
     pub(crate) fn prefetch_queue(&self, queue: &Queue) -> Queue {
-        queue.in_stream(self.0.streams.as_ref().map(|streams| streams[1].get()))
-    }
-
-    /// Runs long `work`, which yields the bytes of each step, `total` in all. The ranks agree every few
-    /// seconds, so that the quick do not time out on the slow, and an error stops them all.
-    pub(crate) fn in_step(
-        &self,
-        call: &Call,
-        what: &str,
-        total: u64,
-        work: impl Iterator<Item = Result<u64>>,
-    ) -> Result<()> {
-        let (mut work, mut done, stretch) =
-            (work.fuse(), 0, AGREE_EVERY.min(call.deadline().limit() / 4));
-        let mut advance = || {
-            let start = Instant::now();
-            for bytes in work.by_ref() {
-                done += bytes?;
-                self.0
-                    .settings
-                    .progress
-                    .iter()
-                    .for_each(|report| report(what, done, total));
-                call.deadline().check_interrupt()?;
-                if start.elapsed() > stretch {
-                    return Ok(1);
-                }
-            }
-            Ok(0)
-        };
-        while call
-            .agree(advance().map(|load| Vote {
-                load,
-                ..Vote::default()
-            }))?
-            .load
-            > 0
-        {}
-        Ok(())
+        let stream = self.0.resources.prefetch_stream.as_ref();
+        queue.in_stream(stream.map(OwnedStream::get))
     }
 }
 

@@ -7,8 +7,7 @@ pub struct Options {
     pub(crate) padding: bool,
     pub(crate) unique: bool,
     pub(crate) one_sided: bool,
-    /// Whether gathered rows travel as they are, whatever the table's wire type.
-    pub(crate) exact: bool,
+
     pub(crate) stream: usize,
     pub(crate) multiprocessors: Option<usize>,
 }
@@ -19,13 +18,15 @@ impl Options {
         Self { padding, ..self }
     }
 
-    /// Promises that no id of a scatter repeats, on any rank. If one does, its row may mix its sources.
+    /// Promises that no id of a scatter repeats, on any rank. If one does, its row may mix its
+    /// sources.
     pub fn unique(self, unique: bool) -> Self {
         Self { unique, ..self }
     }
 
-    /// A write to a Continuous or Chunked table involves no other rank. Ranks that write the same row
-    /// leave it undefined, and see each other's writes after a barrier.
+    /// A write to a Continuous or Chunked table involves no other rank. Ranks see each other's
+    /// writes after a barrier. A row that two ranks write in between, or that one reads while
+    /// another writes it, may hold any mix of their bytes; no other row is harmed.
     pub fn one_sided(self, one_sided: bool) -> Self {
         Self { one_sided, ..self }
     }
@@ -41,7 +42,8 @@ impl Options {
     /// Queues the GPU work in this `CUstream`, not in the default stream.
     ///
     /// # Safety
-    /// The stream belongs to the primary context of the group's GPU, and outlives each call that gets it.
+    /// The stream belongs to the primary context of the group's GPU, and outlives each call that
+    /// gets it.
     pub unsafe fn stream(self, stream: usize) -> Self {
         Self { stream, ..self }
     }

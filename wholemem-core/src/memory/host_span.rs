@@ -156,16 +156,6 @@ impl<T: Pod> HostSpanMut<T> {
         }
     }
 
-    /// Copies all of `from` to the start of this span.
-    #[inline]
-    pub fn copy_from(self, from: HostSpan<T>) {
-        let to = self.first(from.len);
-        if from.len > 0 {
-            // SAFETY: inside both spans, and this one is writable.
-            unsafe { to.0.pointer(0).copy_from(from.pointer(0), from.len) }
-        }
-    }
-
     /// Lends the values as a slice. Nobody else may touch them meanwhile.
     #[inline(always)]
     pub fn write<R>(self, work: impl FnOnce(&mut [T]) -> R) -> R {

@@ -194,6 +194,20 @@ impl RowCast {
         }
     }
 
+    /// As [`RowCast::run`], into memory that no other thread touches, which saves one copy.
+    #[inline]
+    pub fn run_into(&mut self, mut from: HostSpan<u8>, to: &mut [u8]) {
+        let Some(convert) = self.convert else {
+            return racy::load(from, to);
+        };
+        for output in to.chunks_mut(CHUNK * self.to_size) {
+            let input = &mut self.input.0[..from.len().min(CHUNK * self.from_size)];
+            racy::load(from, input);
+            convert(input, output);
+            from = from.slice(input.len()..from.len());
+        }
+    }
+
     /// Casts `from` into `to`, which holds equally many elements.
     #[inline]
     pub fn run(&mut self, mut from: HostSpan<u8>, mut to: HostSpanMut<u8>) {

@@ -80,9 +80,13 @@ impl Op for CopyRows {
             let streams = self.streams();
             in_pieces(self.count, grain, |rows| task.copy_plain(rows, streams));
         } else {
-            let dense = self.from.is_dense() && self.to.shared().is_dense();
             in_pieces(self.count, grain, |rows| {
-                task.cast(rows, RowCast::new(from.dtype, to.dtype), dense);
+                let cast = RowCast::new(from.dtype, to.dtype);
+                match (self.from.is_dense(), self.to.shared().is_dense()) {
+                    (true, true) => task.cast_as_one_row(rows, cast),
+                    (false, true) => task.cast_gathered(rows, cast),
+                    (_, false) => task.cast_each(rows, cast),
+                }
             });
         }
     }
@@ -186,11 +190,16 @@ impl HostCopy {
         }
     }
 
-    /// If both sides are `dense`, it casts the rows as one long row.
-    fn cast(&self, rows: Range<usize>, mut cast: RowCast, dense: bool) {
-        if !dense {
-            return self.for_each_row(rows, |from, to| cast.run(from, to));
-        }
+    fn cast_each(&self, rows: Range<usize>, mut cast: RowCast) {
+        self.for_each_row(rows, |from, to| cast.run(from, to));
+    }
+
+    /// Gathered rows go to the caller's output or to working memory, never to a table in use.
+    fn cast_gathered(&self, rows: Range<usize>, mut cast: RowCast) {
+        self.for_each_row(rows, |from, to| to.write(|to| cast.run_into(from, to)));
+    }
+
+    fn cast_as_one_row(&self, rows: Range<usize>, mut cast: RowCast) {
         let as_one_row = Self {
             from_bytes: rows.len() * self.from_bytes,
             to_bytes: rows.len() * self.to_bytes,
