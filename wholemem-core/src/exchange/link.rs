@@ -1,94 +1,94 @@
 //! One all-to-all between relays and owners.
 
+use super::by_rank::ByRank;
 use crate::Result;
 use crate::backend::Queue;
-use crate::memory::Span;
-use crate::table::Counters;
-use std::ops::Range;
+use crate::memory::{Span, SpanMut};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use wholemem_comm::{Call, Message};
 
-/// For each rank, the part of a list that concerns it.
-#[derive(Clone, Debug)]
-pub(super) struct Parts(pub Vec<Range<usize>>);
+/// A running count of rows and their bytes.
+#[derive(Default)]
+pub(crate) struct RowCount {
+    pub rows: AtomicU64,
+    pub bytes: AtomicU64,
+}
 
-impl Parts {
-    /// Parts of these lengths, back to back.
-    pub fn of_counts(counts: impl IntoIterator<Item = usize>) -> Self {
-        let next = |end: &mut usize, count| Some(std::mem::replace(end, *end + count)..*end);
-        Self(counts.into_iter().scan(0, next).collect())
-    }
-
-    pub fn counts(&self) -> impl Iterator<Item = usize> {
-        self.0.iter().map(Range::len)
-    }
-
-    pub fn total(&self) -> usize {
-        self.counts().sum()
-    }
-
-    /// The same parts back to back, with none for `rank`.
-    pub fn without(&self, rank: usize) -> Self {
-        Self::of_counts(
-            self.counts()
-                .enumerate()
-                .map(|(other, count)| if other == rank { 0 } else { count }),
-        )
+impl RowCount {
+    fn add(&self, rows: usize, row_bytes: usize) {
+        self.rows.fetch_add(rows as u64, Relaxed);
+        self.bytes.fetch_add((rows * row_bytes) as u64, Relaxed);
     }
 }
 
-/// The transfers of one call, in one queue.
+/// What one rank has sent to other nodes, and received from them.
+#[derive(Default)]
+pub(crate) struct Traffic {
+    pub sent: RowCount,
+    pub received: RowCount,
+}
+
+/// Transfers in one direction of a plan, in one queue.
 pub(super) struct Link<'a> {
     pub call: &'a Call,
     pub queue: &'a Queue,
+    pub sent: &'a ByRank,
+    pub received: &'a ByRank,
 }
 
 impl Link<'_> {
-    /// Sends each other rank its part of `from`, and receives its part of `to`, in items of `item_bytes`.
-    /// Both lie in the group's buffers.
-    pub fn swap(
-        &self,
-        from: (Span<u8>, &Parts),
-        to: (Span<u8>, &Parts),
-        item_bytes: usize,
-    ) -> Result<()> {
-        let messages = |(bytes, parts): (Span<u8>, &Parts)| -> Vec<Message> {
-            let others = parts
-                .0
-                .iter()
-                .enumerate()
-                .filter(|(peer, part)| *peer != self.call.comm().rank() && !part.is_empty());
-            others
-                .map(|(peer, part)| (peer, bytes.rows(part.clone(), item_bytes)))
-                .map(|(peer, b)| Message::new(peer, b.address(), b.len()))
-                .collect()
-        };
-        let (sends, receives) = (messages(from), messages(to));
+    /// The way back.
+    pub fn reversed(&self) -> Self {
+        Self {
+            sent: self.received,
+            received: self.sent,
+            ..*self
+        }
+    }
+
+    /// Sends each other rank its part of `from`, and receives its part of `to`, in items of
+    /// `item_bytes`. Both lie in the group's buffers.
+    pub fn swap(&self, from: Span<u8>, to: SpanMut<u8>, item_bytes: usize) -> Result<()> {
+        let sends = self.messages(from, self.sent, item_bytes);
+        let receives = self.messages(to.shared(), self.received, item_bytes);
         if sends.is_empty() && receives.is_empty() {
             return Ok(());
         }
-        // SAFETY: the buffers are freed only behind the GPU's work, and never if a transfer was abandoned.
+        // SAFETY: the buffers are freed only behind the GPU's work, and never if a transfer was
+        // abandoned.
         unsafe { self.call.exchange(&sends, &receives, self.queue.stream()) }
     }
 
-    /// As [`Link::swap`], counting the rows that cross nodes.
-    pub fn swap_rows(
-        &self,
-        from: (Span<u8>, &Parts),
-        to: (Span<u8>, &Parts),
-        row_bytes: usize,
-        counters: &Counters,
-    ) -> Result<()> {
-        let (nodes, me) = (&self.call.comm().topology().nodes, self.call.comm().rank());
-        let crossing = |parts: &Parts| {
-            parts
-                .counts()
-                .enumerate()
-                .filter(|&(peer, _)| nodes.index(peer) != nodes.index(me))
-                .map(|(_, count)| count)
-                .sum()
-        };
-        self.swap(from, to, row_bytes)?;
-        counters.crossed(crossing(from.1), crossing(to.1), row_bytes);
-        Ok(())
+    /// Copies the part that this rank sends to itself, which [`Link::swap`] leaves out.
+    pub fn copy_own(&self, from: Span<u8>, to: SpanMut<u8>, item_bytes: usize) -> Result<()> {
+        let rank = self.call.comm().rank();
+        let from = from.rows(self.sent.of(rank), item_bytes);
+        let to = to.rows(self.received.of(rank), item_bytes);
+        self.queue.copy(from, to)
+    }
+
+    /// Counts those rows of a swap that cross nodes.
+    pub fn count(&self, traffic: &Traffic, row_bytes: usize) {
+        traffic.sent.add(self.crossing(self.sent), row_bytes);
+        let received = self.crossing(self.received);
+        traffic.received.add(received, row_bytes);
+    }
+
+    fn messages(&self, bytes: Span<u8>, parts: &ByRank, item_bytes: usize) -> Vec<Message> {
+        let mut messages = Vec::new();
+        for (peer, part) in parts.parts().enumerate() {
+            if peer != self.call.comm().rank() && !part.is_empty() {
+                let part = bytes.rows(part, item_bytes);
+                messages.push(Message::new(peer, part.address(), part.len()));
+            }
+        }
+        messages
+    }
+
+    fn crossing(&self, parts: &ByRank) -> usize {
+        let comm = self.call.comm();
+        let node = comm.topology().nodes.members(comm.rank());
+        let within: usize = node.iter().map(|&rank| parts.of(rank).len()).sum();
+        parts.total() - within
     }
 }

@@ -1,9 +1,10 @@
 //! Merges the rows of equal keys into one: the last of them, or their sum.
 
+use crate::Result;
 use crate::backend::Queue;
-use crate::backend::ops::{Formula, Grouped, Rows, SortSpace, Typed, Update};
-use crate::memory::{Carver, Span};
-use crate::{DType, Result};
+use crate::backend::ops::{Formula, Grouped, Partials, Rows, RowsMut, SortSpace, Update};
+use crate::base::RowFormat;
+use crate::memory::{Carver, Span, SpanMut};
 use std::ops::Range;
 
 /// What a write does with its rows.
@@ -11,156 +12,136 @@ use std::ops::Range;
 pub(crate) struct Combine {
     /// [`Formula::Store`] keeps the last row of each key. The others sum them.
     pub update: Update,
-    /// The type in which merged rows travel.
-    pub carried: DType,
-    pub dim: usize,
+    /// The format in which merged rows travel.
+    pub carried: RowFormat,
 }
 
 impl Combine {
-    pub fn new(update: Update, table: DType, dim: usize) -> Self {
-        Self {
-            update,
-            carried: if update.formula == Formula::Store {
-                table
-            } else {
-                table.sum_type()
-            },
-            dim,
-        }
+    /// For rows that end up as `stored`.
+    pub fn new(update: Update, stored: RowFormat) -> Self {
+        let carried = match update.formula {
+            Formula::Store => stored,
+            _ => stored.cast(stored.dtype.sum_type()),
+        };
+        Self { update, carried }
     }
 
     pub fn sums(&self) -> bool {
         self.update.formula != Formula::Store
-    }
-
-    pub fn row_bytes(&self) -> usize {
-        self.dim * self.carried.size()
-    }
-
-    /// Carried rows, back to back.
-    pub fn dense(&self, bytes: Span<u8>) -> Typed {
-        Rows::dense(bytes, self.row_bytes()).of(self.carried)
     }
 }
 
 /// The working memory of a merge.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct MergeSpace {
-    winners: [Span<u32>; 2],
+    winners: SpanMut<u32>,
+    best_priorities: SpanMut<u32>,
     sort: SortSpace,
-    partials: [Span<u8>; 2],
+    partials: Partials,
 }
 
 impl MergeSpace {
     /// For a caller's batch, in which one key may repeat without end.
     pub fn carve(carver: &mut Carver, len: usize, combine: &Combine) -> Self {
-        if !combine.sums() {
-            return Self {
-                winners: [carver.take(len), Span::default()],
-                ..Self::default()
-            };
+        let mut space = Self::default();
+        if combine.sums() {
+            space.partials = Partials::carve(carver, len, combine.carried);
+            space.sort = SortSpace::carve(carver, len);
+        } else {
+            space.winners = carver.take(len);
         }
-        let partials = Grouped::carve_partials(carver, len, combine.row_bytes());
-        Self {
-            sort: SortSpace::carve(carver, len),
-            partials,
-            ..Self::default()
-        }
+        space
     }
 
     /// For any merge of lists that are each distinct.
-    pub fn for_short_runs(carver: &mut Carver, len: usize) -> Self {
+    pub(super) fn for_short_runs(carver: &mut Carver, len: usize) -> Self {
         Self {
-            winners: [carver.take(len), carver.take(len)],
+            winners: carver.take(len),
+            best_priorities: carver.take(len),
             sort: SortSpace::carve(carver, len),
-            ..Self::default()
+            partials: Partials::default(),
         }
     }
 
-    /// Groups `rows` by `inverse`, the result of a dedup. Among rows that are not summed, the greatest of
-    /// the `priorities` wins if there are any, and then the last.
+    /// Groups `rows` by `inverse`, the result of a dedup. Among rows that are not summed, the
+    /// greatest of the `priorities` wins if there are any, and then the last.
     pub fn merge(
         &self,
         queue: &Queue,
         combine: Combine,
         inverse: Span<u32>,
-        rows: Typed,
+        rows: Rows,
         priorities: Option<Span<u64>>,
     ) -> Result<Merged> {
         let _span = tracing::debug_span!("merge").entered();
-        let how = if combine.sums() {
-            How::Sum(Grouped::new(
-                queue,
-                rows,
-                self.sort.run(queue, inverse)?,
-                combine.dim,
-                combine.carried,
-                self.partials,
-            )?)
+        let groups = if combine.sums() {
+            let sorted = self.sort.run(queue, inverse)?;
+            let sum = combine.carried.dtype;
+            Groups::Sums(Grouped::new(queue, rows, sorted, sum, self.partials)?)
         } else {
-            How::Last(
-                rows,
-                queue.pick(
+            let winners = match priorities {
+                Some(priorities) => queue.pick_by_priority(
                     inverse,
-                    priorities.map(|p| (p, self.winners[1])),
-                    self.winners[0],
+                    priorities,
+                    self.best_priorities,
+                    self.winners,
                 )?,
-            )
+                None => queue.pick(inverse, self.winners)?,
+            };
+            Groups::Winners { rows, winners }
         };
         Ok(Merged {
-            how,
+            groups,
             combine,
             queue: *queue,
         })
     }
 }
 
-#[expect(
+#[allow(
     clippy::large_enum_variant,
     reason = "one lives on the stack for the length of a write"
 )]
-enum How {
-    Last(Typed, Span<u32>),
-    Sum(Grouped),
+enum Groups {
+    Winners { rows: Rows, winners: Span<u32> },
+    Sums(Grouped),
 }
 
 /// One row for each distinct key, ready to be written out.
 pub(crate) struct Merged {
-    how: How,
+    groups: Groups,
     combine: Combine,
     queue: Queue,
 }
 
 impl Merged {
-    fn write(&self, indices: Range<usize>, to: Typed, update: Update) -> Result<()> {
-        match &self.how {
-            How::Last(rows, winners) => self.queue.copy_rows(
-                rows.via(winners.slice(indices.clone())),
-                to,
-                indices.len(),
-                self.combine.dim,
-            ),
-            How::Sum(grouped) => grouped.reduce(&self.queue, indices, to, update),
+    fn write(&self, indices: Range<usize>, to: RowsMut, update: Update) -> Result<()> {
+        match &self.groups {
+            Groups::Winners { rows, winners } => {
+                let winners = winners.slice(indices);
+                self.queue.copy_rows(rows.via(winners), to, winners.len())
+            }
+            Groups::Sums(grouped) => grouped.reduce(&self.queue, indices, to, update),
         }
     }
 
     /// Writes the rows of the keys at `indices` back to back.
-    pub fn emit(&self, indices: Range<usize>, to: Span<u8>) -> Result<()> {
-        self.write(indices, self.combine.dense(to), Update::default())
+    pub(super) fn emit(&self, indices: Range<usize>, to: SpanMut<u8>) -> Result<()> {
+        let to = RowsMut::dense(to, self.combine.carried);
+        self.write(indices, to, Update::default())
     }
 
-    /// Updates the table's `rows`, one for each of `count` keys.
-    pub fn apply(&self, count: usize, rows: Typed) -> Result<()> {
+    /// Updates `rows`, one for each of `count` keys.
+    pub fn apply(&self, count: usize, rows: RowsMut) -> Result<()> {
         let _span = tracing::debug_span!("apply").entered();
         self.write(0..count, rows, self.combine.update)
     }
 
-    /// For each key, the position of the row that won. Absent where rows are summed.
-    pub fn winners(&self) -> Span<u32> {
-        if let How::Last(_, winners) = self.how {
-            winners
-        } else {
-            Span::default()
+    /// For each key, the position of the row that won, unless rows are summed.
+    pub(super) fn winners(&self) -> Option<Span<u32>> {
+        match self.groups {
+            Groups::Winners { winners, .. } => Some(winners),
+            Groups::Sums(_) => None,
         }
     }
 }

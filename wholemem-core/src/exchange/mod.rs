@@ -1,24 +1,29 @@
-//! The exchange: how rows that a rank cannot reach travel between islands.
+//! The exchange: keys travel to their owners, and replies come back. It knows no table. A
+//! [`KeySpace`] says who owns which key, and a [`Service`] what is done with the keys.
 //!
-//! A gather takes five steps:
-//! 1. `Gather::locate`: each rank checks its ids, and sets aside the rows that it can read in place.
-//! 2. `Route::post`: it dedups the rest and posts them in its mapped outbox.
-//! 3. `Route::relay`: each relay pulls its island's keys and dedups them, and all ranks agree on the counts.
-//! 4. `Fetch::run`: keys go to their owners, whose rows come back into the relay's mapped buffer.
-//! 5. `Gather::fill`: each rank writes its output from shards, cache and relay buffers.
+//! A [`Fetch`] takes five steps:
+//! 1. **Locate.** The service lists the keys that this rank cannot answer itself.
+//! 2. **Post.** The rank shows the distinct ones to its island.
+//! 3. **Relay.** Each relay dedups its island's keys, and all ranks agree on a `Plan`.
+//! 4. **Transfer.** Keys go to their owners, whose replies land in the relay's mapped buffer.
+//! 5. **Fill.** The service builds this rank's output from the relays' buffers.
 //!
-//! A write takes the same route, and merges the rows of equal keys at each stop.
+//! A [`write`] is routed by the same plans, and merges the rows of equal keys at each stop.
 
 mod buffers;
+mod by_rank;
 mod fetch;
-mod gather;
 mod link;
 mod merge;
+mod plan;
 mod route;
+mod service;
+mod transfer;
 mod write;
 
-pub(crate) use buffers::Buffers;
-pub(crate) use gather::{Gather, Target};
-pub(crate) use merge::{Combine, MergeSpace};
-pub(crate) use route::min_capacity;
-pub(crate) use write::RoutedWrite;
+pub(crate) use buffers::{check_capacity, connect};
+pub(crate) use fetch::{Fetch, Repeats, Waiting};
+pub(crate) use link::Traffic;
+pub(crate) use merge::{Combine, MergeSpace, Merged};
+pub(crate) use service::{KeySpace, ReadService, Replies, Service, WriteService};
+pub(crate) use write::{Updates, write};
