@@ -1,19 +1,19 @@
-//! A call's arrays, checked and brought to where the back end can reach them.
+//! A call's ids, checked and brought to where a queue can reach them.
 
-use super::Table;
-use crate::backend::Queue;
+use super::{Staged, Store};
 use crate::backend::ops::{Bucket, Ids, Locate, NO_INDEX};
-use crate::base::limits::check_batch;
-use crate::group::Lane;
-use crate::memory::{Lease, Span};
-use crate::{Array, DType, Error, Group, Result};
-use wholemem_comm::{Call, ensure, error};
+use crate::backend::{Array, ArrayMut, Queue};
+use crate::base::{DType, check_batch};
+use crate::group::Collective;
+use crate::memory::{Span, SpanMut};
+use crate::{Error, Result};
+use std::ops::Range;
+use wholemem_comm::{ensure, error};
 
-pub(crate) fn bad_id(id: i64, position: usize, rows: u64) -> Error {
-    let hint = if id < 0 {
-        ": ids do not count from the end"
-    } else {
-        ""
+pub(super) fn bad_id(id: i64, position: usize, rows: u64) -> Error {
+    let hint = match id {
+        ..0 => ": ids do not count from the end",
+        _ => "",
     };
     error!(
         OutOfRange,
@@ -21,204 +21,172 @@ pub(crate) fn bad_id(id: i64, position: usize, rows: u64) -> Error {
     )
 }
 
-/// An array in a queue's own memory: the caller's, or a stand-in for it.
-pub(crate) struct Staged<'a> {
-    pub array: Array<'a>,
-    scratch: Option<Lease>,
-}
-
-impl<'a> Staged<'a> {
-    pub fn new(group: &Group, queue: &Queue, len: usize, dtype: DType) -> Result<Self> {
-        let (lease, bytes) = group
-            .0
-            .scratch
-            .borrow(queue, |c| c.take(len * dtype.size()))?;
-        Ok(Self {
-            array: Array::in_queue(bytes, dtype, queue),
-            scratch: Some(lease),
-        })
-    }
-
-    /// Room for what is to end up in `array`.
-    pub fn room(group: &Group, queue: &Queue, array: Array<'a>) -> Result<Self> {
-        if array.is_in(queue) {
-            Ok(Self {
-                array,
-                scratch: None,
-            })
-        } else {
-            Self::new(group, queue, array.len(), array.dtype)
-        }
-    }
-
-    /// The content of `array`. `mover` is the caller's queue, which `queue` is or is the host of.
-    pub fn copy(group: &Group, mover: &Queue, queue: &Queue, array: Array<'a>) -> Result<Self> {
-        let staged = Self::room(group, queue, array)?;
-        if staged.scratch.is_some() {
-            mover.transfer(array, staged.array, 1)?;
-        }
-        Ok(staged)
-    }
-
-    /// Moves the content of [`Staged::room`] to its `array`.
-    pub fn deliver(self, queue: &Queue, array: Array) -> Result<()> {
-        if self.scratch.is_some() {
-            queue.transfer(self.array, array, 1)
-        } else {
-            Ok(())
-        }
-    }
-}
-
-/// The ids of one call, in the memory of its queue.
-pub(crate) struct Batch<'a> {
-    pub queue: Queue,
-    pub ids: Ids,
-    /// Whether they are known to be good. Those on a GPU are not, until a kernel has seen them.
-    pub(crate) checked: bool,
-    pub(crate) array: Array<'a>,
-    rows: u64,
-    _scratch: [Option<Lease>; 2],
-}
-
-impl Table {
-    /// Checks that `rows` has one row for each of `ids`, and that both lie where the group can use them.
-    pub(crate) fn check_arrays(
-        &self,
-        queue: &Queue,
-        ids: &Array,
-        rows: &Array,
-        what: &str,
-    ) -> Result<()> {
+impl Store {
+    /// Checks that `rows`, which the caller knows as `name`, has one row for each of `ids`, and
+    /// that both lie where the group can use them.
+    pub fn check_arrays(&self, queue: &Queue, ids: Array, rows: Array, name: &str) -> Result<()> {
         ensure!(
             matches!(ids.dtype, DType::I32 | DType::I64),
             InvalidInput,
             "ids are int32 or int64, not {}",
             ids.dtype
         );
-        check_batch(ids.len())?;
-        let (count, dim) = (ids.len(), self.core.dim);
+        let count = ids.len();
+        let dim = self.spec.format.dim;
+        check_batch(count)?;
         ensure!(
             rows.len() == count * dim,
             InvalidInput,
-            "the {what} have {} elements, but {count} ids of {dim} columns need {}",
+            "the {name} have {} elements, but {count} ids of {dim} columns need {}",
             rows.len(),
             count * dim
         );
         ids.check_device("ids", queue)?;
-        rows.check_device(what, queue)
+        rows.check_device(name, queue)
     }
 }
 
+/// The ids of one call, in the memory of its queue.
+pub(crate) struct Batch<'a> {
+    pub queue: Queue,
+    /// Whether they are known to be good. Those on a GPU are not, until a kernel has seen them.
+    pub(super) checked: bool,
+    pub(super) array: Array<'a>,
+    pub(super) padding: bool,
+    table_rows: u64,
+    /// Holds the ids if the caller's lie elsewhere.
+    _copy: Option<Staged<'a>>,
+}
+
 impl<'a> Batch<'a> {
-    /// `mover` is the caller's queue, which `queue` is or is the host of.
+    /// The ids for work in `queue`, which is the `caller`'s queue or else the CPU's.
     pub fn new(
-        table: &Table,
-        mover: &Queue,
+        store: &Store,
+        caller: &Queue,
         queue: Queue,
-        array: Array<'a>,
+        ids: Array<'a>,
         padding: bool,
     ) -> Result<Self> {
-        let (group, rows) = (&table.group, table.rows());
-        let first = if queue.gpu().is_none() {
-            Staged::copy(group, mover, &queue, array)?
-        } else {
-            Staged {
-                array,
-                scratch: None,
+        let table_rows = store.spec.rows();
+        let check = |on_host: Array| {
+            let ids = Ids::new(on_host.bytes, on_host.dtype, padding);
+            match ids.first_bad(table_rows) {
+                Some(position) => Err(bad_id(ids.get(position), position, table_rows)),
+                None => Ok(()),
             }
         };
-        let checked = first.array.gpu.is_none();
-        if checked {
-            let ids = Ids::new(first.array.bytes, array.dtype, padding);
-            if let Some(position) = ids.first_bad(rows) {
-                return Err(bad_id(ids.get(position), position, rows));
-            }
-        }
-        let Staged { array, scratch } = Staged::copy(group, mover, &queue, first.array)?;
-        Ok(Self {
+        let mut batch = Self {
             queue,
-            ids: Ids::new(array.bytes, array.dtype, padding),
-            checked,
-            array,
-            rows,
-            _scratch: [first.scratch, scratch],
-        })
-    }
-
-    /// Some of the ids. It lives no longer than `self`.
-    pub(crate) fn window(&self, positions: std::ops::Range<usize>) -> Batch<'_> {
-        let array = self.array.rows(positions, 1);
-        Batch {
-            ids: Ids::new(array.bytes, array.dtype, !self.ids.forbids(-1)),
-            array,
-            _scratch: [None, None],
-            ..*self
+            checked: ids.gpu.is_none(),
+            array: ids,
+            padding,
+            table_rows,
+            _copy: None,
+        };
+        if batch.checked {
+            check(ids)?;
         }
+        if !ids.is_in(&queue) {
+            let copy = Staged::new(&store.scratch, &queue, ids.len(), ids.dtype)?;
+            caller.transfer(ids, copy.out, 1)?;
+            batch.array = copy.out.shared();
+            batch._copy = Some(copy);
+        }
+        if !batch.checked && !queue.is_gpu() {
+            check(batch.array)?;
+            batch.checked = true;
+        }
+        Ok(batch)
     }
 
+    pub fn len(&self) -> usize {
+        self.array.len()
+    }
+
+    pub(super) fn ids(&self) -> Ids {
+        self.window(0..self.len())
+    }
+
+    pub(super) fn window(&self, positions: Range<usize>) -> Ids {
+        let array = self.array.rows(positions, 1);
+        Ids::new(array.bytes, array.dtype, self.padding)
+    }
+
+    /// The error for the id at `position`.
     pub fn bad_id(&self, position: usize) -> Error {
         let mut id = [0i64];
-        let copied = self.queue.transfer(
-            self.array.rows(position..position + 1, 1),
-            crate::ArrayMut::from(&mut id[..]).0,
-            1,
-        );
-        copied
-            .err()
-            .unwrap_or_else(|| bad_id(id[0], position, self.rows))
+        let ArrayMut(out) = ArrayMut::from(&mut id[..]);
+        let from = self.array.rows(position..position + 1, 1);
+        match self.queue.transfer(from, out, 1) {
+            Ok(()) => bad_id(id[0], position, self.table_rows),
+            Err(error) => error,
+        }
     }
 
-    /// Queues the check of ids that are not known to be good. It leaves the first bad position in `bad`,
-    /// and, if given, an id in `fault`.
-    pub(crate) fn check(
+    /// Queues the check of ids that are not known to be good. Gives the word in which it leaves the
+    /// first bad position, or a null span if there is nothing to check. The id goes to `fault`.
+    pub(super) fn queue_check(
         &self,
-        store: &super::Store,
-        bad: Span<u32>,
-        fault: Span<u64>,
-    ) -> Result<()> {
+        store: &Store,
+        bad: SpanMut<u32>,
+        fault: SpanMut<u64>,
+    ) -> Result<Span<u32>> {
+        if self.checked {
+            return Ok(Span::default());
+        }
         self.queue.fill(bad, 0xff)?;
         self.queue.run(&Locate {
-            ids: self.ids,
+            ids: self.ids(),
             table: store.map(&self.queue),
             bad,
             fault,
             ..Locate::default()
-        })
+        })?;
+        Ok(bad.shared())
     }
 
-    /// Waits for the queue as it stands, and agrees that no rank's word `bad` holds a position.
-    /// What `meanwhile` queues keeps the GPU busy during the wait.
-    pub(crate) fn agree(
+    /// Holds the agreement that is due, on which no rank has a bad id, and runs `work` on mapped
+    /// rows. `work` gets the word of [`Batch::queue_check`].
+    pub fn agree_then(
         &self,
-        call: &Call,
-        lane: &Lane,
-        store: &super::Store,
-        bad: Span<u32>,
-        meanwhile: impl FnOnce() -> Result<()>,
+        call: &Collective,
+        store: &Store,
+        work: impl FnOnce(Span<u32>) -> Result<()>,
     ) -> Result<()> {
-        let (starts, report) = (store.map(&self.queue).starts, lane.report.words);
+        let queue = &self.queue;
+        let (_scratch, bad) = store.scratch.borrow(queue, |carver| carver.take(1))?;
+        let bad = self.queue_check(store, bad, SpanMut::default())?;
+        let starts = store.map(queue).starts;
+        let report = call.report();
         if !self.checked {
-            self.queue.run(&Bucket {
+            queue.run(&Bucket {
                 keys: Span::default(),
                 starts,
                 bad,
                 report,
             })?;
         }
-        let (mark, queued) = (self.queue.mark()?, meanwhile());
-        if !self.checked || call.comm().size() > 1 {
-            mark.reached(call)?;
-        }
-        let position = if self.checked {
-            NO_INDEX
-        } else {
-            report.get(starts.len()) as u32
+        let raise_bad_id = || match report.shared().on_host().get(starts.len()) as u32 {
+            position if position != NO_INDEX && !self.checked => {
+                Err(self.bad_id(position as usize))
+            }
+            _ => Ok(()),
         };
-        call.settle(if position == NO_INDEX {
-            queued
-        } else {
-            Err(self.bad_id(position as usize))
-        })
+        if call.group().size() > 1 {
+            // A peer may have written its shard through a view, on its way to this call.
+            queue.mark()?.reached(call)?;
+            raise_bad_id()?;
+            call.confirm()?;
+            return work(bad);
+        }
+        if self.checked {
+            return work(bad);
+        }
+        // Alone, a rank keeps its GPU busy during the wait. After a bad id, kernels write no row.
+        let checked = queue.mark()?;
+        let queued = work(bad);
+        checked.reached(call)?;
+        raise_bad_id()?;
+        queued
     }
 }

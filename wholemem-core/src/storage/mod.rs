@@ -1,10 +1,24 @@
-//! Where a table's rows lie.
+//! Where a table's rows lie on one rank, and how they are read and written there.
 
-pub(crate) mod batch;
-pub(crate) mod cache;
-pub(crate) mod layout;
-pub(crate) mod local;
-pub(crate) mod store;
-pub(crate) mod uses;
+mod batch;
+mod cache;
+mod placement;
+mod read;
+mod services;
+mod shard_memory;
+mod spec;
+mod staged;
+mod store;
+mod uses;
+mod write;
 
-use crate::table::*;
+pub(crate) use batch::Batch;
+pub use cache::Cache;
+pub(crate) use cache::{CacheTerms, HotRows};
+pub use placement::{Layout, Location};
+pub(crate) use read::LocalRead;
+pub(crate) use services::{Precision, RowReader, RowWriter};
+pub(crate) use spec::Spec;
+pub(crate) use staged::Staged;
+pub(crate) use store::{AccessPath, FileTier, Store};
+pub(crate) use write::LocalWrite;

@@ -1,256 +1,204 @@
-//! A table's memory on one rank: its shard, the peers' shards that it maps, and its cache.
+//! A table on one rank: its shard, the peers' shards that it maps, its files and its cache.
 
-use super::cache::HotRows;
-use super::layout::each_alone;
+use super::batch::bad_id;
+use super::shard_memory::{Lists, ShardMemory, sharers};
 use super::uses::Uses;
-use super::{Core, Layout, Location};
-use crate::backend::Queue;
-use crate::backend::cuda::HostWords;
-use crate::backend::ops::{Rows, TableMap, Typed};
-use crate::io::files::OpenFiles;
-use crate::memory::{Allocation, Carver, Mapping, Region, Space, Span, page_bytes};
-use crate::{Array, DType, Group, Result};
+use super::{Cache, HotRows, Layout, Spec};
+use crate::Result;
+use crate::backend::ops::{RowsMut, TableMap};
+use crate::backend::{HostWords, Output, Queue, ScratchPool};
+use crate::exchange::{KeySpace, Traffic};
+use crate::group::{Collective, Island};
+use crate::memory::{ForkCounter, Space, Span, SpanMut};
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
-use std::sync::{Arc, Weak};
-use wholemem_comm::{Call, FORK_ADVICE, Grouping, ensure, error};
+use wholemem_comm::{FORK_ADVICE, ensure, error};
 
-/// Enough to fill the link to the host. More rows in flight only crowd each other's address translations out.
-const HOST_READ_BLOCKS: usize = 128;
+/// How a rank gets at any row of a table. It is chosen when the table is built.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum AccessPath {
+    /// Every shard is mapped, in the memory that the group computes in.
+    InPlace,
+    /// Every shard is mapped, in pinned host memory that a GPU reads over PCIe.
+    Pinned,
+    /// The rank reads any row from the table's files.
+    Files,
+    /// Other ranks answer for some rows.
+    Exchange,
+}
 
-/// The lists that kernels read, in one back end's memory.
-#[derive(Clone, Copy)]
-struct Lists {
-    starts: Span<u64>,
-    /// For each rank, the address of its shard, or 0 unless it is mapped.
-    mapped: Span<u64>,
-    /// The same, for those shards that lie in the fastest memory.
-    near: Span<u64>,
-    hits: Span<u64>,
+/// The rows of a table that stays in its files.
+pub(crate) trait FileTier: Send + Sync {
+    /// Copies the rows of `keys`, up to the first `NO_KEY`.
+    fn read_keys(&self, queue: &Queue, keys: Span<u64>, to: RowsMut) -> Result<()>;
+
+    /// Copies `rows` of this rank's shard.
+    fn read_own(&self, queue: &Queue, rows: Range<usize>, out: Output) -> Result<()>;
+}
+
+/// What holds the rows that this rank owns.
+pub(super) enum Backing {
+    Memory(ShardMemory),
+    Files(Box<dyn FileTier>),
+}
+
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub requested: AtomicU64,
+    pub written: AtomicU64,
+    pub traffic: Traffic,
+}
+
+/// Tells a forked process that its copy of the rows is out of date.
+struct WriteCount {
+    /// As the parent process has it now.
+    shared: ForkCounter,
+    /// As of this process's fork.
+    seen: AtomicU64,
 }
 
 pub(crate) struct Store {
-    /// For each rank its shard, which is null unless it is mapped.
-    shards: Vec<Span<u8>>,
-    /// The map without its lists. It has a base if one range holds all rows.
-    map: TableMap,
-    /// On the host, and on the GPU.
-    lists: [Lists; 2],
-    own: TableMap,
-    rank: usize,
-    dim: usize,
-    dtype: DType,
+    pub spec: Arc<Spec>,
+    pub path: AccessPath,
+    pub uses: Uses,
+    pub cache: Option<HotRows>,
+    pub counters: Counters,
+    pub(super) scratch: ScratchPool,
+    /// Where a one-sided kernel leaves a bad id and its position + 1.
+    pub(super) fault: SpanMut<u64>,
+    pub(super) backing: Backing,
+    /// The ranks that map each other's shards.
+    sharers: Island,
     /// The GPU that the shards lie on.
     gpu: Option<usize>,
-    /// Whether every row can be read in place, at full speed.
-    pub all_near: bool,
-    /// Whether this rank can reach every row by itself.
-    pub all_mapped: bool,
-    pub uses: Uses,
-    this: Weak<Store>,
-    pub cache: Option<HotRows>,
-    pub files: Option<OpenFiles>,
-    /// Where a one-sided kernel leaves a bad id and its position + 1.
-    pub fault: Span<u64>,
-    /// The count of writes: as the parent process has it now, and as of this process's fork.
-    writes: (Mapping, AtomicU64),
-    /// Whether a forked process would see a copy, which later writes leave behind.
-    copied_on_fork: bool,
-    memory: (Option<Region>, Vec<Allocation>),
-}
-
-/// The sets of ranks that map each other's shards.
-fn sharers(core: &Core, group: &Group) -> Grouping {
-    match core.location {
-        _ if core.layout.is_one_sided() => Grouping::by(group.size(), |_, _| true),
-        Location::Device => core.islands.clone(),
-        Location::Host if group.gpu().is_none() => core.islands.clone(),
-        // The owner is the relay of its island, so each row crosses PCIe once and is pinned once.
-        _ => each_alone(group.size()),
-    }
-}
-
-/// Allocates the shards, and gives those that this rank maps.
-fn map_shards(
-    call: &Call,
-    core: &Core,
-    group: &Group,
-    space: Space,
-) -> Result<(Region, Vec<Span<u8>>)> {
-    let (sharers, queue, row_bytes) = (sharers(core, group), group.queue(), core.row_bytes());
-    let mut shards = vec![Span::default(); group.size()];
-    if core.layout == Layout::Continuous {
-        let total = core.rows() as usize * row_bytes;
-        let each = total.div_ceil(group.size());
-        let each = each.next_multiple_of(call.settle(page_bytes(space, each))?);
-        let region = Region::create(
-            call,
-            &queue,
-            space,
-            &sharers,
-            |rank| total.saturating_sub(rank * each).min(each),
-            true,
-        )?;
-        for (shard, ends) in shards.iter_mut().zip(core.shards.starts.windows(2)) {
-            *shard = region
-                .whole()
-                .rows(ends[0] as usize..ends[1] as usize, row_bytes);
-        }
-        return Ok((region, shards));
-    }
-    let len = |rank| core.shards.count(rank) * row_bytes;
-    let region = Region::create(call, &queue, space, &sharers, len, true)?;
-    for (position, &rank) in sharers.members(group.rank()).iter().enumerate() {
-        shards[rank] = region.part(position).first(len(rank));
-    }
-    Ok((region, shards))
+    /// The address of row 0 where one range holds all rows, and otherwise 0.
+    base: u64,
+    writes: WriteCount,
+    host_lists: Lists,
+    queue_lists: Lists,
 }
 
 impl Store {
-    /// Collective, after an agreement.
-    pub(crate) fn create(
-        call: &Call,
-        core: &Core,
-        group: &Group,
-        files: Option<OpenFiles>,
+    /// `files` are those of a table that stays in them. Collective.
+    pub fn create(
+        call: &Collective,
+        spec: Arc<Spec>,
+        files: Option<Box<dyn FileTier>>,
+        cache: Option<&Cache>,
     ) -> Result<Self> {
-        let (space, queue, ranks, rank) = (
-            core.location.space(group)?,
-            group.queue(),
-            group.size(),
-            group.rank(),
-        );
-        let (region, shards) = space
-            .map(|space| map_shards(call, core, group, space))
-            .transpose()?
-            .unzip();
-        let shards = shards.unwrap_or_else(|| vec![Span::default(); ranks]);
-        let fast = matches!(
-            space,
-            Some(Space::Host | Space::Device(_) | Space::Managed(_))
-        );
-        let sharing = sharers(core, group).members(rank).len();
-
-        let mapped: Vec<u64> = shards.iter().map(|shard| shard.address()).collect();
-        let near = if fast { mapped.clone() } else { vec![0; ranks] };
-        let list_in = |queue: &Queue| {
-            let layout = |c: &mut Carver| Lists {
-                starts: c.take(ranks + 1),
-                mapped: c.take(ranks),
-                near: c.take(ranks),
-                hits: c.take(1),
-            };
-            let block = Allocation::new(queue.space(), Carver::measure(layout))?;
-            let lists = Carver::cut(block.bytes(), layout);
-            for (values, to) in [
-                (&core.shards.starts[..], lists.starts),
-                (&mapped, lists.mapped),
-                (&near, lists.near),
-                (&[0], lists.hits),
-            ] {
-                queue.put(values, to)?;
-            }
-            queue.drain().map(|()| (block, lists))
+        let group = call.group();
+        let sharers = sharers(&spec, group);
+        let space = spec.location.space(group)?;
+        let backing = match (space, files) {
+            (Some(space), _) => Backing::Memory(ShardMemory::create(call, &spec, &sharers, space)?),
+            (None, Some(files)) => Backing::Files(files),
+            (None, None) => return Err(error!(InvalidInput, "the table has no files")),
         };
-        let prepare = || {
-            Ok((
-                list_in(&queue.host())?,
-                list_in(&queue)?,
-                HostWords::new(&queue, 2)?,
-                Mapping::inherited(8)?,
-            ))
+        let path = match space {
+            _ if !sharers.is_whole_group() => AccessPath::Exchange,
+            None => AccessPath::Files,
+            Some(Space::Pinned(_)) => AccessPath::Pinned,
+            Some(_) => AccessPath::InPlace,
         };
-        let ((on_host, host_lists), (mut on_gpu, gpu_lists), fault, writes) =
-            call.settle(prepare())?;
-        let fault_words = fault.words;
-        on_gpu.keep(fault);
-
-        let base = if core.layout == Layout::Continuous || ranks == 1 {
-            mapped[0]
-        } else {
-            0
+        let fast = !matches!(space, None | Some(Space::Pinned(_)));
+        let absent = vec![0; group.size()];
+        let mapped = match &backing {
+            Backing::Memory(memory) => memory.shards.iter().map(|shard| shard.address()).collect(),
+            Backing::Files(_) => absent.clone(),
         };
-        Ok(Self {
-            map: TableMap {
-                rows: core.rows(),
-                block: core.shards.block,
-                ..TableMap::flat(base, 0, core.row_bytes())
-            },
-            lists: [host_lists, gpu_lists],
-            own: TableMap::flat(mapped[rank], core.shards.starts[rank], core.row_bytes()),
-            shards,
-            rank,
-            dim: core.dim,
-            dtype: core.dtype,
-            gpu: group.gpu().filter(|_| fast),
-            all_near: fast && sharing == ranks,
-            all_mapped: sharing == ranks,
-            uses: Uses::new(),
-            this: Weak::new(),
-            cache: None,
-            files,
-            fault: fault_words,
-            writes: (writes, AtomicU64::new(0)),
-            copied_on_fork: sharing == 1,
-            memory: (region, vec![on_host, on_gpu]),
-        })
-    }
+        let near = if fast { &mapped } else { &absent };
+        let one_range = spec.layout == Layout::Continuous || group.size() == 1;
 
-    pub(crate) fn into_shared(self) -> Arc<Self> {
-        Arc::new_cyclic(|this| Self {
-            this: this.clone(),
-            ..self
-        })
-    }
-
-    /// Notes a read that has just been queued.
-    pub fn after_read(&self, queue: &Queue) -> Result<()> {
-        self.uses.after_read(queue, &self.this)
-    }
-
-    /// The addresses of the shards that this rank maps.
-    pub fn addresses(&self) -> Range<u64> {
-        let bytes = self
-            .memory
-            .0
-            .as_ref()
-            .map(Region::whole)
-            .unwrap_or_default();
-        bytes.address()..bytes.address() + bytes.len() as u64
+        let mut store = call.try_all(|| {
+            let queue = group.queue();
+            let lists_in = |queue: &Queue| Lists::new(queue, &spec.shards.starts, &mapped, near);
+            let mut queue_lists = lists_in(&queue)?;
+            let fault_words = HostWords::new(&queue, 2)?;
+            let fault = fault_words.words;
+            queue_lists.allocation.keep(fault_words);
+            Ok(Self {
+                spec: spec.clone(),
+                path,
+                uses: Uses::new(),
+                cache: None,
+                counters: Counters::default(),
+                scratch: group.scratch().clone(),
+                fault,
+                backing,
+                sharers: sharers.clone(),
+                gpu: group.gpu().filter(|_| fast),
+                base: if one_range { mapped[0] } else { 0 },
+                writes: WriteCount {
+                    shared: ForkCounter::new()?,
+                    seen: AtomicU64::new(0),
+                },
+                host_lists: lists_in(&queue.host())?,
+                queue_lists,
+            })
+        })?;
+        if let Some(cache) = cache {
+            store.cache = HotRows::create(call, cache, &store)?;
+        }
+        Ok(store)
     }
 
     fn lists(&self, queue: &Queue) -> &Lists {
-        &self.lists[queue.gpu().is_some() as usize]
+        if queue.is_gpu() {
+            &self.queue_lists
+        } else {
+            &self.host_lists
+        }
     }
 
     /// The mapped shards.
     pub fn map(&self, queue: &Queue) -> TableMap {
-        let Lists { starts, mapped, .. } = *self.lists(queue);
+        let lists = self.lists(queue);
         TableMap {
-            starts,
-            shards: if self.map.base == 0 {
-                mapped
-            } else {
-                Span::default()
+            rows: self.spec.rows(),
+            row_bytes: self.spec.format.bytes() as u64,
+            base: self.base,
+            block: self.spec.shards.block,
+            starts: lists.starts,
+            shards: match self.base {
+                0 => lists.mapped,
+                _ => Span::default(),
             },
-            ..self.map
         }
     }
 
     /// Those of them that are read in place.
-    pub fn near(&self, queue: &Queue) -> TableMap {
+    pub(super) fn near(&self, queue: &Queue) -> TableMap {
         TableMap {
             shards: self.lists(queue).near,
             ..self.map(queue)
         }
     }
 
-    pub fn is_near(&self, rank: usize) -> bool {
-        self.lists[0].near.get(rank) != 0
+    pub(super) fn is_near(&self, rank: usize) -> bool {
+        self.host_lists.near.on_host().get(rank) != 0
     }
 
-    pub fn hits(&self) -> Span<u64> {
-        self.lists[1].hits
+    /// Where `queue` counts its cache hits.
+    pub(super) fn hits(&self, queue: &Queue) -> SpanMut<u64> {
+        self.lists(queue).hits
+    }
+
+    /// The ids that were read from the cache. On a GPU, this waits for the queued gathers.
+    pub fn count_hits(&self, queue: &Queue) -> Result<u64> {
+        if self.cache.is_none() {
+            return Ok(0);
+        }
+        self.uses.follow_all(queue)?;
+        Ok(queue.to_vec(self.hits(queue).shared())?[0])
+    }
+
+    pub fn key_space(&self) -> KeySpace {
+        KeySpace {
+            island: self.spec.island.clone(),
+            host_starts: self.host_lists.starts,
+            starts: self.queue_lists.starts,
+        }
     }
 
     /// Whether the CPU can reach the shards.
@@ -258,101 +206,105 @@ impl Store {
         self.gpu.is_none()
     }
 
-    pub fn shard(&self, rank: usize) -> Option<Array<'static>> {
-        Some(Array::over(self.shards[rank], self.dtype, self.gpu))
-            .filter(|shard| !shard.bytes.is_null())
-    }
-
-    pub fn own_shard(&self) -> Result<Array<'static>> {
-        self.shard(self.rank).ok_or_else(|| {
-            error!(
+    fn memory(&self) -> Result<&ShardMemory> {
+        match &self.backing {
+            Backing::Memory(memory) => Ok(memory),
+            Backing::Files(_) => Err(error!(
                 Unsupported,
                 "the table stays in its files, so it has no memory to view or write"
-            )
-        })
+            )),
+        }
+    }
+
+    fn elements(&self, bytes: SpanMut<u8>) -> Output<'static> {
+        Output::over(bytes, self.spec.format.dtype, self.gpu)
+    }
+
+    /// The shard of `rank`, if it is mapped.
+    pub fn shard(&self, rank: usize) -> Result<Output<'static>> {
+        let bytes = self.memory()?.shards[rank];
+        ensure!(
+            !bytes.is_null(),
+            Unsupported,
+            "the {} layout does not map the shard of rank {rank} here",
+            self.spec.layout
+        );
+        Ok(self.elements(bytes))
+    }
+
+    pub fn own_shard(&self) -> Result<Output<'static>> {
+        self.shard(self.spec.rank())
     }
 
     /// All rows, where one range holds them.
-    pub fn whole(&self) -> Result<Array<'static>> {
-        let region = self
-            .memory
-            .0
-            .as_ref()
-            .ok_or_else(|| error!(Unsupported, "the table stays in its files"))?;
-        Ok(Array::over(
-            region
-                .whole()
-                .first((self.map.rows * self.map.row_bytes) as usize),
-            self.dtype,
-            self.gpu,
-        ))
+    pub fn whole(&self) -> Result<Output<'static>> {
+        let bytes = self.spec.rows() as usize * self.spec.format.bytes();
+        Ok(self.elements(self.memory()?.region.whole().first(bytes)))
     }
 
-    /// The address that key 0 would have in this rank's shard.
-    pub fn own_base(&self) -> u64 {
-        self.own.base
+    /// The addresses of the shards that this rank maps.
+    pub fn addresses(&self) -> Range<u64> {
+        let Ok(memory) = self.memory() else {
+            return 0..0;
+        };
+        let bytes = memory.region.whole();
+        bytes.address()..bytes.address() + bytes.len() as u64
     }
 
-    pub fn own_rows(&self, keys: Span<u64>) -> Typed {
-        Rows::by_key(self.own, keys).of(self.dtype)
+    /// This rank's shard, addressed by key.
+    pub fn own_map(&self) -> Result<TableMap> {
+        let address = self.own_shard()?.bytes.address();
+        let first_key = self.spec.shards.starts[self.spec.rank()];
+        Ok(TableMap::flat(address, first_key, self.spec.format.bytes()))
     }
 
-    /// Copies the rows of `keys`, which this rank can reach by itself.
-    pub fn read(&self, queue: &Queue, keys: Span<u64>, to: Typed) -> Result<()> {
-        match &self.files {
-            Some(files) => files.read_keys(queue, keys, to),
-            None => {
-                let queue = &if self.on_host() {
-                    queue.narrowed(HOST_READ_BLOCKS)
-                } else {
-                    *queue
-                };
-                queue.copy_rows(
-                    Rows::by_key(self.map(queue), keys).of(self.dtype),
-                    to,
-                    keys.len(),
-                    self.dim,
-                )
-            }
+    pub fn own_rows(&self, keys: Span<u64>) -> Result<RowsMut> {
+        Ok(RowsMut::by_key(self.own_map()?, keys, self.spec.format))
+    }
+
+    /// Waits for the ranks that can read what this one has written: in its shard, or in a cache or
+    /// buffer of its island.
+    pub fn fence(&self, call: &Collective) -> Result<()> {
+        match self.path {
+            AccessPath::Exchange => self.spec.island.fence(call),
+            _ => self.sharers.fence(call),
         }
     }
 
     /// Reports, once, a bad id that a one-sided kernel has met.
     pub fn take_fault(&self) -> Result<()> {
+        let words = self.fault.on_host();
+        let id = words.atomic(0);
+        let position = words.atomic(1);
         // A forked process shares the words with its parent, whose error this is.
-        if self.fault.atomic(1).load(Acquire) == 0 || self.uses.process.forked() {
+        if position.load(Acquire) == 0 || self.uses.process.forked() {
             return Ok(());
         }
-        let Some(position) = self.fault.atomic(1).swap(0, AcqRel).checked_sub(1) else {
+        let Some(position) = position.swap(0, AcqRel).checked_sub(1) else {
             return Ok(());
         };
-        let id = self.fault.atomic(0).load(Relaxed) as i64;
-        Err(super::batch::bad_id(id, position as usize, self.map.rows)
-            .prefixed("in an earlier one-sided call"))
-    }
-
-    fn shared_writes(&self) -> Span<u64> {
-        // SAFETY: the mapping is ours, and holds one aligned word.
-        unsafe { Span::from_raw(self.writes.0.address, 1) }
+        let error = bad_id(id.load(Relaxed) as i64, position as usize, self.spec.rows());
+        Err(error.prefixed("in an earlier one-sided call"))
     }
 
     /// Notes that the rows are about to change, and makes `queue` follow every use so far.
     pub fn before_write(&self, queue: &Queue) -> Result<()> {
-        self.writes.1.store(
-            self.shared_writes().atomic(0).fetch_add(1, AcqRel) + 1,
-            Relaxed,
-        );
-        self.uses.before_write(queue)
+        let count = self.writes.shared.word().fetch_add(1, AcqRel) + 1;
+        self.writes.seen.store(count, Relaxed);
+        self.uses.follow_all(queue)
     }
 
-    /// Checks that a forked process may read.
-    pub fn check_fork(&self, group: &Group) -> Result<()> {
-        group.0.comm.gpu().map(|gpu| gpu.enter()).transpose()?;
+    /// Checks that a forked process would read the present rows.
+    pub fn check_fork(&self) -> Result<()> {
+        let writes = &self.writes;
+        let written = writes.shared.word().load(Acquire) != writes.seen.load(Relaxed);
+        // Memory that no peer maps is private, so a fork copies it.
+        let copied = self.sharers.members().len() == 1;
         ensure!(
-            !self.copied_on_fork
-                || self.shared_writes().atomic(0).load(Acquire) == self.writes.1.load(Relaxed),
+            !(copied && written),
             Unsupported,
-            "the table was written after this process forked, which sees an old copy: start the workers anew, or {FORK_ADVICE}"
+            "the table was written after this process forked, which sees an old copy: start the \
+             workers anew, or {FORK_ADVICE}"
         );
         Ok(())
     }

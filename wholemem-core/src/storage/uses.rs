@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::backend::Queue;
 use parking_lot::{Mutex, MutexGuard};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use wholemem_comm::Process;
 use wholemem_comm::cuda::{Event, Stream};
 
@@ -14,44 +14,49 @@ pub(crate) struct Uses {
     pub process: Process,
 }
 
+/// The end of the last read in one stream.
+struct LastRead {
+    stream: Stream,
+    end: Event,
+}
+
 #[derive(Default)]
 struct State {
-    /// The end of the last read in each stream.
-    reads: Vec<(Stream, Event)>,
-    /// The default stream, if it has read since the last write. It cannot be destroyed, so its event
-    /// is recorded only when needed, which keeps small gathers short.
+    reads: Vec<LastRead>,
+    /// The default stream, if it has read since the last write. It cannot be destroyed, so its
+    /// event is recorded only when needed, which keeps small gathers short.
     default_read: Option<Stream>,
     write: Option<Event>,
 }
 
-/// Work that is captured in a graph runs later, in an order that the graph's owner sees to.
-fn captured(queue: &Queue) -> Result<bool> {
-    queue.stream().map_or(Ok(false), Stream::is_capturing)
+fn follow(queue: &Queue, event: &Event) -> Result<()> {
+    match queue.stream() {
+        Some(stream) => stream.wait(event),
+        None => event.wait(&queue.deadline()),
+    }
 }
 
-fn follow(queue: &Queue, event: &Event) -> Result<()> {
-    queue.stream().map_or_else(
-        || event.wait(&queue.deadline()),
-        |stream| stream.wait(event),
-    )
+fn record(stream: Stream) -> Result<Event> {
+    let event = Event::new(stream.gpu())?;
+    stream.record(&event)?;
+    Ok(event)
 }
 
 impl State {
     fn record_read(&mut self, stream: Stream) -> Result<()> {
-        if let Some((_, event)) = self.reads.iter().find(|read| read.0 == stream) {
-            return stream.record(event);
+        if let Some(read) = self.reads.iter().find(|read| read.stream == stream) {
+            return stream.record(&read.end);
         }
         self.reads
-            .retain(|(_, event)| !event.is_done().unwrap_or(false));
-        let event = Event::new(stream.gpu())?;
-        stream
-            .record(&event)
-            .map(|()| self.reads.push((stream, event)))
+            .retain(|read| !read.end.is_done().unwrap_or(false));
+        let end = record(stream)?;
+        self.reads.push(LastRead { stream, end });
+        Ok(())
     }
 }
 
 impl Uses {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
             state: Mutex::default(),
             prefetches: Arc::default(),
@@ -72,35 +77,33 @@ impl Uses {
     /// Waits on the host for every use so far.
     pub fn wait(&self, queue: &Queue) -> Result<()> {
         let landed = || Ok(self.process.forked() || Arc::strong_count(&self.prefetches) == 1);
-        queue
-            .deadline()
-            .until(landed)
-            .map_err(|error| error.prefixed("waiting for a prefetch"))?;
-        self.before_write(&queue.host())
+        let waited = queue.deadline().until(landed);
+        waited.map_err(|error| error.prefixed("waiting for a prefetch"))?;
+        self.follow_all(&queue.host())
     }
 
-    pub fn before_read(&self, queue: &Queue) -> Result<()> {
+    pub(super) fn before_read(&self, queue: &Queue) -> Result<()> {
         let Some(mut state) = self.state() else {
             return Ok(());
         };
         match &state.write {
-            Some(_) if captured(queue)? => {}
-            Some(event) if event.is_done()? => state.write = None,
-            Some(event) => follow(queue, event)?,
+            // Work that is captured in a graph runs later, in an order that its owner sees to.
+            Some(_) if queue.is_capturing()? => {}
+            Some(write) if write.is_done()? => state.write = None,
+            Some(write) => follow(queue, write)?,
             None => {}
         }
         Ok(())
     }
 
     /// `memory` owns what was read. A graph that has captured the read keeps it for its replays.
-    pub fn after_read<T: Send + Sync + 'static>(
-        &self,
-        queue: &Queue,
-        memory: &Weak<T>,
-    ) -> Result<()> {
+    pub(super) fn after_read<T>(&self, queue: &Queue, memory: &Arc<T>) -> Result<()>
+    where
+        T: Send + Sync + 'static,
+    {
         match queue.stream() {
             Some(stream) if stream.is_legacy() => self.state.lock().default_read = Some(stream),
-            Some(stream) if captured(queue)? => stream.keep_with_graph(memory.upgrade())?,
+            Some(stream) if stream.is_capturing()? => stream.keep_with_graph(memory.clone())?,
             Some(stream) => self.state.lock().record_read(stream)?,
             None => {}
         }
@@ -108,30 +111,26 @@ impl Uses {
     }
 
     /// Makes `queue` follow every use that has been queued so far.
-    pub fn before_write(&self, queue: &Queue) -> Result<()> {
+    pub fn follow_all(&self, queue: &Queue) -> Result<()> {
         let Some(mut state) = self.state() else {
             return Ok(());
         };
-        if let Some(stream) = state
-            .default_read
-            .take_if(|stream| Some(*stream) != queue.stream())
-        {
+        let is_other = |stream: &mut Stream| Some(*stream) != queue.stream();
+        if let Some(stream) = state.default_read.take_if(is_other) {
             state.record_read(stream)?;
         }
-        state
-            .reads
-            .iter()
-            .map(|read| &read.1)
-            .chain(&state.write)
-            .try_for_each(|event| follow(queue, event))
+        for read in &state.reads {
+            follow(queue, &read.end)?;
+        }
+        match &state.write {
+            Some(write) => follow(queue, write),
+            None => Ok(()),
+        }
     }
 
     pub fn after_write(&self, queue: &Queue) -> Result<()> {
-        let write = queue.stream().map(|stream| {
-            Event::new(stream.gpu()).and_then(|event| stream.record(&event).map(|()| event))
-        });
         *self.state.lock() = State {
-            write: write.transpose()?,
+            write: queue.stream().map(record).transpose()?,
             ..State::default()
         };
         Ok(())

@@ -1,0 +1,215 @@
+//! Reading and writing a table's rows, as services of the exchange.
+
+use super::{Batch, HotRows, Store};
+use crate::Result;
+use crate::backend::ops::{CacheIndex, Ids, Locate, Rows, RowsMut};
+use crate::backend::{Lease, Output, Queue};
+use crate::base::RowFormat;
+use crate::exchange::{Merged, ReadService, Repeats, Replies, Service, Traffic, WriteService};
+use crate::memory::{Carver, Span, SpanMut};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// How gathered rows travel.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Precision {
+    /// In the table's wire format, as its cache holds them too.
+    Wire,
+    /// As they are stored.
+    Exact,
+}
+
+/// Gathers one batch from one table.
+pub(crate) struct RowReader {
+    store: Arc<Store>,
+    ids: Ids,
+    out: RowsMut,
+    wire: RowFormat,
+    cache: CacheIndex,
+    /// Whether each rank admits rows to the cache for itself. Otherwise their relay does.
+    private_cache: bool,
+    work: Workspace,
+    /// Whether the rows that lie near have yet to be copied.
+    near_pending: AtomicBool,
+    _scratch: Lease,
+}
+
+struct Workspace {
+    /// Where each id's row is to be read.
+    addresses: SpanMut<u64>,
+    /// For a private cache: where each distinct row has landed, and where it is to be kept.
+    landed: SpanMut<u64>,
+    kept: SpanMut<u64>,
+}
+
+impl RowReader {
+    /// `out` lies in the batch's memory. Ranks that share the cache give the same `call_number`.
+    pub fn new(
+        store: &Arc<Store>,
+        cache: Option<&HotRows>,
+        batch: &Batch,
+        out: Output,
+        precision: Precision,
+        call_number: u64,
+    ) -> Result<Self> {
+        let cache = cache.filter(|_| precision == Precision::Wire);
+        let private_cache = cache.is_some_and(|cache| cache.private);
+        let admitted = if private_cache { batch.len() } else { 0 };
+        let layout = |carver: &mut Carver| Workspace {
+            addresses: carver.take(batch.len()),
+            landed: carver.take(admitted),
+            kept: carver.take(admitted),
+        };
+        let (scratch, work) = store.scratch.borrow(&batch.queue, layout)?;
+        Ok(Self {
+            store: store.clone(),
+            ids: batch.ids(),
+            out: out.dense(store.spec.format.dim),
+            wire: match precision {
+                Precision::Wire => store.spec.wire,
+                Precision::Exact => store.spec.format,
+            },
+            cache: cache
+                .map(|cache| cache.index_for(call_number))
+                .unwrap_or_default(),
+            private_cache,
+            work,
+            near_pending: true.into(),
+            _scratch: scratch,
+        })
+    }
+
+    /// Copies to the output the rows that have an address.
+    fn copy(&self, queue: &Queue, format: RowFormat) -> Result<()> {
+        let addresses = self.work.addresses.shared();
+        let rows = Rows::by_address(addresses, 0, format);
+        queue.copy_rows(rows, self.out, addresses.len())
+    }
+
+    fn admit(
+        &self,
+        queue: &Queue,
+        keys: Span<u64>,
+        rows: Rows,
+        scratch: SpanMut<u64>,
+    ) -> Result<()> {
+        let table = self.store.map(queue);
+        let stored = self.store.spec.format;
+        self.cache.admit(queue, table, keys, rows, stored, scratch)
+    }
+}
+
+impl Service for RowReader {
+    /// Rows of the island's shards and of the cache get an address, and all others a key.
+    fn locate(&self, queue: &Queue, keys: SpanMut<u64>, bad: SpanMut<u32>) -> Result<()> {
+        self.store.uses.before_read(queue)?;
+        queue.run(&Locate {
+            ids: self.ids,
+            table: self.store.near(queue),
+            cache: self.cache,
+            keys,
+            addresses: self.work.addresses,
+            bad,
+            hits: self.store.hits(queue),
+            ..Locate::default()
+        })
+    }
+
+    fn traffic(&self) -> &Traffic {
+        &self.store.counters.traffic
+    }
+}
+
+impl ReadService for RowReader {
+    fn reply_bytes(&self) -> usize {
+        self.wire.bytes()
+    }
+
+    fn answer(&self, queue: &Queue, keys: Span<u64>, replies: SpanMut<u8>) -> Result<()> {
+        let to = RowsMut::dense(replies, self.wire);
+        self.store.read_keys(queue, keys, to)
+    }
+
+    fn relay(
+        &self,
+        queue: &Queue,
+        keys: Span<u64>,
+        replies: Span<u8>,
+        scratch: SpanMut<u64>,
+    ) -> Result<()> {
+        if self.private_cache {
+            return Ok(());
+        }
+        self.admit(queue, keys, Rows::dense(replies, self.wire), scratch)
+    }
+
+    fn fill_local(&self, queue: &Queue) -> Result<()> {
+        if self.near_pending.swap(false, Relaxed) {
+            self.copy(queue, self.store.spec.format)?;
+        }
+        Ok(())
+    }
+
+    /// Where it can, one kernel copies the replies together with the rows that lie near.
+    fn fill(&self, queue: &Queue, replies: &Replies) -> Result<()> {
+        let spec = &self.store.spec;
+        if self.wire != spec.format || spec.repeats == Repeats::Kept {
+            self.fill_local(queue)?;
+        }
+        let with_near = self.near_pending.swap(false, Relaxed);
+        let Replies { posted, segments } = *replies;
+        let row_bytes = self.wire.bytes();
+        queue.resolve(
+            posted.inverse,
+            segments,
+            row_bytes,
+            with_near,
+            self.work.addresses,
+        )?;
+        self.copy(queue, self.wire)?;
+        if self.private_cache {
+            queue.resolve(
+                Span::default(),
+                segments,
+                row_bytes,
+                false,
+                self.work.landed,
+            )?;
+            let rows = Rows::by_address(self.work.landed.shared(), 0, self.wire);
+            self.admit(queue, posted.keys, rows, self.work.kept)?;
+        }
+        Ok(())
+    }
+
+    fn finish(&self, queue: &Queue) -> Result<()> {
+        self.store.uses.after_read(queue, &self.store)
+    }
+}
+
+/// Writes one batch to one table.
+pub(crate) struct RowWriter<'a> {
+    pub store: &'a Store,
+    pub batch: &'a Batch<'a>,
+}
+
+impl Service for RowWriter<'_> {
+    fn locate(&self, queue: &Queue, keys: SpanMut<u64>, bad: SpanMut<u32>) -> Result<()> {
+        queue.run(&Locate {
+            ids: self.batch.ids(),
+            table: self.store.map(queue),
+            keys,
+            bad,
+            ..Locate::default()
+        })
+    }
+
+    fn traffic(&self) -> &Traffic {
+        &self.store.counters.traffic
+    }
+}
+
+impl WriteService for RowWriter<'_> {
+    fn apply(&self, keys: Span<u64>, rows: &Merged) -> Result<()> {
+        rows.apply(keys.len(), self.store.own_rows(keys)?)
+    }
+}

@@ -1,0 +1,39 @@
+//! What a table is, apart from its memory.
+
+use super::{Layout, Location};
+use crate::base::{Partition, RowFormat, Shards};
+use crate::exchange::Repeats;
+use crate::group::Island;
+
+/// A table's settings, checked and resolved. They never change.
+pub(crate) struct Spec {
+    pub shape: Vec<u64>,
+    pub format: RowFormat,
+    /// The format in which gathered rows travel between islands.
+    pub wire: RowFormat,
+    pub repeats: Repeats,
+    pub layout: Layout,
+    pub location: Location,
+    pub partition: Partition,
+    pub shards: Shards,
+    /// This rank's island in the table's exchange.
+    pub island: Island,
+    /// Whether it was given a cache, even one that holds no row.
+    pub cached: bool,
+}
+
+impl Spec {
+    pub fn rows(&self) -> u64 {
+        self.shards.rows()
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.island.rank()
+    }
+
+    /// The id of a row of this rank's shard.
+    pub fn own_id(&self, row: usize) -> u64 {
+        self.shards.id(self.rank(), row as u64)
+    }
+}

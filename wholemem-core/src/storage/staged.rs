@@ -1,0 +1,47 @@
+//! Stand-ins for arrays that lie where a queue cannot reach them.
+
+use crate::Result;
+use crate::backend::{Lease, Output, Queue, ScratchPool};
+use crate::base::DType;
+
+/// An output in a queue's own memory: the caller's, or a stand-in for it.
+pub(crate) struct Staged<'a> {
+    pub out: Output<'a>,
+    /// The caller's array, if this is a stand-in.
+    target: Option<Output<'a>>,
+    _scratch: Option<Lease>,
+}
+
+impl<'a> Staged<'a> {
+    /// Working memory for `len` elements.
+    pub fn new(pool: &ScratchPool, queue: &Queue, len: usize, dtype: DType) -> Result<Self> {
+        let (lease, bytes) = pool.borrow(queue, |carver| carver.take(len * dtype.size()))?;
+        Ok(Self {
+            out: Output::in_queue(bytes, dtype, queue),
+            target: None,
+            _scratch: Some(lease),
+        })
+    }
+
+    /// Where `queue` writes what is to end up in `target`.
+    pub fn for_output(pool: &ScratchPool, queue: &Queue, target: Output<'a>) -> Result<Self> {
+        if target.is_in(queue) {
+            return Ok(Self {
+                out: target,
+                target: None,
+                _scratch: None,
+            });
+        }
+        let mut staged = Self::new(pool, queue, target.len(), target.dtype)?;
+        staged.target = Some(target);
+        Ok(staged)
+    }
+
+    /// Moves a stand-in's content to the caller's array.
+    pub fn deliver(self, queue: &Queue) -> Result<()> {
+        match self.target {
+            Some(target) => queue.transfer(self.out.shared(), target, 1),
+            None => Ok(()),
+        }
+    }
+}
