@@ -13,37 +13,37 @@
 //! ```
 #![warn(missing_docs)]
 
-mod backend;
+// The layers. Each may use only those above it, which `tests/layers.rs` checks.
 mod base;
-mod exchange;
-mod group;
-mod io;
+
 mod memory;
+
+mod backend;
+
+mod group;
+
+mod exchange;
+
 mod storage;
+
 mod table;
+
 mod train;
 
-pub use backend::array::{Array, ArrayMut, DeviceBuffer};
-pub use backend::system::{System, system};
-pub use backend::{BulkCopy, Staging};
-pub use base::dtype::{DType, Element};
-pub use base::partition::Partition;
-pub use group::options::Options;
-pub use group::{Group, GroupBuilder, Join};
-pub use half::{bf16, f16};
-pub use io::checkpoint::Checkpoint;
-#[doc(hidden)]
-pub use io::checkpoint::Snapshot;
-pub use io::files::Files;
-pub use memory::{Allocations, allocations};
-pub use table::{
-    Cache, DeviceView, Edit, Layout, Location, Prefetch, Stats, Table, TableBuilder, View,
-};
-pub use train::optimizer::{Method, Optimizer, Step};
-pub use wholemem_comm::{Device, Error, ErrorKind, Result};
+mod io;
 
-/// The text of `wholemem.cuh`, through which a CUDA kernel addresses a [`DeviceView`].
-pub const CUDA_HEADER: &str = include_str!("../include/wholemem.cuh");
+pub use backend::{Array, ArrayMut, BulkCopy, CUDA_HEADER, Staging, System, system};
+pub use base::{DType, Element, Partition, Place};
+pub use group::{DeviceBuffer, Group, GroupBuilder, Join, Options};
+pub use half::{bf16, f16};
+#[doc(hidden)]
+pub use io::Snapshot;
+pub use io::{Checkpoint, Files};
+pub use memory::{Allocations, allocations};
+pub use storage::{Cache, Layout, Location};
+pub use table::{DeviceView, Edit, Prefetch, Stats, Table, TableBuilder, View};
+pub use train::{Method, Optimizer, Step};
+pub use wholemem_comm::{Device, Error, ErrorKind, Result};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/rust.md")]

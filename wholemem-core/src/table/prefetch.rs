@@ -1,46 +1,53 @@
-//! Gathers that run beside the caller's own work.
+//! Gathers that run while the caller does other work.
 
 use super::Table;
-use super::gather::Collective;
-use crate::backend::array::zeroed;
-use crate::backend::{Mark, Queue};
-use crate::base::background::Background;
-use crate::exchange::Gather;
-use crate::group::Request;
-use crate::{Array, ArrayMut, Element, Group, Options, Result};
+use super::fetch::{Together, gather_call};
+use super::gather::{Alone, Batches, Reader, read};
+use crate::Result;
+use crate::backend::{Array, ArrayMut, Mark, Output, Queue};
+use crate::base::{Background, Element};
+use crate::exchange::Waiting;
+use crate::group::{Group, Options};
+use crate::memory::zeroed;
+use crate::storage::AccessPath;
 
-/// A gather that is under way. It gives the rows as of the call that started it. Dropping it waits for it.
+/// A gather that is under way. It gives the rows as of the call that started it. Dropping it waits
+/// for it.
 #[must_use = "call `wait` for the rows"]
 pub struct Prefetch<O> {
-    /// Dropped first, since it uses the arrays.
-    flight: Flight,
+    /// Dropped first, since the work uses the arrays.
+    pending: Pending,
     out: Box<O>,
     _ids: Box<dyn Send>,
 }
 
-struct Flight {
-    end: Option<End>,
+struct Pending {
+    progress: Progress,
     group: Group,
 }
 
-enum End {
+#[derive(Default)]
+enum Progress {
+    #[default]
+    Done,
     Queued(Mark),
     OnThread(Background<Mark>),
 }
 
-impl Flight {
-    fn land(&mut self, queue: &Queue) -> Result<()> {
-        match self.end.take() {
-            Some(End::Queued(mark)) => queue.follow(&mark),
-            Some(End::OnThread(thread)) => queue.follow(&thread.join()?),
-            None => Ok(()),
+impl Pending {
+    /// Makes `queue` follow the gather.
+    fn complete(&mut self, queue: &Queue) -> Result<()> {
+        match std::mem::take(&mut self.progress) {
+            Progress::Done => Ok(()),
+            Progress::Queued(mark) => queue.follow(&mark),
+            Progress::OnThread(thread) => queue.follow(&thread.join()?),
         }
     }
 }
 
-impl Drop for Flight {
+impl Drop for Pending {
     fn drop(&mut self) {
-        _ = self.land(&self.group.queue().host());
+        _ = self.complete(&self.group.queue().host());
     }
 }
 
@@ -52,23 +59,22 @@ impl<O> Prefetch<O> {
 
     /// As [`Prefetch::wait`], for the stream of `options`.
     pub fn wait_with(mut self, options: &Options) -> Result<O> {
-        self.flight
-            .land(&self.flight.group.queue_for(options))
-            .map(|()| *self.out)
+        let queue = self.pending.group.queue_for(options);
+        self.pending.complete(&queue)?;
+        Ok(*self.out)
     }
 }
 
 impl Table {
     /// Starts a [`Table::gather`], and returns once its transfers are under way.
     pub fn prefetch<T: Element>(&self, ids: &[i64]) -> Result<Prefetch<Vec<T>>> {
-        let out = zeroed(ids.len().saturating_mul(self.dim()))
-            .map_err(|error| self.refuse_gather(error))?;
-        self.prefetch_with(ids.to_vec(), out, &Options::default())
+        let allocate = || zeroed(ids.len().saturating_mul(self.dim()));
+        start(self, ids.to_vec(), allocate, false, &Options::default())
     }
 
-    /// As [`Table::prefetch`], with arrays of the caller's, such as vectors or [`DeviceBuffer`](crate::DeviceBuffer)s.
-    /// On a GPU it runs in a stream of its own, after the work so far in that of `options`; a host output
-    /// there is complete on return.
+    /// As [`Table::prefetch`], with arrays of the caller's, such as vectors or
+    /// [`DeviceBuffer`](crate::DeviceBuffer)s. On a GPU it runs in a stream of its own, after the
+    /// work so far in that of `options`; a host output there is complete on return.
     pub fn prefetch_with<I, O>(&self, ids: I, out: O, options: &Options) -> Result<Prefetch<O>>
     where
         I: Send + 'static,
@@ -76,69 +82,114 @@ impl Table {
         for<'a> &'a I: Into<Array<'a>>,
         for<'a> &'a mut O: Into<ArrayMut<'a>>,
     {
-        let (ids, mut out) = (Box::new(ids), Box::new(out));
-        // The boxes stay where they are until the flight has landed, and are leaked if it is.
-        let arrays = [(&*ids).into(), (&mut *out).into().0]
-            .map(|array| Array::over(array.bytes, array.dtype, array.gpu));
-        let end = self.launch(arrays, options)?;
-        Ok(Prefetch {
-            flight: Flight {
-                end,
-                group: self.group.clone(),
-            },
-            out,
-            _ids: ids,
-        })
+        let mut out = out;
+        let on_gpu = (&mut out).into().0.gpu.is_some();
+        start(self, ids, || Ok(out), on_gpu, options)
     }
+}
 
-    fn launch(&self, [ids, out]: [Array<'static>; 2], options: &Options) -> Result<Option<End>> {
-        let (main, padding) = (self.group.queue_for(options), options.padding);
-        if !out.is_in(&main) || self.group.0.comm.forked() {
-            return self.gather_with(ids, ArrayMut(out), options).map(|()| None);
-        }
-        let queue = self.group.prefetch_queue(&main);
-        queue.follow(&main.mark()?)?;
-        if self.core.layout.is_one_sided() {
-            let (table, store) = (self.clone(), self.hold_for_reading()?);
-            let on_thread = queue.gpu().is_none() || store.files.is_some();
-            let in_use = store.uses.begin_prefetch();
-            let gather = move || {
-                let _in_use = in_use;
-                table.gather_one_sided(&store, &queue, ids, out, padding)?;
-                queue.mark()
-            };
-            return Ok(Some(if on_thread {
-                End::OnThread(Background::spawn(queue.deadline(), gather)?)
-            } else {
-                End::Queued(gather()?)
-            }));
-        }
-        let mut turn = self.group.turn(&Request::Gather(vec![self.core.id]))?;
-        let tables = std::slice::from_ref(self);
-        let collective = Collective::prepare(&mut turn, tables, &queue, ids, &[out], options)?;
-        let call = turn.begin(&collective.what)?;
-        let gather = match collective.start(&call, &turn.lane, true) {
-            Ok(Some(gather)) if !call.continues() => gather,
-            started => {
-                let finish = |gather: Gather| gather.finish(&mut turn.lane);
-                let finished = started.and_then(|gather| gather.map_or(Ok(()), finish));
-                let mark = call.finish(finished.and_then(|()| queue.mark()))?;
-                drop(collective);
-                if call.continues() {
-                    Self::serve_gather(&mut turn, tables)?;
-                }
-                return Ok(Some(End::Queued(mark)));
-            }
+/// `make_out` runs inside the call, so that its failure reaches every rank.
+fn start<I, O>(
+    table: &Table,
+    ids: I,
+    make_out: impl FnOnce() -> Result<O>,
+    out_on_gpu: bool,
+    options: &Options,
+) -> Result<Prefetch<O>>
+where
+    I: Send + 'static,
+    for<'a> &'a I: Into<Array<'a>>,
+    for<'a> &'a mut O: Into<ArrayMut<'a>>,
+{
+    let group = &table.group;
+    let boxed_ids = Box::new(ids);
+    let mut boxed_out = None;
+    // The boxes stay where they are until the work has ended, and are leaked if the prefetch is.
+    let arrays = || {
+        let ids: Array = (&*boxed_ids).into();
+        let ArrayMut(out) = (&mut **boxed_out.insert(Box::new(make_out()?))).into();
+        Ok(Arrays {
+            ids: Array::over(ids.bytes, ids.dtype, ids.gpu),
+            out: Output::over(out.bytes, out.dtype, out.gpu),
+        })
+    };
+    let caller = group.queue_for(options);
+    let queue = group.prefetch_queue(&caller);
+    let progress = if out_on_gpu != caller.is_gpu() || group.comm().forked() {
+        read(table, options, |reader| gather_now(reader, arrays()?))?
+    } else if table.layout().is_one_sided() {
+        queue.follow(&caller.mark()?)?;
+        start_alone(table, queue, arrays()?, options.padding)?
+    } else {
+        let tables = std::slice::from_ref(table);
+        gather_call(tables, queue, options.padding, |together| {
+            queue.follow(&caller.mark()?)?;
+            start_together(together, arrays()?)
+        })?
+    };
+    let pending = Pending {
+        progress,
+        group: group.clone(),
+    };
+    Ok(Prefetch {
+        pending,
+        out: boxed_out.expect("every path has made the output"),
+        _ids: boxed_ids,
+    })
+}
+
+struct Arrays {
+    ids: Array<'static>,
+    out: Output<'static>,
+}
+
+fn gather_now(reader: Reader, arrays: Arrays) -> Result<Progress> {
+    reader.gather(arrays.ids, arrays.out, Batches::Last)?;
+    Ok(Progress::Done)
+}
+
+fn start_alone(table: &Table, queue: Queue, arrays: Arrays, padding: bool) -> Result<Progress> {
+    let store = table.core.hold_for_reading(&table.group)?;
+    let cpu_works = !queue.is_gpu() || store.path == AccessPath::Files;
+    let in_use = store.uses.begin_prefetch();
+    let table = table.clone();
+    let gather = move || {
+        let _in_use = in_use;
+        let alone = Alone {
+            table: &table,
+            store,
+            queue,
+            padding,
         };
-        let mut lane = turn.into_lane();
-        let stores = collective.stores;
-        let in_use = stores[0].uses.begin_prefetch();
-        let complete = Background::spawn(call.deadline().clone(), move || {
-            let _held = (stores, in_use);
-            call.finish(gather.finish(&mut lane).and_then(|()| queue.mark()))
-        });
-        complete
-            .map(|thread| Some(End::OnThread(thread)))
-            .inspect_err(|error| self.group.0.comm.poison(error))
+        alone.gather(arrays.ids, arrays.out)?;
+        queue.mark()
+    };
+    if cpu_works {
+        return Background::spawn(queue.deadline(), gather).map(Progress::OnThread);
     }
+    gather().map(Progress::Queued)
+}
+
+fn start_together(together: &Together, arrays: Arrays) -> Result<Progress> {
+    let Together { call, queue, .. } = *together;
+    let outs = [arrays.out];
+    let batch = together.check(arrays.ids, &outs)?;
+    call.set_continues(false);
+    let Some(fetch) = together.start(&batch, &outs, Waiting::Later)? else {
+        return queue.mark().map(Progress::Queued);
+    };
+    // Another rank has more batches, in which this one must take part.
+    if call.continues() {
+        fetch.finish()?;
+        return queue.mark().map(Progress::Queued);
+    }
+    let stores = together.stores.clone();
+    let in_use = stores[0].uses.begin_prefetch();
+    let thread = call.finish_on_thread(move || {
+        let _stores = stores;
+        let _in_use = in_use;
+        fetch.finish()?;
+        queue.mark()
+    })?;
+    Ok(Progress::OnThread(thread))
 }

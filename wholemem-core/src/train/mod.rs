@@ -1,3 +1,7 @@
-//! Training.
+//! Sparse optimizers: only the rows that got a gradient change.
 
-pub(crate) mod optimizer;
+mod method;
+mod optimizer;
+
+pub use method::{Method, Step};
+pub use optimizer::Optimizer;

@@ -3,10 +3,10 @@
 //! The names and the order of the fields in these structs are part of the stored format.
 
 use super::folder::is_ours;
-use crate::base::limits::check_shape;
-use crate::base::partition::Shards;
+use crate::base::{DType, Extent, Partition, RowFormat, Shards, check_shape};
 use crate::io::files::at;
-use crate::{DType, ErrorKind, Method, Partition, Result};
+use crate::train::Method;
+use crate::{ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -76,14 +76,14 @@ pub(super) struct Shard {
 impl Entry {
     /// Checks the entry, and works out which shard holds which row.
     pub fn shards(&self) -> Result<Shards> {
-        let (rows, dim) = check_shape(&self.shape, self.dtype.size())?;
+        let Extent { rows, dim } = check_shape(&self.shape, self.dtype.size())?;
         let ranks = self.shards.len();
         ensure!(
             (1..=MAX_RANKS).contains(&ranks),
             Io,
             "it lists {ranks} shards"
         );
-        let row_bytes = dim * self.dtype.size();
+        let row_bytes = RowFormat::new(dim, self.dtype).bytes();
         let max_block_rows = BLOCK_BYTES / row_bytes;
         ensure!(
             (1..=max_block_rows).contains(&self.block_rows),

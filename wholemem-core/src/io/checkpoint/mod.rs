@@ -1,33 +1,46 @@
-//! Checkpoints: safetensors shards and a manifest, replaced atomically. `docs/files.md` has the format.
+//! Checkpoints: safetensors shards and a manifest, replaced atomically. `docs/files.md` has the
+//! format.
 
 mod folder;
 mod load;
 mod manifest;
 mod save;
+mod saved;
 mod snapshot;
 
-pub(crate) use load::Saved;
-pub(crate) use manifest::NAME as MANIFEST;
+pub(super) use manifest::NAME as MANIFEST;
 pub use snapshot::Snapshot;
 
-use crate::{Group, Optimizer, Result, Table};
-use std::hash::{BuildHasher, RandomState};
+use super::unique_number;
+use crate::Result;
+use crate::group::{Group, Operation};
+use crate::table::{Table, TableName};
+use crate::train::Optimizer;
+use serde::Serialize;
 use std::path::Path;
-use std::sync::Arc;
 use wholemem_comm::{ensure, error};
-
-/// A number that no other save draws.
-pub(crate) fn unique_number() -> u64 {
-    RandomState::new().hash_one((std::time::SystemTime::now(), std::process::id()))
-}
 
 /// Tables and optimizers of one group, by name, to be saved or loaded as one.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Checkpoint {
-    tables: Vec<(String, Table)>,
-    optimizers: Vec<(String, Optimizer)>,
+    tables: Vec<Listed<Table>>,
+    optimizers: Vec<Listed<Optimizer>>,
     note: String,
+}
+
+/// Something with its name in a checkpoint.
+#[derive(Clone, Serialize)]
+struct Listed<T> {
+    name: String,
+    item: T,
+}
+
+impl<T> Listed<T> {
+    fn new(name: &str, item: T) -> Self {
+        let name = name.into();
+        Self { name, item }
+    }
 }
 
 impl Checkpoint {
@@ -36,67 +49,106 @@ impl Checkpoint {
 
     /// Adds a table.
     pub fn table(mut self, name: &str, table: &Table) -> Self {
-        self.tables.push((name.into(), table.clone()));
+        self.tables.push(Listed::new(name, table.clone()));
         self
     }
 
     /// Adds an optimizer's table as `name`, and each of its states as `name/state`.
     pub fn optimizer(mut self, name: &str, optimizer: &Optimizer) -> Self {
-        self.optimizers.push((name.into(), optimizer.clone()));
-        optimizer.states().fold(
-            self.table(name, optimizer.table()),
-            |all, (state, table)| all.table(&format!("{name}/{state}"), table),
-        )
+        self.optimizers.push(Listed::new(name, optimizer.clone()));
+        self = self.table(name, optimizer.table());
+        for (state, table) in optimizer.states() {
+            self = self.table(&format!("{name}/{state}"), table);
+        }
+        self
     }
 
     /// Adds a text of the caller's, such as the epoch. That of rank 0 is saved.
-    pub fn note(self, note: impl Into<String>) -> Self {
-        Self {
-            note: note.into(),
-            ..self
-        }
+    pub fn note(mut self, note: impl Into<String>) -> Self {
+        self.note = note.into();
+        self
     }
 
     fn group(&self) -> Result<&Group> {
-        let group = self
-            .tables
-            .first()
-            .ok_or_else(|| error!(InvalidInput, "a checkpoint needs a table"))?
-            .1
-            .group();
-        for (i, (name, table)) in self.tables.iter().enumerate() {
+        match self.tables.first() {
+            Some(first) => Ok(first.item.group()),
+            None => Err(error!(InvalidInput, "a checkpoint needs a table")),
+        }
+    }
+
+    fn check_tables(&self) -> Result<()> {
+        let group = self.group()?;
+        for (index, Listed { name, item }) in self.tables.iter().enumerate() {
             ensure!(
-                Arc::ptr_eq(&table.group.0, &group.0),
+                item.group().is(group),
                 InvalidInput,
                 "the tables of a checkpoint must share one group"
             );
-            let twin = self.tables[..i]
-                .iter()
-                .any(|other| other.0 == *name || Arc::ptr_eq(&other.1.core, &table.core));
+            let same = |other: &Listed<Table>| other.name == *name || other.item.is(item);
             ensure!(
-                !twin,
+                !self.tables[..index].iter().any(same),
                 InvalidInput,
                 "the table {name:?} is in the checkpoint twice"
             );
         }
-        Ok(group)
+        Ok(())
     }
 
-    fn describe(&self, verb: &str) -> String {
-        let tables: Vec<String> = self
-            .tables
-            .iter()
-            .map(|(name, table)| format!("{} as {name:?}", table.core.name))
-            .collect();
-        format!("{verb} {}", tables.join(", "))
+    fn describe(&self, direction: Direction) -> CheckpointCall<'_> {
+        let tables = self.tables.iter();
+        let tables = tables.map(|table| Listed::new(&table.name, table.item.name()));
+        CheckpointCall {
+            direction,
+            tables: tables.collect(),
+        }
     }
 }
 
+#[derive(Serialize)]
+enum Direction {
+    Save,
+    Load,
+}
+
+#[derive(Serialize)]
+struct CheckpointCall<'a> {
+    direction: Direction,
+    tables: Vec<Listed<&'a TableName>>,
+}
+
+impl std::fmt::Display for CheckpointCall<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let describe = |table: &Listed<&TableName>| format!("{} as {:?}", table.item, table.name);
+        let tables: Vec<String> = self.tables.iter().map(describe).collect();
+        match self.direction {
+            Direction::Save => write!(f, "save {}", tables.join(", ")),
+            Direction::Load => write!(f, "load {}", tables.join(", ")),
+        }
+    }
+}
+
+impl Operation for CheckpointCall<'_> {}
+
 impl Table {
-    /// Saves the table as a [`Checkpoint`], which [`TableBuilder::from_checkpoint`](crate::TableBuilder::from_checkpoint) loads. Collective.
+    /// Saves the table as a [`Checkpoint`], which
+    /// [`TableBuilder::from_checkpoint`](crate::TableBuilder::from_checkpoint) loads. Collective.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        Checkpoint::default()
-            .table(Checkpoint::SINGLE, self)
-            .save(folder)
+        let checkpoint = Checkpoint::default().table(Checkpoint::SINGLE, self);
+        checkpoint.save(folder)
+    }
+}
+
+impl Optimizer {
+    /// Saves the table with the states, as a [`Checkpoint`]. Collective.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let checkpoint = Checkpoint::default().optimizer(Checkpoint::SINGLE, self);
+        checkpoint.save(folder)
+    }
+
+    /// Loads what [`Optimizer::save`] wrote into the table and the states. Collective.
+    pub fn load(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let checkpoint = Checkpoint::default().optimizer(Checkpoint::SINGLE, self);
+        checkpoint.load(folder)?;
+        Ok(())
     }
 }

@@ -2,12 +2,15 @@
 
 use super::folder::first_shard_beside;
 use super::manifest::Manifest;
-use crate::group::{Request, Turn};
+use crate::Result;
+use crate::group::Group;
 use crate::io::files::Lock;
-use crate::{Group, Result};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use wholemem_comm::{Call, Description, Named};
+
+const OPEN: Named = Named("open a checkpoint");
 
 /// For the Python package, which reads the note before it chooses what to load.
 pub struct Snapshot {
@@ -17,42 +20,60 @@ pub struct Snapshot {
     pub(super) lock: Option<Arc<Lock>>,
 }
 
-/// The text of the current manifest, and a lock on its save. Nothing if another save came in between.
-fn lock_current(folder: &Path) -> Result<Option<(Vec<u8>, Option<Lock>)>> {
-    let text = Manifest::read_text(folder)?;
-    let manifest = Manifest::parse_in(folder, &text)?;
-    let first_shard = manifest
-        .files()
-        .next()
-        .map(|file| folder.join(first_shard_beside(file)));
+/// What rank 0 finds in the folder.
+#[derive(Default)]
+struct Found {
+    manifest_text: Vec<u8>,
+    lock: Option<Lock>,
+}
+
+/// Reads the current manifest, and locks its save. Nothing if another save came in between.
+fn lock_current(folder: &Path) -> Result<Option<Found>> {
+    let manifest_text = Manifest::read_text(folder)?;
+    let manifest = Manifest::parse_in(folder, &manifest_text)?;
+    let mut lock = None;
     // A shard that is missing is reported with the others, by whoever needs it.
-    let lock = match first_shard
-        .and_then(|path| File::open(path).ok())
-        .map(Lock::shared)
+    if let Some(name) = manifest.files().next()
+        && let Ok(first_shard) = File::open(folder.join(first_shard_beside(name)))
     {
-        Some(None) => return Ok(None),
-        lock => lock.flatten(),
-    };
-    Ok((Manifest::read_text(folder)? == text).then_some((text, lock)))
+        lock = Lock::shared(first_shard);
+        if lock.is_none() {
+            return Ok(None);
+        }
+    }
+    if Manifest::read_text(folder)? != manifest_text {
+        return Ok(None);
+    }
+    Ok(Some(Found {
+        manifest_text,
+        lock,
+    }))
 }
 
 impl Snapshot {
     /// Opens the checkpoint that rank 0 finds in `folder`. Collective.
     pub fn open(group: &Group, folder: &Path) -> Result<Self> {
-        Self::open_in(&mut group.turn(&Request::Other)?, folder)
+        group.collective(
+            &OPEN,
+            |call| Self::open_in(call, folder),
+            |_, snapshot| Ok(snapshot),
+        )
     }
 
-    pub(crate) fn open_in(turn: &mut Turn, folder: &Path) -> Result<Self> {
-        let leads = turn.group.rank() == 0;
-        turn.call("open a checkpoint", |call, _| {
-            let current = leads.then(|| call.deadline().wait(|| lock_current(folder)));
-            let (text, lock) = call.settle(current.transpose())?.unwrap_or_default();
-            let text = call.all_gather(&text)?.swap_remove(0);
-            Ok(Self {
-                folder: folder.into(),
-                manifest: Manifest::parse_in(folder, &text)?,
-                lock: lock.map(Arc::new),
-            })
+    /// As [`Snapshot::open`], in the preparation of another call.
+    pub(super) fn open_in(call: &Call, folder: &Path) -> Result<Self> {
+        let found = call.step(Description::of(&OPEN), || {
+            let mut found = match call.comm().rank() {
+                0 => call.deadline().wait(|| lock_current(folder))?,
+                _ => Found::default(),
+            };
+            found.manifest_text = call.all_gather(&found.manifest_text)?.swap_remove(0);
+            Ok(found)
+        })?;
+        Ok(Self {
+            folder: folder.into(),
+            manifest: Manifest::parse_in(folder, &found.manifest_text)?,
+            lock: found.lock.map(Arc::new),
         })
     }
 

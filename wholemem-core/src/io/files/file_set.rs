@@ -1,11 +1,12 @@
 //! Several files as one sequence of rows.
 
 use super::part::{Part, PartReader};
-use crate::backend::fit::Fit;
-use crate::{Array, DType, Result};
+use crate::Result;
+use crate::backend::{Array, Fit, Output};
+use crate::base::DType;
 use std::ops::Range;
 use twox_hash::XxHash3_64;
-use wholemem_comm::{ensure, error};
+use wholemem_comm::ensure;
 
 pub(crate) struct FileSet {
     /// Those with rows, or else the first.
@@ -29,9 +30,11 @@ impl FileSet {
         }
         check_alike(&parts)?;
         let mut starts = vec![0u64];
-        parts
-            .iter()
-            .for_each(|part| starts.push(starts[starts.len() - 1].saturating_add(part.rows())));
+        let mut total = 0u64;
+        for part in &parts {
+            total = total.saturating_add(part.rows());
+            starts.push(total);
+        }
         let row = match row {
             Some(row) if row.is_empty() || parts[0].dim() == 0 => row.into(),
             _ => parts[0].shape()[1..].into(),
@@ -52,19 +55,15 @@ impl FileSet {
         self.parts[0].dtype()
     }
 
-    /// What ranks compare, to learn whether they read the same rows. Their paths may differ, since each
-    /// machine can have copies.
-    pub fn describe(&self) -> String {
-        let marks: Vec<u64> = self
+    /// What ranks compare, to learn whether they read the same rows. Their paths may differ, since
+    /// each machine can have copies.
+    pub fn fingerprint(&self) -> u64 {
+        let marks = self
             .parts
             .iter()
-            .flat_map(|part| [part.rows(), part.header.fingerprint])
-            .collect();
-        let fingerprint = XxHash3_64::oneshot(bytemuck::cast_slice(&marks)) as u32;
-        format!(
-            "files of {} whose content has the fingerprint {fingerprint:08x}",
-            self.dtype()
-        )
+            .flat_map(|part| [part.rows(), part.header.fingerprint]);
+        let marks: Vec<u64> = marks.collect();
+        XxHash3_64::oneshot(bytemuck::cast_slice(&marks))
     }
 
     /// Checks that no file has been replaced. Once every rank has opened them, that shows that all
@@ -100,10 +99,31 @@ impl FileSet {
         )))
     }
 
+    fn split_by_part(&self, ids: impl Iterator<Item = Range<u64>>) -> Vec<PartRuns> {
+        let mut by_part = Vec::<PartRuns>::new();
+        for mut range in ids {
+            while !range.is_empty() {
+                let index = self.find(range.start);
+                let first = self.starts[index];
+                let end = range.end.min(self.starts[index + 1]);
+                let run = range.start - first..end - first;
+                range.start = end;
+                match by_part.last_mut() {
+                    Some(last) if last.index == index => last.runs.push(run),
+                    _ => by_part.push(PartRuns {
+                        index,
+                        runs: vec![run],
+                    }),
+                }
+            }
+        }
+        by_part
+    }
+
     /// A reader of rows that are to become `dtype`.
     pub(super) fn reader(&self, dtype: DType) -> FileSetReader<'_> {
         FileSetReader {
-            parts: self,
+            set: self,
             dtype,
             current: None,
         }
@@ -112,24 +132,18 @@ impl FileSet {
 
 fn check_alike(parts: &[Part]) -> Result<()> {
     let first = &parts[0];
-    if let Some(odd) = parts
-        .iter()
-        .find(|part| (part.dim(), part.dtype()) != (first.dim(), first.dtype()))
-    {
-        let describe = |part: &Part| {
-            format!(
-                "{} has {} columns of {}",
-                part.path().display(),
-                part.dim(),
-                part.dtype()
-            )
-        };
-        return Err(error!(
+    let describe = |part: &Part| {
+        let path = part.path().display();
+        format!("{path} has {} columns of {}", part.dim(), part.dtype())
+    };
+    for part in parts {
+        ensure!(
+            part.dim() == first.dim() && part.dtype() == first.dtype(),
             InvalidInput,
             "the parts disagree: {}, but {}",
-            describe(odd),
+            describe(part),
             describe(first)
-        ));
+        );
     }
     let mut named = parts
         .iter()
@@ -137,68 +151,67 @@ fn check_alike(parts: &[Part]) -> Result<()> {
     let Some(first) = named.next() else {
         return Ok(());
     };
-    match named.find(|part| part.header.column_names != first.header.column_names) {
-        Some(odd) => Err(error!(
+    for part in named {
+        ensure!(
+            part.header.column_names == first.header.column_names,
             InvalidInput,
-            "the parts disagree: the columns of {} are named or ordered unlike those of {}: select them by name",
-            odd.path().display(),
+            "the parts disagree: the columns of {} are named or ordered unlike those of {}: select \
+             them by name",
+            part.path().display(),
             first.path().display()
-        )),
-        None => Ok(()),
+        );
     }
+    Ok(())
 }
 
 /// Reads rows in the order of their ids, with one part open at a time.
 pub(super) struct FileSetReader<'a> {
-    parts: &'a FileSet,
+    set: &'a FileSet,
     dtype: DType,
-    current: Option<(usize, PartReader<'a>)>,
+    current: Option<OpenPart<'a>>,
+}
+
+struct OpenPart<'a> {
+    index: usize,
+    reader: PartReader<'a>,
+}
+
+/// Ranges of one part's rows.
+struct PartRuns {
+    index: usize,
+    runs: Vec<Range<u64>>,
 }
 
 impl<'a> FileSetReader<'a> {
     fn part(&mut self, index: usize) -> Result<&mut PartReader<'a>> {
-        let reader = match self.current.take().filter(|(open, _)| *open == index) {
-            Some((_, reader)) => reader,
-            None => self.parts.parts[index].reader()?,
+        let reader = match self.current.take().filter(|open| open.index == index) {
+            Some(open) => open.reader,
+            None => self.set.parts[index].reader()?,
         };
-        Ok(&mut self.current.insert((index, reader)).1)
+        Ok(&mut self.current.insert(OpenPart { index, reader }).reader)
     }
 
     /// As [`PartReader::approach`].
     pub fn approach(&mut self, id: u64) -> Result<bool> {
-        let index = self.parts.find(id);
-        let row = id - self.parts.starts[index];
+        let index = self.set.find(id);
+        let row = id - self.set.starts[index];
         self.part(index)?.approach(row)
     }
 
     /// Reads ascending ranges of `ids`, back to back, in the files' dtype.
-    pub fn read(&mut self, ids: impl Iterator<Item = Range<u64>>, out: Array) -> Result<()> {
-        let parts = self.parts;
-        let mut by_part = Vec::<(usize, Vec<Range<u64>>)>::new();
-        for mut range in ids {
-            while !range.is_empty() {
-                let index = parts.find(range.start);
-                let first = parts.starts[index];
-                let end = range.end.min(parts.starts[index + 1]);
-                let run = range.start - first..end - first;
-                range.start = end;
-                match by_part.last_mut() {
-                    Some((last, runs)) if *last == index => runs.push(run),
-                    _ => by_part.push((index, vec![run])),
-                }
-            }
-        }
+    pub fn read(&mut self, ids: impl Iterator<Item = Range<u64>>, out: Output) -> Result<()> {
+        let set = self.set;
         let mut filled = 0;
-        for (index, runs) in by_part {
+        for PartRuns { index, runs } in set.split_by_part(ids) {
             let count: u64 = runs.iter().map(|run| run.end - run.start).sum();
-            let rows = out.rows(filled..filled + count as usize, parts.parts[index].dim());
+            let rows = out.rows(filled..filled + count as usize, set.parts[index].dim());
             filled += count as usize;
             self.part(index)?.read(&runs, rows)?;
             let ids = runs
                 .into_iter()
                 .flatten()
-                .map(|row| parts.starts[index] + row);
-            parts.check_fit(rows, ids, self.dtype)?;
+                .map(|row| set.starts[index] + row);
+            set.check_fit(rows.shared(), ids, self.dtype)?;
         }
         Ok(())
     }

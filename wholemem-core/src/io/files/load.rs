@@ -2,36 +2,108 @@
 
 use super::file_set::FileSetReader;
 use super::npz::Inflater;
+use super::open::OpenFiles;
 use super::{FileSet, Files, Part};
-use crate::backend::fit::Fit;
-use crate::group::Request;
-use crate::table::RowSource;
-use crate::{Array, Result, Table};
+use crate::Result;
+use crate::backend::{Fit, Output};
+use crate::base::DType;
+use crate::group::{Collective, Group, Operation};
+use crate::storage::{FileTier, Spec};
+use crate::table::{
+    Content, Origin, RowSource, StoredSource, Table, TableBuilder, TableName, check_rows, fill_rows,
+};
+use serde::Serialize;
 use std::ops::Range;
-use wholemem_comm::{Call, ensure};
+use std::sync::Arc;
+use wholemem_comm::{Description, ensure};
 
-/// One rank's rows of some files.
-struct Shard<'a> {
-    table: &'a Table,
+impl TableBuilder<'_> {
+    /// The rows of `files`. With [`Location::File`](crate::Location::File) they stay there.
+    pub fn from_files(files: Files) -> Self {
+        Self::from_stored(FileSource(files))
+    }
+}
+
+struct FileSource(Files);
+
+impl StoredSource for FileSource {
+    fn open(&self, _: &Collective, cast: Option<DType>) -> Result<Box<dyn Content>> {
+        Ok(Box::new(Arc::new(self.0.open(cast)?)))
+    }
+}
+
+impl Content for Arc<FileSet> {
+    fn shape(&self) -> Vec<u64> {
+        FileSet::shape(self)
+    }
+
+    fn dtype(&self) -> DType {
+        FileSet::dtype(self)
+    }
+
+    fn origin(&self) -> Origin {
+        origin(self)
+    }
+
+    fn file_tier(&self, spec: &Spec, group: &Group) -> Result<Box<dyn FileTier>> {
+        Ok(Box::new(OpenFiles::new(self.clone(), spec, group)?))
+    }
+
+    fn confirm(&self) -> Result<()> {
+        self.check_names()
+    }
+
+    fn fill(&self, call: &Collective, table: &Table) -> Result<()> {
+        verify_checksums(call, self)?;
+        fill(call, table, self)
+    }
+}
+
+fn origin(set: &FileSet) -> Origin {
+    Origin::Files {
+        dtype: set.dtype(),
+        fingerprint: set.fingerprint(),
+    }
+}
+
+/// This rank's rows of some files.
+struct OwnRows<'a> {
+    spec: &'a Spec,
     reader: FileSetReader<'a>,
 }
 
-impl RowSource for Shard<'_> {
+impl<'a> OwnRows<'a> {
+    fn new(table: &'a Table, set: &'a FileSet) -> Self {
+        Self {
+            spec: table.spec(),
+            reader: set.reader(table.dtype()),
+        }
+    }
+}
+
+impl RowSource for OwnRows<'_> {
     fn prepare(&mut self, first: usize) -> Result<bool> {
-        self.reader.approach(
-            self.table
-                .core
-                .shards
-                .id(self.table.group.rank(), first as u64),
-        )
+        self.reader.approach(self.spec.own_id(first))
     }
 
-    fn read(&mut self, rows: Range<usize>, out: Array) -> Result<()> {
-        self.reader.read(
-            self.table.core.shards.runs(self.table.group.rank(), rows),
-            out,
-        )
+    fn read(&mut self, rows: Range<usize>, out: Output) -> Result<()> {
+        let ids = self.spec.shards.runs(self.spec.rank(), rows);
+        self.reader.read(ids, out)
     }
+}
+
+fn fill(call: &Collective, table: &Table, set: &FileSet) -> Result<()> {
+    fill_rows(call, table, set.dtype(), OwnRows::new(table, set))
+}
+
+/// Has the ranks share out the checksums that cover more than one rank's rows. Collective.
+fn verify_checksums(call: &Collective, set: &FileSet) -> Result<()> {
+    if set.parts.iter().all(|part| part.member().is_none()) {
+        return Ok(());
+    }
+    let group = call.group();
+    let own = set.parts.iter().skip(group.rank()).step_by(group.size());
+    call.run_steps("checking", 0, own.flat_map(verification))
 }
 
 /// Steps that read an `.npz` member through, which checks its CRC.
@@ -49,98 +121,103 @@ fn verification(part: &Part) -> impl Iterator<Item = Result<u64>> {
                 .verify_some(),
         })
     };
-    std::iter::from_fn(move || step().map(|more| more.then_some(0)).transpose())
+    std::iter::from_fn(move || match step() {
+        Ok(true) => Some(Ok(0)),
+        Ok(false) => None,
+        Err(error) => Some(Err(error)),
+    })
 }
 
-impl FileSet {
-    /// Checks that all ranks have opened the same files. Collective, after an agreement on
-    /// [`FileSet::describe`].
-    pub fn confirm(&self, call: &Call) -> Result<()> {
-        call.settle(self.check_names())
-    }
+#[derive(Clone, Copy, PartialEq, Serialize)]
+enum Purpose {
+    Load,
+    CheckOnly,
+}
 
-    fn shard<'a>(&'a self, table: &'a Table) -> Shard<'a> {
-        Shard {
-            table,
-            reader: self.reader(table.dtype()),
+#[derive(Serialize)]
+struct LoadFiles<'a> {
+    table: &'a TableName,
+    purpose: Purpose,
+    /// Known once the files have been opened.
+    origin: Option<Origin>,
+}
+
+impl std::fmt::Display for LoadFiles<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.purpose {
+            Purpose::Load => write!(f, "load files into {}", self.table)?,
+            Purpose::CheckOnly => write!(f, "check files for {}", self.table)?,
         }
-    }
-
-    /// Has the ranks share out the checksums that cover more than one rank's rows. Collective.
-    fn verify(&self, table: &Table) -> Result<()> {
-        let group = &table.group;
-        if self.parts.iter().all(|part| part.member().is_none()) {
-            return Ok(());
+        match &self.origin {
+            Some(origin) => write!(f, ", from {origin}"),
+            None => Ok(()),
         }
-        group
-            .turn(&Request::Other)?
-            .call("check the files' checksums", |call, _| {
-                let own = self.parts.iter().skip(group.rank()).step_by(group.size());
-                group.in_step(call, "checking", 0, own.flat_map(verification))
-            })
-    }
-
-    /// Fills a new table. Collective.
-    pub fn load_into(&self, table: &Table) -> Result<()> {
-        self.verify(table)?;
-        self.fill(table)
-    }
-
-    fn fill(&self, table: &Table) -> Result<()> {
-        table.fill_rows("load files into", self.dtype(), self.shard(table))
-    }
-
-    /// Whether some content of the files would make a load fail.
-    fn may_hold_bad_rows(&self, table: &Table) -> bool {
-        let read_as_it_is = |part: &Part| {
-            part.plain()
-                .is_some_and(|plain| plain.unsigned_bytes != Some(8))
-        };
-        Fit::Whole.can_fail(self.dtype(), table.dtype()) || !self.parts.iter().all(read_as_it_is)
     }
 }
+
+impl Operation for LoadFiles<'_> {}
 
 impl Table {
     /// Replaces the rows by those of `files`, with a cast. Each rank reads its own. Files that are
     /// refused change nothing. Collective.
     pub fn load_files(&self, files: &Files) -> Result<()> {
-        self.check_files_opened(files)?.fill(self)
+        load(self, files, Purpose::Load)
     }
 
-    /// For the Python package: fails as [`Table::load_files`] would, and changes nothing. Collective.
+    /// For the Python package: fails as [`Table::load_files`] would, and changes nothing.
+    /// Collective.
     #[doc(hidden)]
     pub fn check_files(&self, files: &Files) -> Result<()> {
-        self.check_files_opened(files).map(drop)
+        load(self, files, Purpose::CheckOnly)
     }
+}
 
-    fn check_files_opened(&self, files: &Files) -> Result<FileSet> {
-        let mut turn = self.group.turn(&Request::Other)?;
-        let parts = turn.check("load files", self.open_own_shape(files))?;
-        turn.call(
-            format!("fill {} from {}", self.core.name, parts.describe()),
-            |call, _| {
-                call.settle(Ok(()))?;
-                parts.confirm(call)
-            },
-        )?;
-        drop(turn);
-        parts.verify(self)?;
-        if parts.may_hold_bad_rows(self) {
-            self.check_rows("check the files for", parts.dtype(), parts.shard(self))?;
-        }
-        Ok(parts)
-    }
+fn load(table: &Table, files: &Files, purpose: Purpose) -> Result<()> {
+    let describe = |origin| LoadFiles {
+        table: table.name(),
+        purpose,
+        origin,
+    };
+    let prepare = |call: &Collective| {
+        let set = open_for(table, files)?;
+        call.describe_as(Description::of(&describe(Some(origin(&set)))));
+        Ok(set)
+    };
+    table
+        .group()
+        .collective(&describe(None), prepare, |call, set| {
+            call.try_all(|| set.check_names())?;
+            verify_checksums(call, &set)?;
+            if may_hold_bad_rows(&set, table.dtype()) {
+                check_rows(call, table, set.dtype(), OwnRows::new(table, &set))?;
+            }
+            match purpose {
+                Purpose::Load => fill(call, table, &set),
+                Purpose::CheckOnly => Ok(()),
+            }
+        })
+}
 
-    fn open_own_shape(&self, files: &Files) -> Result<FileSet> {
-        let parts = files.open(Some(self.dtype()))?;
-        let found = parts.shape();
-        ensure!(
-            found[0] == self.rows() && (self.rows() == 0 || parts.parts[0].dim() == self.dim()),
-            InvalidInput,
-            "the files starting at {} have the shape {found:?}, but the table has {:?}",
-            parts.parts[0].path().display(),
-            self.shape()
-        );
-        Ok(parts)
-    }
+/// Opens files that must have the table's shape.
+fn open_for(table: &Table, files: &Files) -> Result<FileSet> {
+    let set = files.open(Some(table.dtype()))?;
+    let found = set.shape();
+    let first = &set.parts[0];
+    ensure!(
+        found[0] == table.rows() && (table.rows() == 0 || first.dim() == table.dim()),
+        InvalidInput,
+        "the files starting at {} have the shape {found:?}, but the table has {:?}",
+        first.path().display(),
+        table.shape()
+    );
+    Ok(set)
+}
+
+/// Whether some content of the files would make a load as `dtype` fail.
+fn may_hold_bad_rows(set: &FileSet, dtype: DType) -> bool {
+    let read_as_it_is = |part: &Part| {
+        part.plain()
+            .is_some_and(|plain| plain.unsigned_bytes != Some(8))
+    };
+    Fit::Whole.can_fail(set.dtype(), dtype) || !set.parts.iter().all(read_as_it_is)
 }

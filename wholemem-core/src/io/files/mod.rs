@@ -18,20 +18,22 @@ mod replace;
 mod source;
 mod text;
 
-pub(crate) use file_set::FileSet;
-pub(crate) use lock::{Lock, LockFile};
-pub(crate) use open::OpenFiles;
-pub(crate) use part::Part;
-pub(crate) use plain::safetensors_header;
+pub(super) use lock::{Lock, LockFile};
+pub(super) use part::Part;
+pub(super) use plain::safetensors_header;
 
-use crate::{DType, Result};
+use crate::Result;
+use crate::base::{DType, each};
+use file_set::FileSet;
 use parking_lot::Mutex;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// Files that hold a table's rows, one after another. The extension gives the format: `.npy`, `.npz`,
-/// `.safetensors`, `.csv` and `.tsv` (also gzipped), or `.parquet` and `.pq` (with the `parquet` feature).
-/// Other well-known formats are refused, and any other name stands for raw rows.
+/// Files that hold a table's rows, one after another. The extension gives the format: `.npy`,
+/// `.npz`, `.safetensors`, `.csv` and `.tsv` (also gzipped), or `.parquet` and `.pq` (with the
+/// `parquet` feature). Other well-known formats are refused, and any other name stands for raw
+/// rows.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Files {
@@ -109,7 +111,8 @@ impl Files {
     /// For the Python package: as [`Files::describe`], for a table that is to have the dtype `cast`.
     #[doc(hidden)]
     pub fn describe_for(&self, cast: Option<DType>) -> Result<(Vec<u64>, DType)> {
-        self.open(cast).map(|parts| (parts.shape(), parts.dtype()))
+        let set = self.open(cast)?;
+        Ok((set.shape(), set.dtype()))
     }
 
     /// For the Python package: the warnings about these files so far.
@@ -124,7 +127,7 @@ impl Files {
     }
 
     /// Reads the headers. `cast` is the dtype that the table is to have.
-    pub(crate) fn open(&self, cast: Option<DType>) -> Result<FileSet> {
+    fn open(&self, cast: Option<DType>) -> Result<FileSet> {
         let mut parts = Vec::new();
         for found in paths::expand(&self.paths, self.format.as_deref())? {
             let format = if found.in_dataset {
@@ -150,21 +153,5 @@ pub(crate) fn at<T>(path: &Path, outcome: std::io::Result<T>) -> Result<T> {
 
 /// A hash that is the same on every rank.
 fn hash_of(value: &impl std::hash::Hash) -> u64 {
-    std::hash::BuildHasher::hash_one(
-        &std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default(),
-        value,
-    )
-}
-
-/// Maps `items`, in parallel where this thread may.
-pub(crate) fn each<T: Send, R: Send>(
-    items: Vec<T>,
-    work: impl Fn(T) -> Result<R> + Send + Sync,
-) -> Result<Vec<R>> {
-    use rayon::prelude::*;
-    if crate::backend::ops::may_fan_out() {
-        items.into_par_iter().map(work).collect()
-    } else {
-        items.into_iter().map(work).collect()
-    }
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }

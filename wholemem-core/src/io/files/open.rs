@@ -4,14 +4,13 @@ use super::part::{Body, Part};
 use super::plain::Plain;
 use super::reads::{Read, read_all};
 use super::{FileSet, at};
-use crate::backend::Queue;
-use crate::backend::array::windows;
-use crate::backend::ops::{NO_KEY, Rows, Typed};
-use crate::backend::transfer::{HostBuffer, WINDOW_BYTES};
-use crate::base::partition::Shards;
-use crate::memory::{ScratchPool, Span};
-use crate::table::Core;
-use crate::{Array, DType, Group, Result};
+use crate::Result;
+use crate::backend::ops::{NO_KEY, RowsMut};
+use crate::backend::{HostBuffer, Output, Queue, ScratchPool, WINDOW_BYTES};
+use crate::base::{DType, RowFormat, Shards, windows};
+use crate::group::Group;
+use crate::memory::{Span, SpanMut};
+use crate::storage::{FileTier, Spec, Staged};
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,12 +20,16 @@ use wholemem_comm::error;
 const MAX_READ_BYTES: usize = 1 << 20;
 /// The most files that a gather opens at a time, of those that are not kept open.
 const MAX_REOPENED: usize = 32;
+const MAX_WINDOW_ROWS: usize = 1 << 20;
 
-pub(crate) struct OpenFiles {
-    parts: Arc<FileSet>,
+pub(super) struct OpenFiles {
+    set: Arc<FileSet>,
     shards: Shards,
-    dim: usize,
-    dtype: DType,
+    rank: usize,
+    /// Of the rows in the files.
+    stored: RowFormat,
+    /// Of the table's rows.
+    format: RowFormat,
     scratch: ScratchPool,
 }
 
@@ -45,13 +48,6 @@ fn in_place(part: &Part) -> Result<&Plain> {
     ))
 }
 
-fn for_random_reads(part: &Part) -> Result<Arc<File>> {
-    let file = part.source.file()?;
-    // Reading ahead would fetch rows that nobody asked for.
-    _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
-    Ok(file)
-}
-
 /// Reads that are to run together.
 #[derive(Default)]
 struct Pending<'a> {
@@ -60,164 +56,153 @@ struct Pending<'a> {
     files: Vec<Arc<File>>,
     reopened: usize,
     reads: Vec<Read>,
-    /// For each read, its first row in the part, and the room for its rows once they are decoded.
-    rows: Vec<(u64, Span<u8>)>,
+    /// One for each read.
+    runs: Vec<Run>,
 }
 
-impl Pending<'_> {
+/// Neighbouring rows of a part.
+struct Run {
+    first_row: u64,
+    /// Where they lie once they are decoded.
+    out: SpanMut<u8>,
+}
+
+impl<'a> Pending<'a> {
+    /// Opens the file of the reads that are added next.
+    fn open(&mut self, part: &'a Part) -> Result<()> {
+        let file = part.source.file()?;
+        // Reading ahead would fetch rows that nobody asked for.
+        _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
+        self.reopened += usize::from(!part.source.is_kept_open());
+        self.parts.push(part);
+        self.files.push(file);
+        Ok(())
+    }
+
     fn run(self) -> Result<()> {
         let outcome = read_all(&self.files, &self.reads);
-        self.parts
-            .iter()
-            .zip(&self.files)
-            .try_for_each(|(part, file)| part.source.check(file))?;
-        outcome.or_else(|(file, cause)| at(self.parts[file].path(), Err(cause)))?;
-        for (read, &(first, room)) in self.reads.iter().zip(&self.rows) {
+        for (part, file) in self.parts.iter().zip(&self.files) {
+            part.source.check(file)?;
+        }
+        if let Err((file, cause)) = outcome {
+            return at(self.parts[file].path(), Err(cause));
+        }
+        for (read, run) in self.reads.iter().zip(&self.runs) {
             let part = self.parts[read.file];
-            in_place(part)?
-                .decode(room, part, first)
-                .map_err(|error| error.prefixed(part.path().display()))?;
+            let decoded = in_place(part)?.decode(run.out, part, run.first_row);
+            decoded.map_err(|error| error.prefixed(part.path().display()))?;
         }
         Ok(())
     }
 }
 
 impl OpenFiles {
-    pub fn new(parts: Arc<FileSet>, core: &Core, group: &Group) -> Result<Self> {
-        parts
-            .parts
-            .iter()
-            .try_for_each(|part| in_place(part).map(drop))?;
+    pub fn new(set: Arc<FileSet>, spec: &Spec, group: &Group) -> Result<Self> {
+        for part in &set.parts {
+            in_place(part)?;
+        }
         Ok(Self {
-            parts,
-            shards: core.shards.clone(),
-            dim: core.dim,
-            dtype: core.dtype,
-            scratch: group.0.scratch.clone(),
+            stored: spec.format.cast(set.dtype()),
+            format: spec.format,
+            set,
+            shards: spec.shards.clone(),
+            rank: spec.rank(),
+            scratch: group.scratch().clone(),
         })
     }
 
-    /// Copies the rows of `keys`, up to the first `NO_KEY`.
-    pub fn read_keys(&self, queue: &Queue, keys: Span<u64>, to: Typed) -> Result<()> {
-        let _span = tracing::debug_span!("read_files").entered();
-        let mut ids = queue.to_vec(keys)?;
-        ids.truncate(
-            ids.iter()
-                .position(|&key| key == NO_KEY)
-                .unwrap_or(ids.len()),
-        );
-        ids.iter_mut()
-            .for_each(|key| *key = self.shards.id_of_key(*key));
-        let (dim, stored, host) = (self.dim, self.parts.dtype(), queue.host());
-        for window in windows(
-            ids.len(),
-            (WINDOW_BYTES / (dim * stored.size().max(self.dtype.size()))).min(1 << 20),
-        ) {
-            let mut distinct = ids[window.clone()].to_vec();
-            distinct.sort_unstable();
-            distinct.dedup();
-            let order: Vec<u32> = ids[window.clone()]
-                .iter()
-                .map(|&id| distinct.partition_point(|&other| other < id) as u32)
-                .collect();
-            let (_read, bytes) = self
-                .scratch
-                .borrow(&host, |c| c.take(distinct.len() * dim * stored.size()))?;
-            self.read_ids(&distinct, bytes)?;
-            self.parts.check_fit(
-                Array::over(bytes, stored, None),
-                distinct.iter().copied(),
-                self.dtype,
-            )?;
+    fn stage(&self, queue: &Queue, rows: usize, format: RowFormat) -> Result<Staged<'static>> {
+        Staged::new(&self.scratch, queue, rows * format.dim, format.dtype)
+    }
 
-            let in_place = queue.gpu().is_none() && stored == self.dtype;
-            let (_moved, (room, indices)) = self.scratch.borrow(queue, |c| {
-                (
-                    c.take(if in_place {
-                        0
-                    } else {
-                        distinct.len() * dim * self.dtype.size()
-                    }),
-                    c.take(order.len()),
-                )
-            })?;
-            if !in_place {
-                queue.transfer(
-                    Array::over(bytes, stored, None),
-                    Array::in_queue(room, self.dtype, queue),
-                    dim,
-                )?;
-            }
-            let rows = Rows::dense(if in_place { bytes } else { room }, dim * self.dtype.size())
-                .via(queue.put(&order, indices)?);
-            queue.copy_rows(
-                rows.of(self.dtype),
-                to.rows.skip(window.start).of(to.dtype),
-                order.len(),
-                dim,
-            )?;
+    /// Copies the rows of `ids`, and reads each distinct one once.
+    fn read_window(&self, queue: &Queue, ids: &[u64], to: RowsMut) -> Result<()> {
+        let mut distinct = ids.to_vec();
+        distinct.sort_unstable();
+        distinct.dedup();
+        let index_of = |&id: &u64| distinct.partition_point(|&other| other < id) as u32;
+        let order: Vec<u32> = ids.iter().map(index_of).collect();
+
+        let read = self.stage(&queue.host(), distinct.len(), self.stored)?;
+        self.read_ids(&distinct, read.out.bytes)?;
+        let mut rows = read.out.shared();
+        self.set
+            .check_fit(rows, distinct.iter().copied(), self.format.dtype)?;
+        let moved;
+        if queue.is_gpu() || self.stored != self.format {
+            moved = self.stage(queue, distinct.len(), self.format)?;
+            queue.transfer(rows, moved.out, self.format.dim)?;
+            rows = moved.out.shared();
         }
-        Ok(())
+        let (_scratch, indices) = self
+            .scratch
+            .borrow(queue, |carver| carver.take(order.len()))?;
+        let indices = queue.put(&order, indices)?;
+        queue.copy_rows(rows.dense(self.format.dim).via(indices), to, order.len())
     }
 
     /// Reads the rows of the ascending, distinct `ids`, in the files' dtype.
-    fn read_ids(&self, ids: &[u64], to: Span<u8>) -> Result<()> {
-        let dtype = self.parts.dtype();
-        let row_bytes = self.dim * dtype.size();
+    fn read_ids(&self, ids: &[u64], to: SpanMut<u8>) -> Result<()> {
+        let row_bytes = self.stored.bytes();
         let mut pending = Pending::default();
         let mut filled = 0;
         while let Some(&id) = ids.get(filled) {
-            let index = self.parts.find(id);
-            let part = &self.parts.parts[index];
+            let index = self.set.find(id);
+            let part = &self.set.parts[index];
             let plain = in_place(part)?;
             if pending.reopened == MAX_REOPENED {
                 std::mem::take(&mut pending).run()?;
             }
-            pending.reopened += usize::from(!part.source.is_kept_open());
-            pending.parts.push(part);
-            pending.files.push(for_random_reads(part)?);
+            pending.open(part)?;
 
-            let in_part =
-                &ids[filled..ids.partition_point(|&id| id < self.parts.starts[index + 1])];
-            let neighbours = in_part.chunk_by(|&a, &b| b == a + 1);
+            let end = ids.partition_point(|&id| id < self.set.starts[index + 1]);
+            let neighbours = ids[filled..end].chunk_by(|&a, &b| b == a + 1);
             for run in neighbours.flat_map(|run| run.chunks(MAX_READ_BYTES.div_ceil(row_bytes))) {
-                let row = run[0] - self.parts.starts[index];
-                let room = to.rows(filled..filled + run.len(), row_bytes);
+                let first_row = run[0] - self.set.starts[index];
+                let out = to.rows(filled..filled + run.len(), row_bytes);
                 pending.reads.push(Read {
                     file: pending.files.len() - 1,
-                    offset: plain.position(row, self.dim),
-                    to: plain.stored_part(room, dtype),
+                    offset: plain.position(first_row, self.stored.dim),
+                    to: plain.stored_part(out, self.stored.dtype),
                 });
-                pending.rows.push((row, room));
+                pending.runs.push(Run { first_row, out });
                 filled += run.len();
             }
         }
         pending.run()
     }
+}
 
-    /// Copies `rows` of the shard of `rank`.
-    pub fn read_local(
-        &self,
-        queue: &Queue,
-        rank: usize,
-        rows: Range<usize>,
-        out: Array,
-    ) -> Result<()> {
-        let (mut stored, mut cast) = (HostBuffer::default(), HostBuffer::default());
-        let mut reader = self.parts.reader(self.dtype);
-        windows(rows.len(), WINDOW_BYTES / (8 * self.dim)).try_for_each(|window| {
-            let len = window.len() * self.dim;
-            let (stored, cast) = (
-                stored.room(len, self.parts.dtype())?,
-                cast.room(len, self.dtype)?,
-            );
-            reader.read(
-                self.shards
-                    .runs(rank, rows.start + window.start..rows.start + window.end),
-                stored,
-            )?;
-            queue.transfer(stored, cast, self.dim)?;
-            queue.transfer(cast, out.rows(window, self.dim), self.dim)
-        })
+impl FileTier for OpenFiles {
+    fn read_keys(&self, queue: &Queue, keys: Span<u64>, to: RowsMut) -> Result<()> {
+        let _span = tracing::debug_span!("read_files").entered();
+        let keys = queue
+            .to_vec(keys)?
+            .into_iter()
+            .take_while(|&key| key != NO_KEY);
+        let ids: Vec<u64> = keys.map(|key| self.shards.id_of_key(key)).collect();
+        let row_bytes = self.stored.bytes().max(self.format.bytes());
+        for window in windows(ids.len(), (WINDOW_BYTES / row_bytes).min(MAX_WINDOW_ROWS)) {
+            let to = to.skip(window.start);
+            self.read_window(queue, &ids[window], to)?;
+        }
+        Ok(())
+    }
+
+    fn read_own(&self, queue: &Queue, rows: Range<usize>, out: Output) -> Result<()> {
+        let dim = self.format.dim;
+        let mut stored_buffer = HostBuffer::default();
+        let mut cast_buffer = HostBuffer::default();
+        let mut reader = self.set.reader(self.format.dtype);
+        let widest = self.format.cast(DType::F64);
+        for window in windows(rows.len(), WINDOW_BYTES / widest.bytes()) {
+            let stored = stored_buffer.take(window.len() * dim, self.stored.dtype)?;
+            let cast = cast_buffer.take(window.len() * dim, self.format.dtype)?;
+            let in_shard = rows.start + window.start..rows.start + window.end;
+            reader.read(self.shards.runs(self.rank, in_shard), stored)?;
+            queue.transfer(stored.shared(), cast, dim)?;
+            queue.transfer(cast.shared(), out.rows(window, dim), dim)?;
+        }
+        Ok(())
     }
 }

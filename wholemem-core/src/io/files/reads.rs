@@ -1,6 +1,6 @@
 //! Runs many small reads at once: through io_uring, or on threads where the system refuses that.
 
-use crate::memory::Span;
+use crate::memory::SpanMut;
 use io_uring::{IoUring, opcode, squeue, types::Fd};
 use std::fs::File;
 use std::io;
@@ -23,7 +23,7 @@ pub(super) struct Read {
     /// An index into the list of files.
     pub file: usize,
     pub offset: u64,
-    pub to: Span<u8>,
+    pub to: SpanMut<u8>,
 }
 
 /// An error holds the index of the file that failed, and the cause.
@@ -32,7 +32,10 @@ type ReadResult = Result<(), (usize, io::Error)>;
 impl Read {
     fn run_blocking(&self, files: &[Arc<File>]) -> ReadResult {
         let file = &files[self.file];
-        let result = self.to.write(|to| file.read_exact_at(to, self.offset));
+        let result = self
+            .to
+            .on_host()
+            .write(|to| file.read_exact_at(to, self.offset));
         result.map_err(|cause| (self.file, cause))
     }
 
@@ -160,7 +163,7 @@ mod tests {
 
         for method in [read_all, read_on_threads] {
             let mut output = vec![0u8; content.len()];
-            let buffer = Span::of_mut(&mut output);
+            let buffer = SpanMut::of(&mut output);
             let mut reads = Vec::new();
             for row in 0..3000 {
                 reads.push(Read {

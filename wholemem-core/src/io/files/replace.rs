@@ -1,17 +1,18 @@
-//! Putting exported files in the place of older ones, so that no reader takes a mix of both for a set.
+//! Puts exported files in the place of older ones, so that no reader finds a mix of both.
 //!
 //! A file is written under a hidden name, which its writer locks, and renamed once all are whole.
 
 use super::{Lock, LockFile, at};
 use crate::Result;
+use crate::io::unique_number;
 use std::ffi::OsString;
 use std::fs::{self, File, OpenOptions};
 use std::path::{Path, PathBuf};
-use wholemem_comm::{Call, Vote, ensure};
+use wholemem_comm::{Call, ensure};
 
 const PARTIAL: &str = ".partial";
 
-/// Whether `name` is that of a file that an export has not finished: `{name}.{16 hex digits}.partial`.
+/// Whether `name` is that of an unfinished export: `{name}.{16 hex digits}.partial`.
 pub(super) fn is_partial(name: &str) -> bool {
     let number = name
         .strip_suffix(PARTIAL)
@@ -70,26 +71,17 @@ pub(super) struct Replacement<'a> {
 }
 
 impl<'a> Replacement<'a> {
-    /// Collective, after an agreement.
+    /// Collective.
     pub fn begin(call: &'a Call, paths: Vec<&'a Path>) -> Result<Self> {
-        let load = if call.comm().rank() == 0 {
-            crate::io::checkpoint::unique_number()
-        } else {
-            0
-        };
-        let number = call
-            .agree(Ok(Vote {
-                load,
-                ..Vote::default()
-            }))?
-            .load;
+        let leads = call.comm().rank() == 0;
+        let number = call.maximum(if leads { unique_number() } else { 0 })?;
         let mut replacement = Self {
             call,
             paths,
             number,
             own: None,
         };
-        call.settle(replacement.create())?;
+        call.try_all(|| replacement.create())?;
         Ok(replacement)
     }
 
@@ -101,24 +93,20 @@ impl<'a> Replacement<'a> {
         )
     }
 
+    fn rank(&self) -> usize {
+        self.call.comm().rank()
+    }
+
     fn create(&mut self) -> Result<()> {
-        let rank = self.call.comm().rank();
-        let Some(&path) = self.paths.get(rank) else {
+        let Some(&path) = self.paths.get(self.rank()) else {
             return Ok(());
         };
         ensure!(!path.is_dir(), Io, "{} is a folder", path.display());
         remove_abandoned(path);
         // Until it is locked, another export may take it for abandoned.
-        let partial = self.partial(rank);
+        let partial = self.partial(self.rank());
         let create = || {
-            let file = at(
-                path,
-                OpenOptions::new()
-                    .create(true)
-                    .truncate(true)
-                    .write(true)
-                    .open(&partial),
-            )?;
+            let file = at(path, File::create(&partial))?;
             Ok(Lock::exclusive(file).filter(|lock| lock.is_at(&partial)))
         };
         self.own = Some(self.call.deadline().wait(create)?);
@@ -132,57 +120,67 @@ impl<'a> Replacement<'a> {
         )
     }
 
-    /// Gives the files their names. The first of several goes missing while the others change, so a
-    /// reader never finds a whole set of two exports, even if this one is killed. Collective.
+    /// Gives the files their names. The first of several goes missing while the others change, so
+    /// a reader never finds a whole set of two exports, even if this one is killed. Collective.
     pub fn commit(self) -> Result<()> {
-        let (call, first) = (self.call, self.paths[0]);
-        let rank = call.comm().rank();
-        let others = 1..self.paths.len();
-        let leads = rank == 0;
-        let take_lock = || {
-            call.deadline()
-                .wait(|| LockFile::take(hidden(first, ".lock")))
-        };
-        let _lock = call.settle((leads && !others.is_empty()).then(take_lock).transpose())?;
-
-        // Rank 0 renames what it can reach, which keeps the gap short.
-        let switch = || {
-            if !others.is_empty() && first.exists() {
-                at(first, fs::remove_file(first))?;
-            }
-            let (near, far): (Vec<_>, Vec<_>) = others
-                .clone()
-                .partition(|&index| self.partial(index).exists());
-            near.into_iter().try_for_each(|index| self.rename(index))?;
-            if far.is_empty() {
-                self.rename(0)?;
-            }
-            Ok(far)
-        };
-        let far = call.settle(if leads { switch() } else { Ok(Vec::new()) })?;
-        let far = call.all_gather(&far)?.swap_remove(0);
-        if !far.is_empty() {
-            call.settle(if far.contains(&rank) {
-                self.rename(rank)
-            } else {
-                Ok(())
-            })?;
-            call.settle(if leads { self.rename(0) } else { Ok(()) })?;
+        let call = self.call;
+        let rank = self.rank();
+        let _lock = call.try_all(|| self.lock_set())?;
+        let unreachable = call.try_all(|| match rank {
+            0 => self.rename_reachable(),
+            _ => Ok(Vec::new()),
+        })?;
+        let unreachable = call.all_gather(&unreachable)?.swap_remove(0);
+        let rename_if = |own_turn: bool| if own_turn { self.rename(rank) } else { Ok(()) };
+        if !unreachable.is_empty() {
+            call.try_all(|| rename_if(unreachable.contains(&rank)))?;
+            call.try_all(|| rename_if(rank == 0))?;
         }
-        let sync = |path: &&Path| {
-            at(
-                path,
-                File::open(folder_of(path)).and_then(|folder| folder.sync_all()),
-            )
+        call.try_all(|| self.sync_folder())
+    }
+
+    /// Rank 0's lock on a set of several files.
+    fn lock_set(&self) -> Result<Option<LockFile>> {
+        if self.rank() > 0 || self.paths.len() == 1 {
+            return Ok(None);
+        }
+        let take = || LockFile::take(hidden(self.paths[0], ".lock"));
+        self.call.deadline().wait(take).map(Some)
+    }
+
+    /// Rank 0 renames what it can reach, which keeps the gap short. Gives the indices of the rest.
+    fn rename_reachable(&self) -> Result<Vec<usize>> {
+        let first = self.paths[0];
+        if self.paths.len() > 1 && first.exists() {
+            at(first, fs::remove_file(first))?;
+        }
+        let mut unreachable = Vec::new();
+        for index in 1..self.paths.len() {
+            if self.partial(index).exists() {
+                self.rename(index)?;
+            } else {
+                unreachable.push(index);
+            }
+        }
+        if unreachable.is_empty() {
+            self.rename(0)?;
+        }
+        Ok(unreachable)
+    }
+
+    fn sync_folder(&self) -> Result<()> {
+        let Some(path) = self.paths.get(self.rank()) else {
+            return Ok(());
         };
-        call.settle(self.paths.get(rank).map_or(Ok(()), sync))
+        let folder = at(path, File::open(folder_of(path)))?;
+        at(path, folder.sync_all())
     }
 }
 
 impl Drop for Replacement<'_> {
     fn drop(&mut self) {
         if self.own.is_some() {
-            _ = fs::remove_file(self.partial(self.call.comm().rank()));
+            _ = fs::remove_file(self.partial(self.rank()));
         }
     }
 }

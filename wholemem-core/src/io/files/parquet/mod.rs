@@ -10,7 +10,8 @@ pub(super) use reader::ParquetReader;
 
 use super::hash_of;
 use super::part::{Body, Header};
-use crate::{DType, ErrorKind, Result};
+use crate::base::DType;
+use crate::{ErrorKind, Result};
 use input::Input;
 use parquet::file::reader::ChunkReader;
 use std::fs::File;

@@ -1,30 +1,30 @@
 //! Writes decoded columns into rows.
 
 use super::decode::{Batch, Values};
-use crate::backend::Queue;
-use crate::backend::fit::Fit;
-use crate::backend::ops::{Rows, convert_slice};
-use crate::backend::transfer::HostBuffer;
+use crate::Result;
+use crate::backend::ops::{RowsMut, convert_slice};
+use crate::backend::{Array, BulkCopy, Fit, HostBuffer, Queue, Staging};
+use crate::base::{DType, RowFormat};
 use crate::io::files::part::Part;
-use crate::memory::Span;
-use crate::{Array, DType, Result};
+use crate::memory::SpanMut;
 use std::marker::PhantomData;
+use std::time::Duration;
 
 /// The rows that a read fills. Several threads write to them at once, each to its own columns or
 /// rows, which is why this holds a span and not a slice.
 #[derive(Clone, Copy)]
-pub(super) struct Output<'a> {
-    bytes: Span<u8>,
+pub(super) struct RowBuffer<'a> {
+    bytes: SpanMut<u8>,
     dtype: DType,
     row_bytes: usize,
     borrowed: PhantomData<&'a mut [u8]>,
 }
 
-impl<'a> Output<'a> {
+impl<'a> RowBuffer<'a> {
     /// `bytes` is to hold rows of `part`.
     pub fn new(bytes: &'a mut [u8], part: &Part) -> Self {
         Self {
-            bytes: Span::of_mut(bytes),
+            bytes: SpanMut::of(bytes),
             dtype: part.dtype(),
             row_bytes: part.row_bytes(),
             borrowed: PhantomData,
@@ -45,7 +45,7 @@ impl<'a> Output<'a> {
 
 /// Writes the values of one leaf to consecutive rows of the output.
 pub(super) struct ColumnWriter<'a> {
-    output: Output<'a>,
+    output: RowBuffer<'a>,
     next_row: usize,
     first_column: usize,
     /// The values that the leaf has in each row.
@@ -63,9 +63,10 @@ impl ColumnWriter<'_> {
             return Err(misfit.error(format_args!("row {row} of the column {name:?}")));
         }
 
-        let cast = self.buffer.room(values.len(), output.dtype)?;
-        values.bytes.read(|from| {
+        let cast = self.buffer.take(values.len(), output.dtype)?;
+        values.bytes.on_host().read(|from| {
             cast.bytes
+                .on_host()
                 .write(|to| convert_slice(from, values.dtype, to, output.dtype))
         });
 
@@ -75,9 +76,18 @@ impl ColumnWriter<'_> {
         let whole_rows = output.bytes.rows(rows, output.row_bytes);
         let column_offset = self.first_column * output.dtype.size();
         let cells = whole_rows.slice(column_offset..whole_rows.len());
-        let to = Rows::dense(cells, output.row_bytes).of(output.dtype);
-        let host = Queue::new(None, Default::default());
-        host.copy_rows(cast.dense(self.width), to, count, self.width)
+        let to = RowsMut::strided(
+            cells,
+            output.row_bytes,
+            RowFormat::new(self.width, output.dtype),
+        );
+        let host = Queue::new(
+            None,
+            Staging::default(),
+            BulkCopy::default(),
+            Duration::ZERO,
+        )?;
+        host.copy_rows(cast.shared().dense(self.width), to, count)
     }
 }
 

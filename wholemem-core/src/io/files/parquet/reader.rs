@@ -2,7 +2,7 @@
 
 use super::decode::{Decoder, Values};
 use super::input::Input;
-use super::output::Output;
+use super::output::RowBuffer;
 use super::schema::{Leaf, Selection};
 use crate::Result;
 use crate::io::files::each;
@@ -141,7 +141,7 @@ impl ParquetReader {
         }
         let tasks = self.plan_tasks(&groups);
         let width = part.dim() / self.selection.leaves.len();
-        let output = Output::new(out, part);
+        let output = RowBuffer::new(out, part);
         let kept = each(tasks, |task| self.run(task, width, output))?;
         *self.kept.get_mut() = kept.into_iter().flatten().collect();
         Ok(())
@@ -196,7 +196,7 @@ impl ParquetReader {
     }
 
     /// `width` is the number of values that each leaf has in a row.
-    fn run(&self, task: Task, width: usize, output: Output) -> Result<Option<KeptDecoder>> {
+    fn run(&self, task: Task, width: usize, output: RowBuffer) -> Result<Option<KeptDecoder>> {
         let group = task.rows.group;
         let leaf = &self.selection.leaves[task.leaf];
         let mut decoder = match task.decoder {

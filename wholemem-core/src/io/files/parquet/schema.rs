@@ -1,6 +1,7 @@
 //! Chooses the leaves of a Parquet schema that make up a row.
 
-use crate::{DType, Result};
+use crate::Result;
+use crate::base::DType;
 use parquet::basic::{ConvertedType, LogicalType, Type};
 use parquet::file::metadata::ParquetMetaData;
 use parquet::schema::types::{ColumnDescriptor, SchemaDescriptor, Type as Field};

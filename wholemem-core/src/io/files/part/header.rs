@@ -1,6 +1,7 @@
 //! What is known of a file before any of its rows is loaded.
 
-use crate::base::limits::check_shape;
+use crate::Result;
+use crate::base::{DType, Extent, check_shape};
 use crate::io::files::format::Format;
 #[cfg(feature = "parquet")]
 use crate::io::files::parquet::Parquet;
@@ -8,7 +9,6 @@ use crate::io::files::plain::{self, Plain};
 use crate::io::files::source::Source;
 use crate::io::files::text::Text;
 use crate::io::files::{Files, npz};
-use crate::{DType, Result};
 use std::fs::File;
 use std::sync::Arc;
 use wholemem_comm::{ensure, error};
@@ -68,7 +68,7 @@ impl Header {
         if matches!(self.shape[..], [0, _]) {
             return Ok(());
         }
-        let (rows, dim) = check_shape(&self.shape, self.dtype.size())?;
+        let Extent { rows, dim } = check_shape(&self.shape, self.dtype.size())?;
         if let Some(row_shape) = &files.row {
             let given = plain::element_count(row_shape);
             ensure!(

@@ -13,7 +13,8 @@ use super::format::Format;
 use super::npz::Member;
 use super::plain::Plain;
 use super::source::Source;
-use crate::{DType, Result};
+use crate::Result;
+use crate::base::{DType, RowFormat};
 use std::fs::File;
 use std::path::Path;
 
@@ -66,7 +67,7 @@ impl Part {
 
     /// The size of a row in memory, in the part's dtype.
     pub fn row_bytes(&self) -> usize {
-        self.dim() * self.dtype().size()
+        RowFormat::new(self.dim(), self.dtype()).bytes()
     }
 
     pub fn plain(&self) -> Option<&Plain> {

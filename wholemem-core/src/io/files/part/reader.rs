@@ -1,12 +1,13 @@
 //! Reads a part's rows with the reader of its format.
 
 use super::{Body, Part};
+use crate::Result;
+use crate::backend::Output;
 use crate::io::files::npz::Inflater;
 #[cfg(feature = "parquet")]
 use crate::io::files::parquet::ParquetReader;
 use crate::io::files::plain::Plain;
 use crate::io::files::text::TextReader;
-use crate::{Array, Result};
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
@@ -64,12 +65,12 @@ impl<'a> PartReader<'a> {
     }
 
     /// Reads the ascending `runs` of rows into `out`, back to back. `out` has the part's dtype.
-    pub fn read(&mut self, runs: &[Range<u64>], out: Array) -> Result<()> {
+    pub fn read(&mut self, runs: &[Range<u64>], out: Output) -> Result<()> {
         let part = self.part;
         let file = &self.file;
         let reader = &mut self.reader;
         part.checked(file, || {
-            out.bytes.write(|out| match reader {
+            out.bytes.on_host().write(|out| match reader {
                 FormatReader::Plain(plain) => plain.read(file, part, runs, out),
                 FormatReader::Deflated(plain, inflater) => {
                     plain.read_deflated(inflater, part, runs, out)

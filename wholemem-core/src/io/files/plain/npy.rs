@@ -1,10 +1,11 @@
 //! The header of an `.npy` file.
 
 use super::{SAMPLE_BYTES, StoredArray, StoredType, read_up_to, unsupported_dtype};
+use crate::base::DType;
 use crate::io::files::format::{NPY_MAGIC, check_raw, describe_magic};
 use crate::io::files::part::{Header, call_parser};
 use crate::io::files::source::FileCursor;
-use crate::{DType, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 use npyz::{Endianness, NpyHeader, Order, TypeStr};
 use std::fs::File;
 use std::io::Read;

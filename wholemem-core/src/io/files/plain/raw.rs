@@ -1,10 +1,10 @@
 //! Raw rows. The file has no header, so the user gives the dtype and the shape of a row.
 
 use super::{SAMPLE_BYTES, StoredArray, StoredType, read_up_to};
-use crate::base::limits::check_shape;
+use crate::base::{DType, RowFormat, check_shape};
 use crate::io::files::format::check_raw;
 use crate::io::files::part::Header;
-use crate::{DType, Error, Result};
+use crate::{Error, Result};
 use std::fs::File;
 use std::sync::Arc;
 use wholemem_comm::{ensure, error};
@@ -21,8 +21,8 @@ pub(in crate::io::files) fn open(
     let row_shape = row_shape.ok_or_else(|| missing_options(explicit))?;
     let dtype = dtype.ok_or_else(|| missing_options(explicit))?;
 
-    let (_, dim) = check_shape(&table_shape(0, row_shape), dtype.size())?;
-    let row_bytes = (dim * dtype.size()) as u64;
+    let dim = check_shape(&table_shape(0, row_shape), dtype.size())?.dim;
+    let row_bytes = RowFormat::new(dim, dtype).bytes() as u64;
     ensure!(
         file_len.is_multiple_of(row_bytes),
         Io,

@@ -1,12 +1,12 @@
 //! Reads the rows of a plain array, and decodes them to the part's dtype.
 
 use super::Plain;
-use crate::backend::array::windows;
+use crate::base::{DType, windows};
 use crate::io::files::each;
 use crate::io::files::npz::Inflater;
 use crate::io::files::part::Part;
-use crate::memory::Span;
-use crate::{DType, ErrorKind, Result};
+use crate::memory::SpanMut;
+use crate::{ErrorKind, Result};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -35,14 +35,16 @@ impl Plain {
     }
 
     /// The start of `buffer`, into which its elements are read before they are decoded.
-    pub fn stored_part(&self, buffer: Span<u8>, dtype: DType) -> Span<u8> {
+    pub fn stored_part(&self, buffer: SpanMut<u8>, dtype: DType) -> SpanMut<u8> {
         buffer.first(self.stored_bytes(buffer.len(), dtype))
     }
 
     /// Decodes the elements in [`Plain::stored_part`] in place, so that they fill `buffer`.
     /// `first_row` is the number of the buffer's first row in the part.
-    pub fn decode(&self, buffer: Span<u8>, part: &Part, first_row: u64) -> Result<()> {
-        buffer.write(|buffer| self.decode_bytes(buffer, part, first_row))
+    pub fn decode(&self, buffer: SpanMut<u8>, part: &Part, first_row: u64) -> Result<()> {
+        buffer
+            .on_host()
+            .write(|buffer| self.decode_bytes(buffer, part, first_row))
     }
 
     fn decode_bytes(&self, buffer: &mut [u8], part: &Part, first_row: u64) -> Result<()> {

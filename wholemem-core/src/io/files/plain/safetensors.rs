@@ -1,9 +1,10 @@
 //! The header of a safetensors file: its length in 8 bytes, and then JSON.
 
 use super::{StoredArray, StoredType, unsupported_dtype};
+use crate::base::DType;
 use crate::io::files::part::{Header, call_parser};
 use crate::io::files::source::FileCursor;
-use crate::{DType, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use std::fs::File;

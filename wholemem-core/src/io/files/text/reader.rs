@@ -3,9 +3,10 @@
 use super::number::{self, Parsed};
 use super::records::{DataLines, Records};
 use super::{BATCH_FIELDS, Text};
-use crate::backend::fit::Fit;
+use crate::backend::Fit;
 use crate::backend::ops::convert_slice;
-use crate::{DType, Element, Error, Result};
+use crate::base::{DType, Element, RowFormat};
+use crate::{Error, Result};
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
@@ -81,7 +82,7 @@ impl<'a> TextReader<'a> {
         let dim = self.text.layout.columns.len();
         let batch_rows = BATCH_FIELDS.div_ceil(dim);
         let mut rows = runs.iter().cloned().flatten();
-        for batch_out in out.chunks_mut(batch_rows * dim * dtype.size()) {
+        for batch_out in out.chunks_mut(batch_rows * RowFormat::new(dim, dtype).bytes()) {
             let batch = self.parse_rows(parse, rows.by_ref().take(batch_rows))?;
             let values = batch.values.as_slice();
             if let Some(misfit) = Fit::Whole.first_misfit(values.into(), dtype) {

@@ -1,0 +1,231 @@
+//! The collective gather, from one table or from several that share a route.
+
+use super::gather::Batches;
+use super::hold::Held;
+use super::serve::TableRequest;
+use super::{Access, Table, TableName};
+use crate::Result;
+use crate::backend::{Array, Output, Queue};
+use crate::base::DType;
+use crate::exchange::{self, Fetch, ReadService, Waiting};
+use crate::group::{Collective, Operation, Request};
+use crate::storage::{AccessPath, Batch, LocalRead, Precision, RowReader, Staged, Store};
+use serde::Serialize;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use wholemem_comm::{Description, ensure};
+
+#[derive(Serialize)]
+struct Gather<'a>(Vec<&'a TableName>);
+
+impl std::fmt::Display for Gather<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let names: Vec<&str> = self.0.iter().map(|name| name.text.as_str()).collect();
+        write!(f, "gather from {}", names.join(" and "))
+    }
+}
+
+impl Operation for Gather<'_> {
+    fn request(&self) -> Option<Request> {
+        let numbers = self.0.iter().map(|name| name.number).collect();
+        Request::new(self.0[0].number, &TableRequest::Gather(numbers))
+    }
+
+    fn agrees_in_body(&self) -> bool {
+        true
+    }
+}
+
+#[derive(Serialize)]
+struct FillCache<'a>(&'a TableName);
+
+impl std::fmt::Display for FillCache<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "fill the cache of {}", self.0)
+    }
+}
+
+/// Makes one collective call, in which `work` gathers this rank's batches: one at least.
+pub(super) fn gather_call<T>(
+    tables: &[Table],
+    queue: Queue,
+    padding: bool,
+    work: impl FnOnce(&Together) -> Result<T>,
+) -> Result<T> {
+    let operation = Gather(tables.iter().map(Table::name).collect());
+    let prepare = |call: &Collective| prepare(call, tables, &queue);
+    tables[0]
+        .group
+        .collective(&operation, prepare, |call, stores| {
+            let together = Together {
+                call,
+                tables,
+                stores,
+                queue,
+                padding,
+                precision: Precision::Wire,
+            };
+            let value = work(&together)?;
+            together.serve_the_rest()?;
+            Ok(value)
+        })
+}
+
+/// Holds the stores, and readies the exchange and the caches.
+pub(super) fn prepare(call: &Collective, tables: &[Table], queue: &Queue) -> Result<Arc<[Held]>> {
+    ensure_not_captured(queue)?;
+    let mut stores = Vec::new();
+    for table in tables {
+        stores.push(table.hold_in(call, Access::Read)?);
+    }
+    exchange::connect(call, &tables[0].spec().island)?;
+    for (table, store) in tables.iter().zip(&stores) {
+        fill_cache(call, table, store, queue)?;
+    }
+    Ok(stores.into())
+}
+
+pub(super) fn ensure_not_captured(queue: &Queue) -> Result<()> {
+    ensure!(
+        !queue.is_capturing()?,
+        Unsupported,
+        "only one-sided gathers can be captured in a CUDA graph"
+    );
+    Ok(())
+}
+
+/// Tables that all ranks gather from, inside one call.
+pub(super) struct Together<'a> {
+    pub call: &'a Collective<'a>,
+    pub tables: &'a [Table],
+    pub stores: Arc<[Held]>,
+    pub queue: Queue,
+    pub padding: bool,
+    pub precision: Precision,
+}
+
+impl Together<'_> {
+    /// Gathers one batch into `outs`, one for each table, in any memory.
+    pub fn gather(&self, ids: Array, outs: &[Output], batches: Batches) -> Result<()> {
+        self.call.expect_agreement();
+        let batch = self.check(ids, outs)?;
+        let scratch = self.call.group().scratch();
+        let stage = |&out| Staged::for_output(scratch, &self.queue, out);
+        let staged: Vec<Staged> = outs.iter().map(stage).collect::<Result<_>>()?;
+        let outs: Vec<Output> = staged.iter().map(|staged| staged.out).collect();
+        self.call.set_continues(batches == Batches::More);
+        if let Some(fetch) = self.start(&batch, &outs, Waiting::AtOnce)? {
+            fetch.finish()?;
+        }
+        for staged in staged {
+            staged.deliver(&self.queue)?;
+        }
+        Ok(())
+    }
+
+    /// Takes part, with no ids, for as long as another rank has batches.
+    pub fn serve_the_rest(&self) -> Result<()> {
+        while self.call.continues() {
+            self.gather_nothing()?;
+        }
+        Ok(())
+    }
+
+    pub fn gather_nothing(&self) -> Result<()> {
+        let empty = |table: &Table| Output::empty(table.dtype());
+        let outs: Vec<Output> = self.tables.iter().map(empty).collect();
+        self.gather(Array::empty(DType::I64), &outs, Batches::Last)
+    }
+
+    pub fn check<'b>(&self, ids: Array<'b>, outs: &[Output]) -> Result<Batch<'b>> {
+        for (store, out) in self.stores.iter().zip(outs) {
+            store.check_arrays(&self.queue, ids, out.shared(), "output rows")?;
+        }
+        let batch = Batch::new(&self.stores[0], &self.queue, self.queue, ids, self.padding)?;
+        for store in self.stores.iter() {
+            store
+                .counters
+                .requested
+                .fetch_add(ids.len() as u64, Relaxed);
+        }
+        Ok(batch)
+    }
+
+    /// Starts a batch whose `outs` lie in the queue's memory. Gives what is left to do, if rows
+    /// have to travel.
+    pub fn start(&self, batch: &Batch, outs: &[Output], waiting: Waiting) -> Result<Option<Fetch>> {
+        let first = &self.stores[0];
+        let targets = self.tables.iter().zip(self.stores.iter()).zip(outs);
+        if first.path != AccessPath::Exchange {
+            batch.agree_then(self.call, first, |_| {
+                for ((table, store), &out) in targets {
+                    let cache = table.usable_cache(store);
+                    LocalRead { store, cache }.gather_checked(batch, out)?;
+                }
+                Ok(())
+            })?;
+            return Ok(None);
+        }
+        let mut readers: Vec<Box<dyn ReadService>> = Vec::new();
+        for ((table, store), &out) in targets {
+            let cache = table.usable_cache(store);
+            let number = self.call.number();
+            let reader = RowReader::new(store, cache, batch, out, self.precision, number)?;
+            readers.push(Box::new(reader));
+        }
+        start_fetch(self.call, first, batch, readers, waiting).map(Some)
+    }
+}
+
+fn start_fetch(
+    call: &Collective,
+    store: &Store,
+    batch: &Batch,
+    readers: Vec<Box<dyn ReadService>>,
+    waiting: Waiting,
+) -> Result<Fetch> {
+    let space = store.key_space();
+    let mut fetch = Fetch::new(
+        call,
+        batch.queue,
+        space,
+        readers,
+        batch.len(),
+        store.spec.repeats,
+    )?;
+    fetch.start(waiting, |position| batch.bad_id(position))?;
+    Ok(fetch)
+}
+
+/// Fills a fixed cache if that is due, and says nothing of it in the counts. An agreement is due
+/// before and after.
+pub(super) fn fill_cache(
+    call: &Collective,
+    table: &Table,
+    store: &Arc<Store>,
+    queue: &Queue,
+) -> Result<()> {
+    let cache = table.usable_cache(store);
+    let read = LocalRead { store, cache };
+    if store.path != AccessPath::Exchange {
+        return read.fill_cache(queue);
+    }
+    read.fill_cache_by(|windows| {
+        call.step(Description::of(&FillCache(table.name())), || {
+            loop {
+                call.expect_agreement();
+                let ids = windows.next().unwrap_or_default();
+                let (batch, unused) = read.fill_batch(queue, &ids)?;
+                let number = call.number();
+                let reader =
+                    RowReader::new(store, cache, &batch, unused.out, Precision::Wire, number)?;
+                call.set_continues(!ids.is_empty());
+                let readers: Vec<Box<dyn ReadService>> = vec![Box::new(reader)];
+                start_fetch(call, store, &batch, readers, Waiting::AtOnce)?.finish()?;
+                if !call.continues() {
+                    return Ok(());
+                }
+            }
+        })
+    })
+}

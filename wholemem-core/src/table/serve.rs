@@ -1,0 +1,56 @@
+//! A table's part in the calls of others, once this rank has finished its join.
+
+use super::fetch::gather_call;
+use super::scatter::{Scatter, ScatterKind};
+use super::{Core, Table};
+use crate::Result;
+use crate::backend::Array;
+use crate::base::DType;
+use crate::group::{Group, JoinService, Options, Request};
+use serde::{Deserialize, Serialize};
+use std::any::Any;
+use std::sync::Arc;
+use wholemem_comm::error;
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum TableRequest {
+    /// With the numbers of all tables on the route.
+    Gather(Vec<u64>),
+    Scatter(ScatterKind),
+}
+
+impl JoinService for Core {
+    fn serve(self: Arc<Self>, group: &Group, request: &Request) -> Result<()> {
+        match request.arguments()? {
+            TableRequest::Gather(numbers) => {
+                let find = |number| find_table(group, number);
+                let tables: Vec<Table> = numbers.into_iter().map(find).collect::<Result<_>>()?;
+                gather_call(&tables, group.queue(), false, |together| {
+                    together.gather_nothing()
+                })
+            }
+            TableRequest::Scatter(kind) => {
+                let table = Table {
+                    core: self,
+                    group: group.clone(),
+                };
+                let ids = Array::empty(DType::I64);
+                let values = Array::empty(table.dtype());
+                Scatter::run(&table, kind, ids, values, &Options::default())
+            }
+        }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.wait_for_uses()
+    }
+}
+
+fn find_table(group: &Group, number: u64) -> Result<Table> {
+    let service: Arc<dyn Any + Send + Sync> = group.service(number)?;
+    let not_a_table = |_| error!(Mismatch, "there is no table {number}");
+    Ok(Table {
+        core: service.downcast().map_err(not_a_table)?,
+        group: group.clone(),
+    })
+}
