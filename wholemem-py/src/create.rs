@@ -1,6 +1,6 @@
 //! Making tables.
 
-use crate::array::Code;
+use crate::array::{Code, Raw};
 use crate::call::{detached, parse};
 use crate::group::Group;
 use crate::table::Table;
@@ -47,8 +47,8 @@ impl Files {
 
     /// The shape and dtype that they hold, for a table of `dtype`.
     fn describe(&self, py: Python, dtype: Code) -> PyResult<(Vec<u64>, String)> {
-        detached(py, || self.0.describe_for(Some(dtype.0)))
-            .map(|(shape, dtype)| (shape, dtype.to_string()))
+        let (shape, found) = detached(py, || self.0.describe_for(Some(dtype.0)))?;
+        Ok((shape, found.to_string()))
     }
 
     fn take_warnings(&self) -> Vec<String> {
@@ -64,12 +64,43 @@ struct Settings {
     location: Option<String>,
     counts: Option<Vec<u64>>,
     block: Option<u64>,
+    even: bool,
     cache: Option<CacheSettings>,
     wire: Option<Code>,
 }
 
-/// The ratio, the bytes, the hotness, and whether it is private.
-type CacheSettings = (f64, Option<u64>, Option<PyBuffer<f32>>, bool);
+impl Settings {
+    fn partition(&self) -> Option<Partition> {
+        if let Some(counts) = &self.counts {
+            return Some(Partition::Counts(counts.clone()));
+        }
+        if let Some(block) = self.block {
+            return Some(Partition::RoundRobin(block));
+        }
+        self.even.then_some(Partition::Even)
+    }
+}
+
+#[derive(FromPyObject)]
+struct CacheSettings {
+    ratio: f64,
+    bytes: Option<u64>,
+    hotness: Option<PyBuffer<f32>>,
+    private: bool,
+}
+
+impl CacheSettings {
+    fn to_cache(&self, py: Python) -> PyResult<Cache> {
+        let mut cache = match self.bytes {
+            Some(bytes) => Cache::bytes(bytes),
+            None => Cache::ratio(self.ratio),
+        };
+        if let Some(hotness) = &self.hotness {
+            cache = cache.hotness(hotness.to_vec(py)?);
+        }
+        Ok(cache.private(self.private))
+    }
+}
 
 /// Settings that have been checked as far as one rank can.
 #[pyclass(frozen)]
@@ -78,37 +109,30 @@ pub struct Plan {
     dtype: Option<DType>,
     layout: Layout,
     location: Option<Location>,
-    partition: Partition,
+    partition: Option<Partition>,
     cache: Option<Cache>,
     wire: Option<DType>,
 }
 
 impl Plan {
-    fn build<'a>(
-        &self,
-        py: Python,
-        source: impl FnOnce() -> TableBuilder<'a> + Send,
-    ) -> PyResult<Table> {
-        let build = || {
-            let builder = source()
-                .layout(self.layout)
-                .partition(self.partition.clone());
-            let builder = self.dtype.into_iter().fold(builder, TableBuilder::dtype);
-            let builder = self
-                .location
-                .into_iter()
-                .fold(builder, TableBuilder::location);
-            let builder = self
-                .cache
-                .iter()
-                .cloned()
-                .fold(builder, TableBuilder::cache);
-            self.wire
-                .into_iter()
-                .fold(builder, TableBuilder::wire)
-                .build(&self.group)
-        };
-        detached(py, build).map(Table)
+    fn build(&self, py: Python, source: TableBuilder) -> PyResult<Table> {
+        let mut builder = source.layout(self.layout);
+        if let Some(dtype) = self.dtype {
+            builder = builder.dtype(dtype);
+        }
+        if let Some(location) = self.location {
+            builder = builder.location(location);
+        }
+        if let Some(partition) = &self.partition {
+            builder = builder.partition(partition.clone());
+        }
+        if let Some(cache) = &self.cache {
+            builder = builder.cache(cache.clone());
+        }
+        if let Some(wire) = self.wire {
+            builder = builder.wire(wire);
+        }
+        detached(py, || builder.build(&self.group)).map(Table)
     }
 }
 
@@ -116,46 +140,35 @@ impl Plan {
 impl Plan {
     #[new]
     fn new(py: Python, group: &Group, settings: Settings) -> PyResult<Self> {
-        let cache = settings.cache.map(|(ratio, bytes, hotness, private)| {
-            let cache = bytes
-                .map_or(Cache::ratio(ratio), Cache::bytes)
-                .private(private);
-            PyResult::Ok(
-                hotness
-                    .map(|hotness| hotness.to_vec(py))
-                    .transpose()?
-                    .into_iter()
-                    .fold(cache, Cache::hotness),
-            )
-        });
+        let cache = settings.cache.as_ref().map(|cache| cache.to_cache(py));
         Ok(Self {
             group: group.0.clone(),
             dtype: settings.dtype.map(|code| code.0),
             layout: parse(&settings.layout)?,
             location: settings.location.as_deref().map(parse).transpose()?,
-            partition: settings
-                .counts
-                .map(Partition::Counts)
-                .or(settings.block.map(Partition::RoundRobin))
-                .unwrap_or(Partition::Even),
+            partition: settings.partition(),
             cache: cache.transpose()?,
             wire: settings.wire.map(|code| code.0),
         })
     }
 
     fn zeros(&self, py: Python, shape: Vec<u64>) -> PyResult<Table> {
-        self.build(py, || TableBuilder::new(&shape, DType::F32))
+        self.build(py, TableBuilder::new(&shape, DType::F32))
+    }
+
+    fn local(&self, py: Python, shape: Vec<u64>, values: Raw) -> PyResult<Table> {
+        self.build(py, TableBuilder::from_local(&shape, &values))
     }
 
     fn copy(&self, py: Python, table: &Table) -> PyResult<Table> {
-        self.build(py, || TableBuilder::from_table(&table.0))
+        self.build(py, TableBuilder::from_table(&table.0))
     }
 
     fn files(&self, py: Python, files: &Files) -> PyResult<Table> {
-        self.build(py, || TableBuilder::from_files(files.0.clone()))
+        self.build(py, TableBuilder::from_files(files.0.clone()))
     }
 
     fn checkpoint(&self, py: Python, folder: PathBuf, name: Option<&str>) -> PyResult<Table> {
-        self.build(py, || TableBuilder::from_checkpoint(folder, name))
+        self.build(py, TableBuilder::from_checkpoint(folder, name))
     }
 }

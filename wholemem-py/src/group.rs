@@ -1,18 +1,16 @@
 //! Groups.
 
-use crate::call::{detached, exception};
+use crate::array::options;
+use crate::blocks::{Cause, Join};
+use crate::call::{detached, parse};
+use crate::progress::progress_bar;
 use crate::transport::PythonTransport;
-use indicatif::{ProgressBar, ProgressStyle};
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use std::sync::Arc;
 use std::time::Duration;
-use wholemem_comm::{Transport, error};
-use wholemem_core::{Device, Error, ErrorKind, Staging};
-
-/// Work below this ends before anyone could read a bar.
-const BAR_FROM: u64 = 64 << 20;
+use wholemem_comm::Transport;
+use wholemem_core::{Device, Layout, Staging};
 
 #[pyclass(frozen)]
 pub struct Group(pub wholemem_core::Group);
@@ -29,40 +27,14 @@ struct Settings {
     progress: bool,
 }
 
-/// Draws on a terminal only.
-fn progress_bar() -> impl Fn(&str, u64, u64) + Send + Sync {
-    let current = Mutex::new(None::<ProgressBar>);
-    move |what, done, total| {
-        let mut current = current.lock();
-        if done >= total || total < BAR_FROM {
-            return current
-                .take()
-                .iter()
-                .for_each(ProgressBar::finish_and_clear);
+impl Settings {
+    fn device(&self) -> Device {
+        match (self.cuda, self.gpu) {
+            (Some(false), _) => Device::Cpu,
+            (_, Some(gpu)) => Device::CudaIndex(gpu),
+            (Some(true), None) => Device::Cuda,
+            (None, None) => Device::Auto,
         }
-        let style = || {
-            ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")
-                .unwrap_or(ProgressStyle::default_bar())
-        };
-        let bar = current.get_or_insert_with(|| ProgressBar::new(total).with_style(style()));
-        bar.set_message(what.to_owned());
-        bar.set_length(total);
-        bar.set_position(done);
-    }
-}
-
-/// Shares the cores among the ranks of a node, unless the user has chosen.
-fn size_thread_pool(group: &wholemem_core::Group) {
-    if std::env::var_os("RAYON_NUM_THREADS").is_none() {
-        let neighbours = group
-            .nodes()
-            .iter()
-            .find(|node| node.contains(&group.rank()))
-            .map_or(1, Vec::len);
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        _ = rayon::ThreadPoolBuilder::new()
-            .num_threads((cores / neighbours).max(1))
-            .build_global();
     }
 }
 
@@ -70,34 +42,25 @@ fn size_thread_pool(group: &wholemem_core::Group) {
 impl Group {
     #[new]
     fn new(py: Python, transport: Option<Bound<PyAny>>, settings: Settings) -> PyResult<Self> {
-        let device = match (settings.cuda, settings.gpu) {
-            (Some(false), _) => Device::Cpu,
-            (_, Some(gpu)) => Device::CudaIndex(gpu),
-            (Some(true), None) => Device::Cuda,
-            (None, None) => Device::Auto,
-        };
         let transport = transport.map(PythonTransport::new).transpose()?;
+        let staging = match settings.pinned {
+            true => Staging::Pinned,
+            false => Staging::Pageable,
+        };
         let mut builder = wholemem_core::Group::builder()
-            .device(device)
+            .device(settings.device())
             .timeout(settings.timeout)
-            .buffer_bytes(settings.buffer_bytes);
-        builder = builder.staging(if settings.pinned {
-            Staging::Pinned
-        } else {
-            Staging::Pageable
-        });
-        if settings.progress
-            && transport
-                .as_ref()
-                .is_none_or(|transport| transport.rank() == 0)
-        {
+            .buffer_bytes(settings.buffer_bytes)
+            .staging(staging);
+        let rank = transport.as_ref().map_or(0, Transport::rank);
+        if settings.progress && rank == 0 {
             builder = builder.progress(progress_bar());
         }
         let form = || match transport {
             Some(transport) => builder.over(Arc::new(transport)),
             None => builder.solo(),
         };
-        detached(py, form).inspect(size_thread_pool).map(Self)
+        detached(py, form).map(Self)
     }
 
     /// The rank, the size, the GPU and the ranks of each node.
@@ -111,13 +74,11 @@ impl Group {
     }
 
     fn barrier(&self, py: Python, stream: usize) -> PyResult<()> {
-        detached(py, || {
-            self.0.barrier_with(&crate::array::options(stream, false))
-        })
+        detached(py, || self.0.barrier_with(&options(stream, false)))
     }
 
     fn drain(&self, py: Python, stream: usize) -> PyResult<()> {
-        detached(py, || self.0.drain(&crate::array::options(stream, false)))
+        detached(py, || self.0.drain(&options(stream, false)))
     }
 
     fn island_count(&self) -> usize {
@@ -130,10 +91,8 @@ impl Group {
     }
 
     fn all_gather<'py>(&self, py: Python<'py>, bytes: &[u8]) -> PyResult<Vec<Bound<'py, PyBytes>>> {
-        Ok(detached(py, || self.0.all_gather(bytes))?
-            .iter()
-            .map(|bytes| PyBytes::new(py, bytes))
-            .collect())
+        let all = detached(py, || self.0.all_gather(bytes))?;
+        Ok(all.iter().map(|bytes| PyBytes::new(py, bytes)).collect())
     }
 
     fn split(&self, py: Python, colour: u64, key: i64) -> PyResult<Self> {
@@ -145,20 +104,17 @@ impl Group {
     }
 
     fn join(&self, py: Python) -> PyResult<Join> {
-        detached(py, || self.0.join()).map(|join| Join(Mutex::new(Some(join))))
+        detached(py, || self.0.join()).map(Join::new)
     }
 
     fn supports(&self, layout: &str, location: &str) -> PyResult<bool> {
-        Ok(crate::call::parse::<wholemem_core::Layout>(layout)?
-            .check(&self.0, crate::call::parse(location)?)
-            .is_ok())
+        let layout: Layout = parse(layout)?;
+        Ok(layout.check(&self.0, parse(location)?).is_ok())
     }
 
-    fn refuse(&self, py: Python, kind: &str, message: String) -> PyResult<()> {
-        let kind: ErrorKind = serde_json::from_value(kind.into())
-            .map_err(|cause| exception(error!(InvalidInput, "{cause}")))?;
+    fn refuse(&self, py: Python, cause: Cause) -> PyResult<()> {
         detached(py, || {
-            self.0.refuse(Error::new(kind, message));
+            self.0.refuse(cause.into_error());
             Ok(())
         })
     }
@@ -167,37 +123,6 @@ impl Group {
         detached(py, || {
             self.0.leave();
             Ok(())
-        })
-    }
-}
-
-#[pyclass(frozen)]
-pub struct Join(Mutex<Option<wholemem_core::Join>>);
-
-#[pymethods]
-impl Join {
-    fn pause(&self, py: Python, point: u32) -> PyResult<()> {
-        detached(py, || {
-            self.0.lock().iter().try_for_each(|join| join.pause(point))
-        })
-    }
-
-    fn serve(&self, py: Python) -> PyResult<Option<u32>> {
-        detached(py, || {
-            self.0
-                .lock()
-                .as_ref()
-                .map_or(Ok(None), wholemem_core::Join::serve)
-        })
-    }
-
-    fn end(&self, py: Python, serve: bool) -> PyResult<()> {
-        detached(py, || {
-            self.0
-                .lock()
-                .take()
-                .filter(|_| serve)
-                .map_or(Ok(()), wholemem_core::Join::finish)
         })
     }
 }

@@ -1,12 +1,14 @@
-//! The native half of the `wholemem` Python package. It is private: the Python half checks and converts
-//! the arguments, and keeps alive every array whose address it passes.
+//! The native half of the `wholemem` Python package. It is private: the Python half checks and
+//! converts the arguments, and keeps alive every array whose address it passes.
 
 mod array;
+mod blocks;
 mod call;
 mod create;
 mod dlpack;
 mod exit;
 mod group;
+mod progress;
 mod table;
 mod train;
 mod transport;
@@ -16,11 +18,12 @@ mod waiters;
 mod _native {
     #[pymodule_export]
     use crate::{
+        blocks::{Edit, Join},
         create::{Files, Plan},
         dlpack::{Foreign, View},
         exit::{any_poisoned, prepare_exit},
-        group::{Group, Join, allocations, gpu_count},
-        table::{Edit, Prefetch, Table, gather_many},
+        group::{Group, allocations, gpu_count},
+        table::{Prefetch, Table, gather_many},
         train::{Checkpoint, Optimizer, Snapshot, check_step},
         waiters::Waiters,
     };

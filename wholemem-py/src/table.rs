@@ -1,15 +1,18 @@
 //! The operations of a table.
 
 use crate::array::{Raw, options};
+use crate::blocks::Edit;
 use crate::call::{detached, exception, parse};
 use crate::create::Files;
 use crate::dlpack::View;
 use crate::group::Group;
 use parking_lot::Mutex;
 use pyo3::buffer::PyBuffer;
+
 use pyo3::prelude::*;
+
 use std::path::PathBuf;
-use wholemem_core::Partition;
+use wholemem_core::{ArrayMut, Partition};
 
 #[pyclass(frozen)]
 pub struct Table(pub wholemem_core::Table);
@@ -43,9 +46,32 @@ impl Table {
         self.0.local_rows()
     }
 
-    /// The first id of this rank, if it has rows.
-    fn first_id(&self) -> Option<u64> {
-        self.0.local_ids().flatten().next()
+    fn shard_rows(&self) -> Vec<u64> {
+        self.0.shard_rows()
+    }
+
+    /// Whether this rank owns any id from `start` to below `end`.
+    fn owns_any(&self, start: u64, end: u64) -> bool {
+        !self.0.local_rows_in(start..end).is_empty()
+    }
+
+    /// Writes the id of each of this rank's rows to `out`.
+    fn list_local_ids(&self, py: Python, out: PyBuffer<i64>) -> PyResult<()> {
+        let ids = self.0.local_ids().flatten().map(|id| id as i64);
+        out.copy_from_slice(py, &ids.collect::<Vec<_>>())
+    }
+
+    /// Replaces each of `ids` by its row in its owner's shard, and writes that rank to `owners`.
+    fn place(&self, py: Python, ids: PyBuffer<i64>, owners: PyBuffer<i64>) -> PyResult<()> {
+        let mut rows = Vec::new();
+        let mut ranks = Vec::new();
+        for id in ids.to_vec(py)? {
+            let place = self.0.place(id as u64).map_err(exception)?;
+            rows.push(place.row as i64);
+            ranks.push(place.rank as i64);
+        }
+        ids.copy_from_slice(py, &rows)?;
+        owners.copy_from_slice(py, &ranks)
     }
 
     fn gather(
@@ -70,30 +96,27 @@ impl Table {
         mut out: Raw,
         stream: usize,
     ) -> PyResult<()> {
-        let (starts, ends) = (starts.to_vec(py)?, ends.to_vec(py)?);
+        let starts = starts.to_vec(py)?;
+        let ends = ends.to_vec(py)?;
         detached(py, || {
             self.0
                 .gather_ranges_with(&starts, &ends, &mut out, &options(stream, false))
         })
     }
 
-    /// The flags are add, padding, unique and one-sided.
     fn scatter(
         &self,
         py: Python,
         ids: Raw,
         values: Raw,
         stream: usize,
-        flags: (bool, bool, bool, bool),
+        flags: Flags,
     ) -> PyResult<()> {
-        let (add, padding, unique, one_sided) = flags;
+        let Flags(add, padding, unique, one_sided) = flags;
         let options = options(stream, padding).unique(unique).one_sided(one_sided);
-        detached(py, || {
-            if add {
-                self.0.scatter_add_with(&ids, &values, &options)
-            } else {
-                self.0.scatter_with(&ids, &values, &options)
-            }
+        detached(py, || match add {
+            true => self.0.scatter_add_with(&ids, &values, &options),
+            false => self.0.scatter_with(&ids, &values, &options),
         })
     }
 
@@ -107,25 +130,27 @@ impl Table {
         multiprocessors: Option<usize>,
     ) -> PyResult<Prefetch> {
         let (ids, out) = raw;
-        let options = multiprocessors.into_iter().fold(
-            options(stream, padding),
-            wholemem_core::Options::multiprocessors,
-        );
-        let flight = detached(arrays.py(), || self.0.prefetch_with(ids, out, &options))?;
+        let mut options = options(stream, padding);
+        if let Some(count) = multiprocessors {
+            options = options.multiprocessors(count);
+        }
+        let pending = detached(arrays.py(), || self.0.prefetch_with(ids, out, &options))?;
         Ok(Prefetch {
-            flight: Mutex::new(Some(flight)),
+            pending: Mutex::new(Some(pending)),
             _arrays: arrays.unbind(),
         })
     }
 
     /// The shard of `rank`, or the whole table.
     fn view(&self, py: Python, rank: Option<usize>) -> PyResult<View> {
-        let view = || {
-            self.0
-                .synchronize()
-                .and_then(|()| rank.map_or_else(|| self.0.whole(), |rank| self.0.shard(rank)))
-        };
-        detached(py, view).map(|view| View::new(&self.0, view))
+        let view = detached(py, || {
+            self.0.synchronize()?;
+            match rank {
+                Some(rank) => self.0.shard(rank),
+                None => self.0.whole(),
+            }
+        })?;
+        Ok(View::new(&self.0, view))
     }
 
     /// The first address of the views, and the one past their end.
@@ -142,8 +167,7 @@ impl Table {
     }
 
     fn edit(&self, py: Python, stream: usize) -> PyResult<Edit> {
-        detached(py, || self.0.edit_with(&options(stream, false)))
-            .map(|edit| Edit(Mutex::new(Some(edit))))
+        detached(py, || self.0.edit_with(&options(stream, false))).map(Edit::new)
     }
 
     fn fill_normal(&self, py: Python, seed: u64, mean: f32, deviation: f32) -> PyResult<()> {
@@ -195,6 +219,10 @@ impl Table {
     }
 }
 
+/// Python's `Flags`, as a tuple since that is the quickest to read: add, padding, unique, one-sided.
+#[derive(FromPyObject)]
+struct Flags(bool, bool, bool, bool);
+
 #[pyfunction]
 pub fn gather_many(
     py: Python,
@@ -203,22 +231,18 @@ pub fn gather_many(
     stream: usize,
     padding: bool,
 ) -> PyResult<()> {
-    let mut targets: Vec<_> = targets
-        .iter()
-        .map(|(table, out)| (&table.get().0, *out))
-        .collect();
+    let tables: Vec<_> = targets.iter().map(|(table, _)| &table.get().0).collect();
+    let mut outs: Vec<Raw> = targets.iter().map(|&(_, out)| out).collect();
     detached(py, || {
-        let targets = targets
-            .iter_mut()
-            .map(|(table, out)| (*table, out.into()))
-            .collect();
+        let outs = outs.iter_mut().map(ArrayMut::from);
+        let targets = tables.into_iter().zip(outs).collect();
         wholemem_core::Table::gather_many(&ids, targets, &options(stream, padding))
     })
 }
 
 #[pyclass(frozen)]
 pub struct Prefetch {
-    flight: Mutex<Option<wholemem_core::Prefetch<Raw>>>,
+    pending: Mutex<Option<wholemem_core::Prefetch<Raw>>>,
     _arrays: Py<PyAny>,
 }
 
@@ -226,57 +250,19 @@ pub struct Prefetch {
 impl Prefetch {
     fn wait(&self, py: Python, stream: usize) -> PyResult<()> {
         detached(py, || {
-            self.flight.lock().take().map_or(Ok(()), |flight| {
-                flight.wait_with(&options(stream, false)).map(drop)
-            })
+            if let Some(pending) = self.pending.lock().take() {
+                pending.wait_with(&options(stream, false))?;
+            }
+            Ok(())
         })
     }
 }
 
 impl Drop for Prefetch {
-    /// The flight may need the GIL to land.
+    /// The gather may need the GIL to end.
     fn drop(&mut self) {
-        if let Some(flight) = self.flight.get_mut().take() {
-            Python::try_attach(|py| crate::exit::detach(py, || drop(flight)));
+        if let Some(pending) = self.pending.get_mut().take() {
+            Python::try_attach(|py| crate::exit::detach(py, || drop(pending)));
         }
-    }
-}
-
-#[pyclass(frozen)]
-pub struct Edit(Mutex<Option<wholemem_core::Edit>>);
-
-#[pymethods]
-impl Edit {
-    /// `first` is a row of this rank's shard if `local`, and otherwise an id.
-    fn write(&self, py: Python, first: u64, values: Raw, local: bool) -> PyResult<()> {
-        let write = |edit: &wholemem_core::Edit| {
-            if local {
-                edit.write_local(first as usize, &values)
-            } else {
-                edit.write_rows(first, &values)
-            }
-        };
-        detached(py, || self.0.lock().iter().try_for_each(write))
-    }
-
-    fn require_exact(&self) {
-        self.0
-            .lock()
-            .iter_mut()
-            .for_each(wholemem_core::Edit::require_exact);
-    }
-
-    /// Ends it on this rank alone, unless it has been finished.
-    fn abandon(&self, py: Python) {
-        crate::exit::detach(py, || drop(self.0.lock().take()));
-    }
-
-    fn finish(&self, py: Python) -> PyResult<()> {
-        detached(py, || {
-            self.0
-                .lock()
-                .take()
-                .map_or(Ok(()), wholemem_core::Edit::finish)
-        })
     }
 }

@@ -78,13 +78,11 @@ pub struct Checkpoint(wholemem_core::Checkpoint);
 impl Checkpoint {
     #[new]
     fn new(optimizers: Vec<(String, Bound<Optimizer>)>) -> Self {
-        Self(
-            optimizers
-                .iter()
-                .fold(Default::default(), |all, (name, optimizer)| {
-                    all.optimizer(name, &optimizer.get().0)
-                }),
-        )
+        let mut checkpoint = wholemem_core::Checkpoint::default();
+        for (name, optimizer) in &optimizers {
+            checkpoint = checkpoint.optimizer(name, &optimizer.get().0);
+        }
+        Self(checkpoint)
     }
 
     fn save(&self, py: Python, folder: PathBuf, note: String) -> PyResult<()> {

@@ -146,5 +146,5 @@ def _write_block(
         )
     if first + held.shape[0] > shape[0]:
         raise InvalidInputError(f"with block {number}, the blocks hold more than {shape[0]} rows")
-    edit.write(first, held.raw, False)
+    edit.write_rows(first, held.raw)
     return held.shape[0]

@@ -11,11 +11,27 @@ If the block raises, the entry refuses the call, and the peers' call fails with 
 The native call stays outside the block, because its errors reach every rank by themselves.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from . import _native
 from ._errors import Error, kind_of
+
+
+class Cause(NamedTuple):
+    """An exception, as the other ranks are to get it."""
+
+    kind: str
+    message: str
+    rank: int | None
+
+
+def _cause(error: BaseException) -> Cause:
+    message = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+    # The native module takes no lone surrogates, which a file's name may hold.
+    message = message.encode(errors="replace").decode()
+    return Cause(kind_of(error), message, error.rank if isinstance(error, Error) else None)
 
 
 class Entry:
@@ -38,11 +54,23 @@ class Entry:
             self._refuse(error)
 
     def _refuse(self, error: Exception) -> None:
-        message = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-        # The native module takes no lone surrogates, which a file's name may hold.
-        message = message.encode(errors="replace").decode()
         for group in self._groups:
-            group.refuse(kind_of(error), message)
+            group.refuse(_cause(error))
+
+
+@contextlib.contextmanager
+def block(native: _native.Join | _native.Edit) -> Iterator[None]:
+    """Ends a join or an edit, however its block ends. An exception reaches the other ranks."""
+    try:
+        yield
+    except (SystemExit, KeyboardInterrupt):
+        # The process is likely to end, and then must not wait for the others.
+        native.leave(None)
+        raise
+    except BaseException as error:
+        native.leave(_cause(error))
+        raise
+    native.finish()
 
 
 NO_PEERS = Entry([])

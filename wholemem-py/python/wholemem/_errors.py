@@ -76,7 +76,7 @@ def build(kind: str, message: str, rank: int | None) -> Error:
     return error
 
 
-def kind_of(error: Exception) -> str:
+def kind_of(error: BaseException) -> str:
     """The kind under which a rank's own exception reaches its peers."""
     # torch's OutOfMemoryError is no MemoryError.
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":

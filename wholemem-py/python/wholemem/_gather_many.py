@@ -1,16 +1,14 @@
 """Gathering the same ids from several tables."""
 
-import functools
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from . import _native
 from ._access import Access
 from ._arguments import as_ids
-from ._collective import NO_PEERS, Call, call_in_order, combined
+from ._collective import NO_PEERS, combined
 from ._errors import InvalidInputError
-from ._libraries import Held, current_stream, library_of
+from ._libraries import current_stream, library_of
 
 
 def gather_many(tables: Iterable[Access], ids: Any, padding: bool = False) -> list[Any]:
@@ -33,23 +31,12 @@ def gather_many(tables: Iterable[Access], ids: Any, padding: bool = False) -> li
         ids = as_ids(library, ids, len(tables[0]))
         index = library.hold(ids)
         outputs = [table._new_output(library, ids, index.shape, None) for table in tables]
-        calls = _native_calls(tables, index, outputs, bool(padding))
-    call_in_order(calls)
+        pairs = zip(tables, outputs, strict=True)
+        targets = [(table._native, output.raw) for table, output in pairs]
+        stream = current_stream(tables[0]._gpu)
+        padding = bool(padding)
+    _native.gather_many(index.raw, targets, stream, padding)
     if library.needs_wait:
         for table in tables:
             table._native.synchronize()
     return [output.array for output in outputs]
-
-
-def _native_calls(
-    tables: list[Access], index: Held, outputs: list[Held], padding: bool
-) -> list[Call]:
-    """One call for each run of tables whose gathers involve the same peers."""
-    stream = current_stream(tables[0]._gpu)
-    pairs = zip(tables, outputs, strict=True)
-    calls = []
-    for entry, run in itertools.groupby(pairs, key=lambda pair: pair[0]._gather_entry):
-        targets = [(table._native, output.raw) for table, output in run]
-        gather = functools.partial(_native.gather_many, index.raw, targets, stream, padding)
-        calls.append(Call(entry, gather))
-    return calls

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from . import _native
+from ._collective import block
 
 _group_joins: list[_native.Join] = []
 _torch_joins: list["_TorchJoin"] = []
@@ -193,13 +194,10 @@ def joined(group: _native.Group) -> Iterator[None]:
     watch_torch()
     join = group.join()
     _group_joins.append(join)
-    try:
-        yield
-        if _torch_joins:
-            _torch_joins[-1].shadow(join)
-    except BaseException:
-        join.end(False)
-        raise
-    finally:
-        _group_joins.remove(join)
-    join.end(True)
+    with block(join):
+        try:
+            yield
+            if _torch_joins:
+                _torch_joins[-1].shadow(join)
+        finally:
+            _group_joins.remove(join)

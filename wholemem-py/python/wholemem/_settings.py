@@ -73,8 +73,6 @@ def group_of(settings: Settings) -> Group:
 
 
 class _CacheSettings(NamedTuple):
-    """In the order in which the native module takes them."""
-
     ratio: float
     bytes: int | None
     hotness: Any
@@ -126,6 +124,7 @@ def plan(group: Group, settings: Settings) -> _native.Plan:
         "location": None if location is None else str(location),
         "counts": counts,
         "block": block,
+        "even": isinstance(partition, str),
         "cache": _cache_settings(settings.get("cache")),
         "wire": _dtype_code(settings.get("wire")),
     }

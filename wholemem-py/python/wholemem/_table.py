@@ -14,9 +14,8 @@ from . import _native
 from ._access import Access
 from ._arguments import PathLike, as_path, as_shape, as_text, hold_array, natural
 from ._blocks import array_blocks, infer_dtype, is_dask_array, row_blocks, write_blocks
-from ._collective import NO_PEERS
-from ._dtype import DTYPES
-from ._errors import InvalidInputError, MismatchError
+from ._collective import NO_PEERS, block
+from ._errors import InvalidInputError
 from ._files import as_files
 from ._group import Group
 from ._init import default_entry
@@ -73,31 +72,8 @@ class Table(Access):
         group = group_of(settings)
         with group._entry:
             held = hold_array(x)
-            if not held.shape:
-                raise InvalidInputError("a single number is no table")
-        all_parts = group._native.all_gather(json.dumps([held.raw[2], *held.shape]).encode())
-        parts = [json.loads(part) for part in all_parts]
-        # A rank without rows may not know their width.
-        kinds = {(code, *row): rank for rank, (code, rows, *row) in enumerate(parts) if rows}
-        if len(kinds) > 1:
-            names = list(DTYPES)
-            told = (
-                f"rank {rank} has {names[code]} rows of shape {tuple(row)}"
-                for (code, *row), rank in kinds.items()
-            )
-            raise MismatchError(f"the ranks disagree: {', and '.join(told)}")
-        code, *row = next(iter(kinds), (parts[0][0], *parts[0][2:]))
-        counts = [part[1] for part in parts]
-        settings = _typed(settings, code)
-        moves = settings.get("partition") is not None
-        first: Settings = (
-            {"dtype": settings["dtype"], "location": "host", "group": group} if moves else settings
-        )
-        first = {**first, "partition": counts}
-        table = cls((sum(counts), *row), **first)
-        with table._editing() as edit:
-            edit.write(0, held.raw, True)
-        return cls.from_table(table, **settings) if moves else table
+            planned = plan(group, settings)
+        return cls._over(planned.local(list(held.shape), held.raw), group)
 
     @classmethod
     def from_blocks(
@@ -126,7 +102,7 @@ class Table(Access):
         with table._editing() as edit:
             if inferred:
                 edit.require_exact()
-            write_blocks(edit, sequence, table.shape, table._owns)
+            write_blocks(edit, sequence, table.shape, table._native.owns_any)
         return table
 
     @classmethod
@@ -142,8 +118,7 @@ class Table(Access):
         group = group_of(settings) if names_group else table.group
         with group._entry:
             planned = plan(group, settings)
-        # Views may still be written in torch's stream.
-        group.barrier()
+            group._await_views()
         return cls._over(planned.copy(table._native), group)
 
     @classmethod
@@ -254,20 +229,9 @@ class Table(Access):
 
     def local_ids(self) -> npt.NDArray[np.int64]:
         """The ids of the rows of `local()`."""
-        ids = np.arange(self._native.local_rows(), dtype=np.int64)
-        _, block = self._native.partition()
-        if block is not None and block < len(self):
-            ids += ids // block * (block * (self.group.size - 1))
-        return ids + (self._native.first_id() or 0)
-
-    def _owns(self, start: int, end: int) -> bool:
-        first = self._native.first_id()
-        _, block = self._native.partition()
-        if first is None or start >= end:
-            return False
-        if block is None:
-            return start < first + self._native.local_rows() and first < end
-        return (start // block + (self.group.rank - start // block) % self.group.size) * block < end
+        ids = np.empty(self._native.local_rows(), np.int64)
+        self._native.list_local_ids(ids)
+        return ids
 
     def local_blocks(self, rows: int | None = None) -> Iterator[npt.NDArray[Any]]:
         """Copies of this rank's rows as numpy arrays, `rows` at a time, or about 32 MiB."""
@@ -281,9 +245,9 @@ class Table(Access):
         self.group._await_views()
         for first in range(0, local_rows, block_rows):
             count = min(block_rows, local_rows - first)
-            block = self._new_output(Library(), None, (count,), None)
-            self._native.read_local(first, block.raw)
-            yield block.array
+            output = self._new_output(Library(), None, (count,), None)
+            self._native.read_local(first, output.raw)
+            yield output.array
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[Self]:
@@ -296,18 +260,13 @@ class Table(Access):
 
     @contextlib.contextmanager
     def _editing(self) -> Iterator[_native.Edit]:
-        edit = self._native.edit(current_stream(self._gpu))
+        with self.group._entry:
+            stream = current_stream(self._gpu)
+        edit = self._native.edit(stream)
         try:
-            with self.group._entry:
-                try:
-                    yield edit
-                except Exception:
-                    # The other ranks may read what has been written, once they hear of this.
-                    edit.abandon()
-                    raise
-            edit.finish()
+            with block(edit):
+                yield edit
         finally:
-            edit.abandon()
             revoke_views()
 
     def migrate(self, to: str, read_mostly: bool = False) -> None:
@@ -347,10 +306,3 @@ class Table(Access):
         return reduce_for_worker(
             self, refusal, _gather_entry=NO_PEERS, _shortcut_type=None, _shortcut=None
         )
-
-
-def _typed(settings: Settings, code: int) -> Settings:
-    """`settings`, with the source's dtype unless they have one."""
-    return (
-        settings if settings.get("dtype") is not None else {**settings, "dtype": list(DTYPES)[code]}
-    )

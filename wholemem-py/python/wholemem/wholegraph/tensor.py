@@ -118,18 +118,17 @@ class WholeMemoryTensor:
         ids = ids.to(table.group.device, torch.int64)
         values = values.to(table.group.device, self.dtype).expand(*ids.shape, self.shape[1])
         _check_below(ids, len(table), "a table")
-        _, block = table._native.partition()
-        first = 0
+        values = values[ids >= 0]
+        # `place` turns each id into its row in its owner's shard.
+        places = ids[ids >= 0].cpu()
+        owners = torch.empty_like(places)
+        table._native.place(places.numpy(), owners.numpy())
+        rows = places.to(ids.device)
+        owners = owners.to(ids.device)
         for rank in range(table.group.size):
             shard = self._columns(tensor_of(table._native.view(rank), table.dtype, table._gpu))
-            if block is None:
-                rows = ids - first
-                owned = (rows >= 0) & (rows < len(shard))
-            else:
-                rows = ids // (block * table.group.size) * block + ids % block
-                owned = (ids >= 0) & (ids // block % table.group.size == rank)
+            owned = owners == rank
             shard[rows[owned]] = values[owned]
-            first += len(shard)
         table.group._await_views()
 
     def _write_columns_in_turns(self, ids: torch.Tensor, values: torch.Tensor) -> None:
@@ -189,18 +188,8 @@ class WholeMemoryTensor:
         return not self.table._native.cache_may_hold_rows()
 
     def _shard(self, rank: int, host_view: bool) -> tuple[torch.Tensor, int]:
-        counts, block = self.table._native.partition()
-        rows = len(self.table)
-        ranks = self._comm.get_size()
-        if block is not None:
-            counts = [
-                rows // (block * ranks) * block
-                + min(block, max(rows % (block * ranks) - r * block, 0))
-                for r in range(ranks)
-            ]
-        return self._view(
-            rank, sum(counts[:rank]) if counts else min(rank * -(-rows // ranks), rows), host_view
-        )
+        rows_before = sum(self.table._native.shard_rows()[:rank])
+        return self._view(rank, rows_before, host_view)
 
     def get_local_tensor(self, host_view: bool = False) -> tuple[torch.Tensor, int]:
         """This rank's rows with no copy, and the number of rows before them."""
