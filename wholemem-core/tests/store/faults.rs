@@ -18,123 +18,145 @@ pub const STAGES: [&str; 13] = [
     "deliver", "apply",
 ];
 
+fn new_table(group: &Group, layout: Layout) -> Table {
+    let builder = TableBuilder::new(&[3000, 4], DType::F32);
+    builder.layout(layout).build(group).unwrap()
+}
+
 fn impatient(device: Device, nodes: &str) -> Vec<Group> {
     // Kernels are compiled under the usual deadline.
     on_ranks(device, nodes, |group| {
-        exercise(
-            &TableBuilder::new(&[3000, 4], DType::F32)
-                .build(group)
-                .unwrap(),
-            1,
-        )
-        .unwrap()
+        exercise(&new_table(group, Layout::Auto), 1).unwrap()
     });
-    builder(device, nodes)
-        .timeout(Duration::from_millis(1500))
-        .threads(nodes.len())
-        .unwrap()
+    let builder = builder(device, nodes).timeout(Duration::from_millis(1500));
+    builder.threads(nodes.len()).unwrap()
 }
 
 /// Every row always holds the number of the last round, so a wrong row shows.
 fn exercise(table: &Table, rounds: u64) -> Result<()> {
     let all: Vec<i64> = (0..3000).collect();
-    (1..=rounds).try_for_each(|round| {
+    for round in 1..=rounds {
         table.scatter(&all, &vec![round as f32; 12_000])?;
-        let rows = table
-            .prefetch::<f32>(&zipf(round, 3000, 2000))?
-            .wait()?
-            .into_iter()
-            .chain(table.gather(&all)?);
-        assert!(rows.into_iter().all(|x| x == round as f32), "a wrong row");
-        Ok(())
-    })
+        let mut rows = table.prefetch::<f32>(&zipf(round, 3000, 2000))?.wait()?;
+        rows.extend(table.gather::<f32>(&all)?);
+        assert!(
+            rows.iter().all(|&value| value == round as f32),
+            "a wrong row"
+        );
+    }
+    Ok(())
 }
 
-fn a_fault_at_any_stage_reaches_every_survivor(device: Device) {
-    let fault = |seed: u64| {
+/// One rank panics or stalls, at one of its stages.
+struct Fault {
+    seed: u64,
+    nodes: &'static str,
+    victim: usize,
+    stages_before: u32,
+    stalls: bool,
+}
+
+impl Fault {
+    fn draw(seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let nodes = random
             .choice(["0011", "0011", "01210", "012", "000"])
             .unwrap();
-        let (victim, countdown, stalls) = (
-            random.usize(..nodes.len()),
-            random.u32(..80),
-            random.u8(..10) == 0,
-        );
-        on_threads(impatient(device, nodes), |group| {
-            let table = TableBuilder::new(&[3000, 4], DType::F32)
-                .layout(Layout::Hierarchy)
-                .build(group)
-                .unwrap();
-            if group.rank() == victim {
-                let mut left = countdown + 1;
-                at_each_stage(move |stage| {
-                    left = left.wrapping_sub(STAGES.contains(&stage) as u32);
-                    match left {
-                        0 if stalls => {
-                            (std::thread::sleep(Duration::from_secs(3)), left = u32::MAX).1
-                        }
-                        0 => resume_unwind(Box::new("injected")),
-                        _ => {}
-                    }
-                });
-                let outcome = catch_unwind(AssertUnwindSafe(|| exercise(&table, 1000)));
-                return assert!(outcome.map_or_else(
-                    |panic| panic.downcast_ref() == Some(&"injected"),
-                    |outcome| outcome.is_err()
-                ));
+        Self {
+            seed,
+            nodes,
+            victim: random.usize(..nodes.len()),
+            stages_before: random.u32(..80),
+            stalls: random.u8(..10) == 0,
+        }
+    }
+
+    fn run(&self, device: Device) {
+        on_threads(impatient(device, self.nodes), |group| {
+            let table = new_table(group, Layout::Hierarchy);
+            if group.rank() == self.victim {
+                self.suffer(&table);
+            } else {
+                self.survive(&table);
             }
-            let error = exercise(&table, 1000).unwrap_err();
-            assert!(
-                matches!(error.kind(), PeerLost | Timeout) && error.to_string().contains("table"),
-                "seed {seed}: {error}"
-            );
-            if !stalls
-                && nodes.as_bytes()[victim] == nodes.as_bytes()[group.rank()]
-                && nodes.len() == 3
-            {
-                assert_eq!(error.rank(), Some(victim), "seed {seed}: {error}");
-            }
-            fails(group.barrier(), Poisoned, &["earlier failure"]);
         });
-    };
+    }
+
+    fn suffer(&self, table: &Table) {
+        let Self {
+            stages_before,
+            stalls,
+            ..
+        } = *self;
+        let mut passed = 0;
+        at_each_stage(move |stage| {
+            if !STAGES.contains(&stage) {
+                return;
+            }
+            passed += 1;
+            if passed != stages_before + 1 {
+                return;
+            }
+            if !stalls {
+                resume_unwind(Box::new("injected"));
+            }
+            std::thread::sleep(Duration::from_secs(3));
+        });
+        match catch_unwind(AssertUnwindSafe(|| exercise(table, 1000))) {
+            Ok(outcome) => assert!(outcome.is_err()),
+            Err(panic) => assert_eq!(panic.downcast_ref(), Some(&"injected")),
+        }
+    }
+
+    fn survive(&self, table: &Table) {
+        let seed = self.seed;
+        let error = exercise(table, 1000).unwrap_err();
+        assert!(
+            matches!(error.kind(), PeerLost | Timeout),
+            "seed {seed}: {error}"
+        );
+        assert!(error.to_string().contains("table"), "seed {seed}: {error}");
+        if !self.stalls && self.nodes == "000" {
+            assert_eq!(error.rank(), Some(self.victim), "seed {seed}: {error}");
+        }
+        fails(table.group().barrier(), Poisoned, &["earlier failure"]);
+    }
+}
+
+fn a_fault_at_any_stage_reaches_every_survivor(device: Device) {
     // Most of a fault is waiting, so several run at once.
-    let (lanes, count) = if device == Device::Cpu {
-        (4, 200)
-    } else {
-        (2, 20)
-    };
+    let at_once = if device == Device::Cpu { 4 } else { 2 };
+    let faults = if device == Device::Cpu { 200 } else { 20 };
     std::thread::scope(|scope| {
-        (0..lanes).for_each(|lane| {
-            _ = scope.spawn(move || (lane..count).step_by(lanes as usize).for_each(fault))
-        })
+        for first in 0..at_once {
+            scope.spawn(move || {
+                for seed in (first..faults).step_by(at_once as usize) {
+                    Fault::draw(seed).run(device);
+                }
+            });
+        }
     });
 }
 
 fn an_absent_rank_is_named(device: Device) {
-    let gate = std::sync::Barrier::new(4);
+    let all_done = std::sync::Barrier::new(4);
     on_threads(impatient(device, "0011"), |group| {
-        let table = TableBuilder::new(&[3000, 4], DType::F32)
-            .build(group)
-            .unwrap();
+        let table = new_table(group, Layout::Auto);
         table.gather::<f32>(&[1]).unwrap();
-        let (start, second) = (
-            Instant::now(),
-            (group.rank() != 3).then(|| table.gather::<f32>(&[1])),
-        );
-        gate.wait();
-        if let Some(outcome) = second {
-            assert!(
-                start.elapsed() < Duration::from_secs(30)
-                    && outcome.as_ref().unwrap_err().rank() == Some(3),
-                "{outcome:?}"
-            );
-            fails(
-                outcome,
-                Timeout,
-                &["gather from table", "rank 3", "last calls"],
-            );
+        if group.rank() == 3 {
+            all_done.wait();
+            return;
         }
+        let start = Instant::now();
+        let outcome = table.gather::<f32>(&[1]);
+        all_done.wait();
+        assert!(start.elapsed() < Duration::from_secs(30));
+        assert_eq!(outcome.as_ref().unwrap_err().rank(), Some(3), "{outcome:?}");
+        fails(
+            outcome,
+            Timeout,
+            &["gather from table", "rank 3", "last calls"],
+        );
     });
 }
 
@@ -143,45 +165,36 @@ fn ranks_that_disagree_see_both_sides(device: Device) {
         on_ranks(device, nodes, |group| {
             let odd = group.rank() == group.size() - 1;
             let build = |rows, dtype| {
-                TableBuilder::new(&[rows], dtype)
-                    .layout(Layout::Hierarchy)
-                    .build(group)
+                let builder = TableBuilder::new(&[rows], dtype);
+                builder.layout(Layout::Hierarchy).build(group)
             };
+            let rows = if odd { 8 } else { 9 };
             fails(
-                build(if odd { 8 } else { 9 }, DType::F32),
+                build(rows, DType::F32),
                 Mismatch,
                 &["8 float32", "9 float32"],
             );
+            let dtype = if odd { DType::I32 } else { DType::F32 };
+            fails(build(9, dtype), Mismatch, &["int32", "float32"]);
+
+            let first = build(5, DType::F32).unwrap();
+            let second = build(6, DType::F32).unwrap();
+            let table = if odd { &second } else { &first };
             fails(
-                build(9, if odd { DType::I32 } else { DType::F32 }),
-                Mismatch,
-                &["int32", "float32"],
-            );
-            let tables = [5, 6].map(|rows| build(rows, DType::F32).unwrap());
-            fails(
-                tables[odd as usize].gather::<f32>(&[0]),
+                table.gather::<f32>(&[0]),
                 Mismatch,
                 &["5 float32", "6 float32"],
             );
-            fails(
-                if odd {
-                    tables[0].scatter(&[0], &[1f32])
-                } else {
-                    tables[0].gather::<f32>(&[0]).map(drop)
-                },
-                Mismatch,
-                &["scatter", "gather"],
-            );
-            fails(
-                if odd {
-                    group.barrier()
-                } else {
-                    tables[0].scatter_add(&[0], &[1f32])
-                },
-                Mismatch,
-                &["barrier", "scatter-add"],
-            );
-            assert_eq!(read_all::<f32>(&tables[0]), [0.0; 5]);
+            let words = ["scatter", "gather"];
+            let other_words = ["barrier", "scatter-add"];
+            if odd {
+                fails(first.scatter(&[0], &[1f32]), Mismatch, &words);
+                fails(group.barrier(), Mismatch, &other_words);
+            } else {
+                fails(first.gather::<f32>(&[0]), Mismatch, &words);
+                fails(first.scatter_add(&[0], &[1f32]), Mismatch, &other_words);
+            }
+            assert_eq!(read_all::<f32>(&first), [0.0; 5]);
         });
     }
 }
@@ -189,23 +202,18 @@ fn ranks_that_disagree_see_both_sides(device: Device) {
 fn a_join_lets_ranks_run_out_of_batches(device: Device) {
     for nodes in ["0000", "0011"] {
         on_ranks(device, nodes, |group| {
-            for table in tables(group, || {
-                TableBuilder::new(&[8], DType::F32).cache(Cache::ratio(0.5).hotness(ramp(8)))
+            let cache = || Cache::ratio(0.5).hotness(ramp(8));
+            for table in tables(group, move || {
+                TableBuilder::new(&[8], DType::F32).cache(cache())
             }) {
-                let (optimizer, join) = (
-                    Optimizer::new(&table, Method::Sgd).unwrap(),
-                    group.join().unwrap(),
-                );
+                let optimizer = Optimizer::new(&table, Method::Sgd).unwrap();
+                let join = group.join().unwrap();
                 for batch in 0..[2, 2, 2, 1][group.rank()] {
-                    assert_eq!(
-                        table.prefetch::<f32>(&[7]).unwrap().wait().unwrap(),
-                        [-4.0 * batch as f32]
-                    );
-                    optimizer
-                        .step(&[7], &[1f32], &Step::new(1.0))
-                        .and_then(|()| table.scatter_add(&[0], &[1f32]))
-                        .and_then(|()| group.barrier())
-                        .unwrap();
+                    let row = table.prefetch::<f32>(&[7]).unwrap().wait().unwrap();
+                    assert_eq!(row, [-4.0 * batch as f32]);
+                    optimizer.step(&[7], &[1f32], &Step::new(1.0)).unwrap();
+                    table.scatter_add(&[0], &[1f32]).unwrap();
+                    group.barrier().unwrap();
                 }
                 join.finish().unwrap();
                 assert_eq!(table.gather::<f32>(&[0, 7]).unwrap(), [7.0, -7.0]);

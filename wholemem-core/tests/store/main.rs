@@ -6,9 +6,11 @@ mod checkpoints;
 mod faults;
 mod files;
 mod gathers;
+mod in_step;
 mod kernels;
 mod model;
 mod optimizers;
+mod shards;
 mod support;
 mod threads;
 
@@ -19,7 +21,9 @@ use wholemem_core::{Device, Group};
 /// Lists functions with their names.
 #[macro_export]
 macro_rules! cases {
-    ($($name:ident),* $(,)?) => { &[$((concat!(module_path!(), "::", stringify!($name)), $name)),*] };
+    ($($name:ident),* $(,)?) => {
+        &[$((concat!(module_path!(), "::", stringify!($name)), $name)),*]
+    };
 }
 
 /// Bodies that every rank of a given group runs.
@@ -27,15 +31,18 @@ type OnEachRank = &'static [(&'static str, fn(&Group))];
 /// Bodies that form their own groups.
 type Whole = &'static [(&'static str, fn(Device))];
 
-const ON_EACH_RANK: [OnEachRank; 6] = [
-    model::ON_EACH_RANK,
+const ON_EACH_RANK: [OnEachRank; 7] = [
+    shards::ON_EACH_RANK,
     gathers::ON_EACH_RANK,
     caches::ON_EACH_RANK,
     optimizers::ON_EACH_RANK,
     files::ON_EACH_RANK,
     threads::ON_EACH_RANK,
+    // Last, since one group runs them all under mpirun, and an uneven join changes its later steps.
+    model::ON_EACH_RANK,
 ];
-const WHOLE: [Whole; 8] = [
+const WHOLE: [Whole; 9] = [
+    in_step::WHOLE,
     model::WHOLE,
     gathers::WHOLE,
     caches::WHOLE,
@@ -63,52 +70,43 @@ fn main() {
         _ => {}
     }
     let has_gpu = wholemem_core::system().gpus.is_ok();
-    let mut trials = Vec::new();
-    for (label, device, runnable) in [("cpu", Device::Cpu, true), ("gpu", Device::Cuda, has_gpu)] {
-        for &(name, body) in ON_EACH_RANK.into_iter().flatten() {
-            trials.push(trial(format!("{label}::{name}"), runnable, move || {
-                TOPOLOGIES
-                    .iter()
-                    .for_each(|nodes| drop(on_ranks(device, nodes, body)))
-            }));
-        }
-        for &(name, body) in WHOLE.into_iter().flatten() {
-            trials.push(trial(format!("{label}::{name}"), runnable, move || {
-                body(device)
-            }));
-        }
-        for nodes in ["00", "0011", "010"] {
-            trials.push(trial(
-                format!("{label}::mpirun::nodes_{nodes}"),
-                runnable && cfg!(feature = "mpi"),
-                move || under_mpirun(label, nodes),
-            ));
-        }
-    }
-    trials.extend(
-        checkpoints::ON_CPU
-            .iter()
-            .map(|&(name, body)| trial(format!("cpu::{name}"), true, move || body(Device::Cpu))),
-    );
-    trials.extend(
-        kernels::ON_GPU.iter().map(|&(name, body)| {
-            trial(format!("gpu::{name}"), has_gpu, move || body(Device::Cuda))
-        }),
-    );
+    let mut trials = trials_on("cpu", Device::Cpu, true, checkpoints::ON_CPU);
+    trials.extend(trials_on("gpu", Device::Cuda, has_gpu, kernels::ON_GPU));
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 
+/// The tests of one back end, with those that are `only_here`.
+fn trials_on(label: &'static str, device: Device, runnable: bool, only_here: Whole) -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for &(name, body) in ON_EACH_RANK.into_iter().flatten() {
+        trials.push(trial(format!("{label}::{name}"), runnable, move || {
+            for topology in TOPOLOGIES {
+                on_ranks(device, topology, body);
+            }
+        }));
+    }
+    for &(name, body) in WHOLE.into_iter().flatten().chain(only_here) {
+        trials.push(trial(format!("{label}::{name}"), runnable, move || {
+            body(device)
+        }));
+    }
+    for nodes in ["00", "0011", "010"] {
+        let name = format!("{label}::mpirun::nodes_{nodes}");
+        let runnable = runnable && cfg!(feature = "mpi");
+        trials.push(trial(name, runnable, move || under_mpirun(label, nodes)));
+    }
+    trials
+}
+
 fn under_mpirun(device: &str, nodes: &str) {
-    let mut mpirun = std::process::Command::new("mpirun");
-    mpirun.args([
-        "--allow-run-as-root",
-        "--oversubscribe",
-        "--bind-to",
-        "none",
-        "-n",
-        &nodes.len().to_string(),
-    ]);
-    let output = mpirun
+    let output = std::process::Command::new("mpirun")
+        .args([
+            "--allow-run-as-root",
+            "--oversubscribe",
+            "--bind-to",
+            "none",
+        ])
+        .args(["-n", &nodes.len().to_string()])
         .arg(std::env::current_exe().unwrap())
         .args(["mpi-rank", device, nodes])
         .output()
@@ -118,29 +116,19 @@ fn under_mpirun(device: &str, nodes: &str) {
         "{}",
         String::from_utf8_lossy(&output.stderr)
     );
-    assert_eq!(
-        String::from_utf8_lossy(&output.stdout)
-            .matches("finished")
-            .count(),
-        nodes.len()
-    );
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert_eq!(printed.matches("finished").count(), nodes.len());
 }
 
 #[cfg(feature = "mpi")]
 fn mpi_rank(device: &str, nodes: &str) {
-    let group = support::builder(
-        if device == "gpu" {
-            Device::Cuda
-        } else {
-            Device::Cpu
-        },
-        nodes,
-    )
-    .mpi()
-    .unwrap();
-    ON_EACH_RANK
-        .into_iter()
-        .flatten()
-        .for_each(|(_, body)| body(&group));
+    let device = match device {
+        "gpu" => Device::Cuda,
+        _ => Device::Cpu,
+    };
+    let group = support::builder(device, nodes).mpi().unwrap();
+    for (_, body) in ON_EACH_RANK.into_iter().flatten() {
+        body(&group);
+    }
     println!("finished");
 }
