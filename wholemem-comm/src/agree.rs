@@ -152,11 +152,11 @@ impl Call {
         let rank = self.comm.rank();
         let mut own = error.blame(rank);
         own.agreed = true;
+        self.agreement_due.store(false, Relaxed);
         if self.comm.size() == 1 {
             return own;
         }
         let _span = tracing::debug_span!("agree").entered();
-        self.agreement_due.store(false, Relaxed);
         let for_peers = own.clone().prefixed(format_args!("rank {rank}"));
         match self.post_note(Some(for_peers), &[]) {
             Err(failure) if !failure.agreed => {

@@ -10,8 +10,8 @@ use std::sync::{Arc, OnceLock};
 ///
 /// At times *an agreement is due*: the next thing that every rank sends is a vote. That holds when
 /// a call begins, and inside [`Call::try_all`] and [`Call::step`]. Code that fails only returns its
-/// error, and [`Call::finish`] deals with it. If an agreement is due, the error becomes this rank's
-/// vote, so that every rank raises it and the group stays usable. Otherwise it poisons the group.
+/// error. If an agreement is due, the error becomes this rank's vote, so that every rank raises it
+/// and the group stays usable. Otherwise [`Call::finish`] poisons the group.
 pub struct Call {
     pub(crate) comm: Arc<Communicator>,
     pub(crate) number: u64,
@@ -107,7 +107,8 @@ impl Call {
     /// Runs this rank's `work`, and returns its value only if every rank's has succeeded.
     pub fn try_all<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.expect_agreement();
-        let value = work()?;
+        // The peers hear of an error before the caller cleans up what they may still use.
+        let value = work().map_err(|error| self.vote_if_due(error))?;
         self.confirm()?;
         Ok(value)
     }
@@ -125,7 +126,7 @@ impl Call {
 
     /// Ends the call. Afterwards every rank is past it, or the group is poisoned.
     pub fn finish<T>(&self, outcome: Result<T>) -> Result<T> {
-        let mut error = match outcome {
+        let error = match outcome {
             Ok(value) => match self.confirm() {
                 Ok(()) => {
                     self.mark_finished();
@@ -133,11 +134,8 @@ impl Call {
                 }
                 Err(error) => error,
             },
-            Err(error) => error,
+            Err(error) => self.vote_if_due(error),
         };
-        if self.agreement_due.load(Relaxed) && !error.from_board {
-            error = self.refuse(error);
-        }
         // Alone, a rank has nobody to fall out of step with.
         if error.agreed || self.comm.size() == 1 {
             self.mark_finished();
@@ -145,6 +143,14 @@ impl Call {
             self.comm.poison(&error);
         }
         Err(self.explain(error))
+    }
+
+    /// The one place where an error becomes a vote.
+    fn vote_if_due(&self, error: Error) -> Error {
+        if self.agreement_due.load(Relaxed) && !error.from_board {
+            return self.refuse(error);
+        }
+        error
     }
 
     fn mark_finished(&self) {

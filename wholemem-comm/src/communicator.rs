@@ -19,8 +19,8 @@ const HISTORY: usize = 5;
 
 static POISONED: AtomicBool = AtomicBool::new(false);
 
-/// Whether a group of this process has failed. Its peers may then be out of reach, whichever transport
-/// noticed it, so the end of the process must not wait for them.
+/// Whether a group of this process has failed. Its peers may then be out of reach, whichever
+/// transport noticed it, so the end of the process must not wait for them.
 pub fn any_poisoned() -> bool {
     POISONED.load(Relaxed)
 }

@@ -1,6 +1,7 @@
 //! Who the ranks are and how bytes move between them. This crate knows nothing of tables.
 //!
-//! It exists for `wholemem-core`, which re-exports what programs need. The rest is not a stable API.
+//! It exists for `wholemem-core`, which re-exports what programs need. The rest is not a stable
+//! API.
 //!
 //! A [`Communicator`] joins the ranks of a [`Transport`]. Each collective operation runs inside one
 //! [`Call`], which agrees on what is being done before any data moves.

@@ -219,7 +219,8 @@ impl Table {
     }
 }
 
-/// Python's `Flags`, as a tuple since that is the quickest to read: add, padding, unique, one-sided.
+/// Python's `Flags`, as a tuple since that is the quickest to read: add, padding, unique,
+/// one-sided.
 #[derive(FromPyObject)]
 struct Flags(bool, bool, bool, bool);
 

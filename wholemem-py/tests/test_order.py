@@ -154,6 +154,19 @@ def test_a_capture_survives_dropped_tables_and_keeps_its_own(group):
 
 
 @only_gpu
+def test_collective_calls_refuse_a_capture(group):
+    table = wm.Table.from_array(np.arange(4), layout="hierarchy")
+    ids = torch.tensor([3], device=group.device)
+    table.prefetch(ids).wait()
+    gc.collect()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        for call in (table.gather, table.prefetch, lambda ids: table.scatter(ids, ids)):
+            with pytest.raises(wm.UnsupportedError, match="only one-sided gathers"):
+                call(ids + 0)
+    assert table[ids].tolist() == [3]
+
+
+@only_gpu
 @pytest.mark.parametrize("location", ["device", "host"])
 def test_a_dropped_table_outlasts_the_kernels_that_read_its_view(group, location):
     table = wm.Table.from_array(np.ones(1 << 22, "f4"), location=location)

@@ -40,9 +40,9 @@ impl Block {
         self.open = false;
     }
 
-    /// Leaves early, unless the block has ended. The other ranks' calls inside it fail with `cause`.
-    /// Without one, they are told only if this rank makes another collective call, which suits a
-    /// process that is about to end.
+    /// Leaves early, unless the block has ended. The other ranks' calls inside it fail with
+    /// `cause`. Without one, they are told only if this rank makes another collective call, which
+    /// suits a process that is about to end.
     pub fn leave(&mut self, cause: Option<&Error>) {
         let anybody_to_tell = self.record_exit(cause.unwrap_or(&unfinished()));
         if anybody_to_tell && cause.is_some() {

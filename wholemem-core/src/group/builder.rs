@@ -167,8 +167,8 @@ impl GroupBuilder {
         })
     }
 
-    /// The group of all ranks that mpirun started. MPI is initialized, and finalized at exit, unless
-    /// the program has initialized it, with `MPI_THREAD_SERIALIZED` or above.
+    /// The group of all ranks that mpirun started. MPI is initialized, and finalized at exit,
+    /// unless the program has initialized it, with `MPI_THREAD_SERIALIZED` or above.
     ///
     /// Ranks that may run on the same cores divide them, unless `RAYON_NUM_THREADS` is set.
     #[cfg(feature = "mpi")]

@@ -128,9 +128,13 @@ impl Group {
             Unsupported,
             "a forked process cannot make collective calls: {FORK_ADVICE}"
         );
-        let caller = self.0.caller.try_lock();
-        let Some(caller) = caller.filter(|_| !self.0.join.lock().is_served_by_another_thread())
-        else {
+        let served_elsewhere = self.0.join.lock().is_served_by_another_thread();
+        let caller = if served_elsewhere {
+            None
+        } else {
+            self.0.caller.try_lock()
+        };
+        let Some(caller) = caller else {
             return Err(error!(
                 Busy,
                 "another thread is in a collective call on this group: give each thread \

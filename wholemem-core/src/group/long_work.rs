@@ -1,7 +1,7 @@
 //! Work that may outlast the timeout, such as a load or a save.
 
 use super::Collective;
-use crate::Result;
+use crate::{Error, Result};
 use std::time::{Duration, Instant};
 
 const AGREE_EVERY: Duration = Duration::from_secs(5);
@@ -18,10 +18,9 @@ impl Collective<'_> {
         let stretch = AGREE_EVERY.min(self.deadline().limit() / 4);
         let mut steps = steps.fuse();
         let mut done = 0;
-        loop {
-            self.expect_agreement();
+        // Says whether steps are left.
+        let mut run_a_stretch = || {
             let start = Instant::now();
-            let mut unfinished = false;
             for bytes in steps.by_ref() {
                 done += bytes?;
                 if let Some(report) = &self.group().0.settings.progress {
@@ -29,13 +28,12 @@ impl Collective<'_> {
                 }
                 self.deadline().check_interrupt()?;
                 if start.elapsed() > stretch {
-                    unfinished = true;
-                    break;
+                    return Ok::<_, Error>(true);
                 }
             }
-            if self.maximum(unfinished.into())? == 0 {
-                return Ok(());
-            }
-        }
+            Ok(false)
+        };
+        while self.try_all(|| self.maximum(run_a_stretch()?.into()))? > 0 {}
+        Ok(())
     }
 }

@@ -47,16 +47,10 @@ fn copy_shard(call: &Collective, source: &Table, target: &Table, shard: Output) 
         let alone = Alone::new(source, queue, false)?;
         return gather_in_batches(Reader::Alone(&alone), ids, batch_ids, shard);
     }
-    let together = Together {
-        call,
-        tables,
-        stores,
-        queue,
-        padding: false,
-        precision: Precision::Exact,
-    };
+    let together = Together::new(call, tables, stores, queue, false, Precision::Exact);
     gather_in_batches(Reader::Together(&together), ids, batch_ids, shard)?;
-    together.serve_the_rest()
+    let delivered = together.finish()?;
+    call.try_all(|| delivered)
 }
 
 /// Checks that every value of `table` fits `dtype`. Collective.

@@ -4,13 +4,14 @@ use super::gather::Batches;
 use super::hold::Held;
 use super::serve::TableRequest;
 use super::{Access, Table, TableName};
-use crate::Result;
 use crate::backend::{Array, Output, Queue};
 use crate::base::DType;
 use crate::exchange::{self, Fetch, ReadService, Waiting};
 use crate::group::{Collective, Operation, Request};
 use crate::storage::{AccessPath, Batch, LocalRead, Precision, RowReader, Staged, Store};
+use crate::{Error, Result};
 use serde::Serialize;
+use std::cell::OnceCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::{Description, ensure};
@@ -54,21 +55,12 @@ pub(super) fn gather_call<T>(
 ) -> Result<T> {
     let operation = Gather(tables.iter().map(Table::name).collect());
     let prepare = |call: &Collective| prepare(call, tables, &queue);
-    tables[0]
-        .group
-        .collective(&operation, prepare, |call, stores| {
-            let together = Together {
-                call,
-                tables,
-                stores,
-                queue,
-                padding,
-                precision: Precision::Wire,
-            };
-            let value = work(&together)?;
-            together.serve_the_rest()?;
-            Ok(value)
-        })
+    let body = |call: &Collective, stores| {
+        let together = Together::new(call, tables, stores, queue, padding, Precision::Wire);
+        let value = work(&together)?;
+        Ok(together.finish()?.and(Ok(value)))
+    };
+    tables[0].group.collective(&operation, prepare, body)?
 }
 
 /// Holds the stores, and readies the exchange and the caches.
@@ -100,11 +92,33 @@ pub(super) struct Together<'a> {
     pub tables: &'a [Table],
     pub stores: Arc<[Held]>,
     pub queue: Queue,
-    pub padding: bool,
-    pub precision: Precision,
+    padding: bool,
+    precision: Precision,
+    /// The first failure to move rows to a host output. It concerns no other rank.
+    undelivered: OnceCell<Error>,
 }
 
-impl Together<'_> {
+impl<'a> Together<'a> {
+    /// `stores` come from [`prepare`].
+    pub fn new(
+        call: &'a Collective<'a>,
+        tables: &'a [Table],
+        stores: Arc<[Held]>,
+        queue: Queue,
+        padding: bool,
+        precision: Precision,
+    ) -> Self {
+        Self {
+            call,
+            tables,
+            stores,
+            queue,
+            padding,
+            precision,
+            undelivered: OnceCell::new(),
+        }
+    }
+
     /// Gathers one batch into `outs`, one for each table, in any memory.
     pub fn gather(&self, ids: Array, outs: &[Output], batches: Batches) -> Result<()> {
         self.call.expect_agreement();
@@ -118,17 +132,20 @@ impl Together<'_> {
             fetch.finish()?;
         }
         for staged in staged {
-            staged.deliver(&self.queue)?;
+            if let Err(error) = staged.deliver(&self.queue) {
+                self.undelivered.get_or_init(|| error);
+            }
         }
         Ok(())
     }
 
-    /// Takes part, with no ids, for as long as another rank has batches.
-    pub fn serve_the_rest(&self) -> Result<()> {
+    /// Takes part, with no ids, for as long as another rank has batches. The inner result says
+    /// whether this rank's outputs were all delivered.
+    pub fn finish(self) -> Result<Result<()>> {
         while self.call.continues() {
             self.gather_nothing()?;
         }
-        Ok(())
+        Ok(self.undelivered.into_inner().map_or(Ok(()), Err))
     }
 
     pub fn gather_nothing(&self) -> Result<()> {

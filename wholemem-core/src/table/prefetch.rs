@@ -1,7 +1,7 @@
 //! Gathers that run while the caller does other work.
 
 use super::Table;
-use super::fetch::{Together, gather_call};
+use super::fetch::{Together, ensure_not_captured, gather_call};
 use super::gather::{Alone, Batches, Reader, read};
 use crate::Result;
 use crate::backend::{Array, ArrayMut, Mark, Output, Queue};
@@ -123,6 +123,7 @@ where
     } else {
         let tables = std::slice::from_ref(table);
         gather_call(tables, queue, options.padding, |together| {
+            ensure_not_captured(&caller)?;
             queue.follow(&caller.mark()?)?;
             start_together(together, arrays()?)
         })?

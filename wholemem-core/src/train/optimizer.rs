@@ -234,7 +234,7 @@ impl Trainer {
         let notice = own.as_ref().map(postcard::to_stdvec).transpose();
         let vote = Vote {
             counts: Vec::new(),
-            load: self.own_steps.load(Relaxed),
+            load: own.map_or(0, |_| self.own_steps.load(Relaxed)),
             notice: notice.context(ErrorKind::InvalidInput, what)?,
         };
         let tally = call.step(Description::of(&self.describe(None)), || call.agree(vote))?;

@@ -13,6 +13,7 @@ pub const WHOLE: crate::Whole = crate::cases![
     a_bad_id_among_mixed_tables_fails_everywhere,
     tables_of_duplicate_groups_are_told_apart,
     a_checkpoint_that_is_wrong_on_one_rank_fails_on_all,
+    the_working_rank_with_the_most_steps_sets_the_rate,
     racing_one_sided_writes_harm_no_other_row,
 ];
 
@@ -187,6 +188,22 @@ fn a_checkpoint_that_is_wrong_on_one_rank_fails_on_all(device: Device) {
             fails(checkpoint.save(folder), InvalidInput, &["twice"]);
         });
         check_in_step(&table);
+    });
+}
+
+fn the_working_rank_with_the_most_steps_sets_the_rate(device: Device) {
+    on_ranks(device, "001", |group| {
+        let table = ramp_table(group, Layout::Hierarchy, 0.0);
+        let optimizer = Optimizer::new(&table, Method::Sgd).unwrap();
+        let rate = Step::new(group.rank() as f32);
+        for (steps, id) in [([5, 0, 2], 0), ([0, 1, 1], 7)] {
+            let join = group.join().unwrap();
+            for _ in 0..steps[group.rank()] {
+                optimizer.step(&[id], &[1f32], &rate).unwrap();
+            }
+            join.finish().unwrap();
+        }
+        assert_eq!(table.gather::<f32>(&[7]).unwrap(), [-4.0]);
     });
 }
 

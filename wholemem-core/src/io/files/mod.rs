@@ -47,8 +47,8 @@ pub struct Files {
 }
 
 impl Files {
-    /// These files or folders of Parquet parts, in this order. A path that does not exist is a glob, in
-    /// which `part_10` follows `part_9`.
+    /// These files or folders of Parquet parts, in this order. A path that does not exist is a
+    /// glob, in which `part_10` follows `part_9`.
     pub fn new(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         Self {
             paths: paths.into_iter().map(Into::into).collect(),
@@ -61,7 +61,8 @@ impl Files {
         }
     }
 
-    /// The shape of one row: `[columns]`, or `[]` for a 1-D table. Raw files need it; others are checked against it.
+    /// The shape of one row: `[columns]`, or `[]` for a 1-D table. Raw files need it; others are
+    /// checked against it.
     pub fn row_shape(self, shape: &[u64]) -> Self {
         Self {
             row: Some(shape.into()),
@@ -78,8 +79,9 @@ impl Files {
         }
     }
 
-    /// The Parquet or CSV columns to read, in order, or the one array of a safetensors or `.npz` file.
-    /// `a.b` is the field `b` of the Parquet column `a`. Without a header, CSV columns are `0`, `1` and so on.
+    /// The Parquet or CSV columns to read, in order, or the one array of a safetensors or `.npz`
+    /// file. `a.b` is the field `b` of the Parquet column `a`. Without a header, CSV columns are
+    /// `0`, `1` and so on.
     pub fn select(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self {
             names: Some(names.into_iter().map(Into::into).collect()),
@@ -95,7 +97,8 @@ impl Files {
         }
     }
 
-    /// Whether the first line of CSV and TSV files names the columns. By default it does if it holds no number.
+    /// Whether the first line of CSV and TSV files names the columns. By default it does if it
+    /// holds no number.
     pub fn header(self, header: bool) -> Self {
         Self {
             header: Some(header),
@@ -108,7 +111,8 @@ impl Files {
         self.describe_for(None)
     }
 
-    /// For the Python package: as [`Files::describe`], for a table that is to have the dtype `cast`.
+    /// For the Python package: as [`Files::describe`], for a table that is to have the dtype
+    /// `cast`.
     #[doc(hidden)]
     pub fn describe_for(&self, cast: Option<DType>) -> Result<(Vec<u64>, DType)> {
         let set = self.open(cast)?;
