@@ -14,12 +14,11 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from measuring import WORKLOADS, batches, gpu_ms, report, require, settle
+from measuring import WORKLOADS, batches, gpu_ms, report, require, settle, wall_us
 
 GIB = 1 << 30
 MIB = 1 << 20
@@ -42,18 +41,6 @@ def grid(wm: Any, location: str, dim: int, table_bytes: int, batch_bytes: int) -
         require(torch.equal(table.gather(ids[0]), plain[ids[0]]), location)
 
 
-def time_on_host(call: Callable[[torch.Tensor], Any], ids: list[torch.Tensor]) -> float:
-    """Microseconds for each call, of many that are queued back to back."""
-    seconds = []
-    for _ in range(15):
-        start = time.perf_counter()
-        for batch in ids:
-            call(batch)
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds) / len(ids) * 1e6
-
-
 def small(wm: Any, plain: torch.Tensor) -> None:
     ids = batches("uniform", len(plain), 1024, 300, "cuda")
     table = wm.Table.from_array(plain)
@@ -66,8 +53,9 @@ def small(wm: Any, plain: torch.Tensor) -> None:
     }
     for name, gather in gathers.items():
         require(torch.equal(gather(ids[0]), plain[ids[0]]), name)
-        emit(f"1,024 ids, {name}", time_on_host(gather, ids))
-    emit("1,024 ids, scatter", time_on_host(partial(table.scatter, values=out.fill_(1)), ids))
+        emit(f"1,024 ids, {name}", wall_us(gather, ids, passes=15))
+    scatter = partial(table.scatter, values=out.fill_(1))
+    emit("1,024 ids, scatter", wall_us(scatter, ids, passes=15))
     require(torch.equal(table.gather(ids[-1]), out), "scatter")
 
 

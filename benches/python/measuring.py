@@ -47,6 +47,18 @@ def idle_gpu_ms(call: Callable[[torch.Tensor], Any], ids: Sequence[torch.Tensor]
     return statistics.median(gpu_ms(call, [batch], 0) for batch in ids)
 
 
+def wall_us(call: Callable[[torch.Tensor], Any], ids: Sequence[torch.Tensor], passes: int) -> float:
+    """The time of one call by the host's clock: the median of several passes over all batches."""
+    seconds = []
+    for _ in range(passes):
+        start = time.perf_counter()
+        for batch in ids:
+            call(batch)
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds) / len(ids) * 1e6
+
+
 def settle() -> None:
     """Waits until the driver has wiped freed memory, which takes an eighth of the bandwidth."""
     torch.cuda.synchronize()

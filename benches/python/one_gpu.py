@@ -6,15 +6,13 @@ It prints a line of JSON for each case.
 import argparse
 import contextlib
 import multiprocessing
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import pylibwholegraph.torch as wgth
 import torch
-from measuring import WORKLOADS, batches, gpu_ms, idle_gpu_ms, report, require, settle, zipf_hotness
+from measuring import WORKLOADS, batches, gpu_ms, idle_gpu_ms, report, require, settle, wall_us, zipf_hotness
 
 import wholemem as wm
 import wholemem.wholegraph
@@ -129,14 +127,7 @@ def small() -> None:
         }
         for name, call in calls.items():
             require(torch.equal(call(ids[0]), plain[ids[0]]), name)
-            seconds = []
-            for _ in range(7):
-                start = time.perf_counter()
-                for batch in ids:
-                    call(batch)
-                torch.cuda.synchronize()
-                seconds.append(time.perf_counter() - start)
-            figures[name] = statistics.median(seconds) / len(ids) * 1e6
+            figures[name] = wall_us(call, ids, passes=7)
             figures[f"{name} by events"] = gpu_ms(call, ids) * 1e3
     report("small", {"dim": 128, "batch": 1024}, "us", figures)
 
