@@ -12,7 +12,17 @@ from typing import Any, NamedTuple
 
 import pylibwholegraph.torch as wgth
 import torch
-from measuring import WORKLOADS, batches, gpu_ms, idle_gpu_ms, report, require, settle, wall_us, zipf_hotness
+from measuring import (
+    WORKLOADS,
+    batches,
+    gpu_ms,
+    idle_gpu_ms,
+    report,
+    require,
+    settle,
+    wall_us,
+    zipf_hotness,
+)
 
 import wholemem as wm
 import wholemem.wholegraph
