@@ -3,13 +3,17 @@
 use super::device::DeviceRange;
 use crate::Result;
 use std::mem::ManuallyDrop;
+use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use wholemem_comm::cuda::{Gpu, RelaxedCapture};
-use wholemem_comm::{Deadline, cu};
+use wholemem_comm::{Deadline, Process, cu};
 
 /// How long a drop waits for the GPU before it leaves the release to a thread.
 const DROP_PATIENCE: Duration = Duration::from_millis(50);
+
+/// How long an exit waits for releases. A GPU that hangs must not keep the process alive.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
 static PENDING_RELEASES: AtomicU64 = AtomicU64::new(0);
 
@@ -21,12 +25,15 @@ pub(super) fn release_behind_gpu(gpu: &'static Gpu, memory: impl Send + 'static)
     if gpu.enter().is_err() {
         return;
     }
+    await_releases_at_exit();
     PENDING_RELEASES.fetch_add(1, Ordering::AcqRel);
     let release = move || {
-        let _context = gpu.enter();
-        let _relaxed = RelaxedCapture::enter();
-        await_all_streams(gpu);
-        drop(ManuallyDrop::into_inner(memory));
+        {
+            let _context = gpu.enter();
+            let _relaxed = RelaxedCapture::enter();
+            await_all_streams(gpu);
+            drop(ManuallyDrop::into_inner(memory));
+        }
         PENDING_RELEASES.fetch_sub(1, Ordering::AcqRel);
     };
     let builder = std::thread::Builder::new().name("wholemem-release".into());
@@ -35,6 +42,24 @@ pub(super) fn release_behind_gpu(gpu: &'static Gpu, memory: impl Send + 'static)
         return;
     };
     _ = Deadline::after(DROP_PATIENCE).until(|| Ok(thread.is_finished()));
+}
+
+/// A thread that is inside the driver while that shuts down can crash the process. Exit handlers
+/// run in reverse order, so ours runs before the driver's.
+fn await_releases_at_exit() {
+    // It uses no `Deadline`, which asks Python for interrupts: Python has ended by then.
+    extern "C" fn wait() {
+        let start = Instant::now();
+        while is_releasing() && !Process::any_fork() && start.elapsed() < EXIT_PATIENCE {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    static REGISTER: Once = Once::new();
+    REGISTER.call_once(|| {
+        // SAFETY: the handler only reads atomics and sleeps.
+        unsafe { libc::atexit(wait) };
+    });
 }
 
 /// Waits for the work so far in every stream. Synchronizing the context would spoil a graph that

@@ -3,6 +3,7 @@
 
 mod caches;
 mod checkpoints;
+mod exits;
 mod faults;
 mod files;
 mod gathers;
@@ -67,16 +68,23 @@ fn main() {
         #[cfg(feature = "mpi")]
         [role, device, nodes] if role == "mpi-rank" => return mpi_rank(device, nodes),
         [role, folder] if role == "saver" => return checkpoints::save_for_ever(folder.as_ref()),
+        [role] if role == "drop-and-exit" => return exits::drop_and_exit(),
         _ => {}
     }
     let has_gpu = wholemem_core::system().gpus.is_ok();
-    let mut trials = trials_on("cpu", Device::Cpu, true, checkpoints::ON_CPU);
-    trials.extend(trials_on("gpu", Device::Cuda, has_gpu, kernels::ON_GPU));
+    let mut trials = trials_on("cpu", Device::Cpu, true, &[checkpoints::ON_CPU]);
+    let gpu_only = [kernels::ON_GPU, exits::ON_GPU];
+    trials.extend(trials_on("gpu", Device::Cuda, has_gpu, &gpu_only));
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 
 /// The tests of one back end, with those that are `only_here`.
-fn trials_on(label: &'static str, device: Device, runnable: bool, only_here: Whole) -> Vec<Trial> {
+fn trials_on(
+    label: &'static str,
+    device: Device,
+    runnable: bool,
+    only_here: &[Whole],
+) -> Vec<Trial> {
     let mut trials = Vec::new();
     for &(name, body) in ON_EACH_RANK.into_iter().flatten() {
         trials.push(trial(format!("{label}::{name}"), runnable, move || {
@@ -85,7 +93,7 @@ fn trials_on(label: &'static str, device: Device, runnable: bool, only_here: Who
             }
         }));
     }
-    for &(name, body) in WHOLE.into_iter().flatten().chain(only_here) {
+    for &(name, body) in WHOLE.iter().chain(only_here).copied().flatten() {
         trials.push(trial(format!("{label}::{name}"), runnable, move || {
             body(device)
         }));
