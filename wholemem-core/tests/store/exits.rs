@@ -31,15 +31,15 @@ fn no_release_is_running_when_the_driver_shuts_down(_: Device) {
 
 /// The child process: drops a table behind a long kernel, and exits.
 pub fn drop_and_exit() {
-    let group = builder(Device::Cuda, "0").threads(1).unwrap().remove(0);
+    let context = CudaContext::new(0).unwrap();
     // Handlers run in reverse order, so this one follows the library's, and precedes the driver's.
     // SAFETY: the handler lives as long as the process.
     unsafe { libc::atexit(print_running_releases) };
+    let group = builder(Device::Cuda, "0").threads(1).unwrap().remove(0);
     let table = TableBuilder::new(&[1 << 20, 4], DType::F32)
         .build(&group)
         .unwrap();
 
-    let context = CudaContext::new(group.gpu().unwrap()).unwrap();
     let ptx = cudarc::nvrtc::compile_ptx(KERNEL).unwrap();
     let module = context.load_module(ptx).unwrap();
     let kernel = module.load_function("spin").unwrap();
