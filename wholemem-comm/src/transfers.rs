@@ -2,7 +2,7 @@
 
 use crate::channel::Traffic;
 use crate::cuda::{Event, Stream, nccl::Nccl};
-use crate::{Call, Communicator, Message, Result, error};
+use crate::{Call, Communicator, Message, Result, Vote, error};
 use serde::{Serialize, de::DeserializeOwned};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -30,6 +30,30 @@ impl Call {
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
         self.confirm()?;
         self.comm.channel.all_gather(value, self.deadline())
+    }
+
+    /// Sends each rank its one of `parts`, and gives what the ranks have sent here, in their order.
+    /// It starts with an agreement. Each rank may talk to every other, so this is for set-up.
+    pub fn all_to_all(&self, mut parts: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+        let rank = self.comm.rank();
+        let own = std::mem::take(&mut parts[rank]);
+        let tally = self.agree(Vote {
+            counts: parts.iter().map(|part| part.len() as u64).collect(),
+            ..Vote::default()
+        })?;
+        let sends = parts.into_iter().map(Arc::<[u8]>::from).enumerate();
+        let sends = sends.filter(|(_, part)| !part.is_empty()).collect();
+        let receives = tally.counts.iter().map(|&len| len as usize).enumerate();
+        let receives = receives.filter(|&(_, len)| len > 0);
+        let channel = &self.comm.channel;
+        let received = channel.swap(sends, receives.clone(), self.deadline())?;
+
+        let mut by_rank = vec![Vec::new(); self.comm.size()];
+        by_rank[rank] = own;
+        for ((sender, _), bytes) in receives.zip(received) {
+            by_rank[sender] = bytes;
+        }
+        Ok(by_rank)
     }
 
     /// The descriptors of the node's ranks, by position.

@@ -30,10 +30,18 @@ mod table;
 
 mod train;
 
+mod graph;
+
 mod io;
 
 pub use backend::{Array, ArrayMut, BulkCopy, CUDA_HEADER, Staging, System, system};
 pub use base::{DType, Element, Partition, Place};
+pub use graph::{
+    Edges, Graph, GraphBuilder, GraphStats, Sample, SampleMethod, SampledEdges, SampledNodes,
+    Sampling, Seeds, Temporal,
+};
+#[doc(hidden)]
+pub use graph::{SampleSink, SampleSizes, append_unique, draw_positions};
 pub use group::{DeviceBuffer, Group, GroupBuilder, Join, Options};
 pub use half::{bf16, f16};
 #[doc(hidden)]

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 /// Each may use only those before it.
-const LAYERS: [&str; 9] = [
-    "base", "memory", "backend", "group", "exchange", "storage", "table", "train", "io",
+const LAYERS: [&str; 10] = [
+    "base", "memory", "backend", "group", "exchange", "storage", "table", "train", "graph", "io",
 ];
 /// What the crate's root takes from `wholemem-comm`, and any layer may use.
 const FROM_COMM: [&str; 3] = ["Error", "ErrorKind", "Result"];

@@ -92,6 +92,17 @@ impl Array<'_> {
         self.gpu.is_some() == queue.is_gpu()
     }
 
+    /// Refuses all but 32-bit and 64-bit integers that `queue` can get at. `what` names them.
+    pub(crate) fn check_integers(&self, what: &str, queue: &Queue) -> Result<()> {
+        ensure!(
+            matches!(self.dtype, DType::I32 | DType::I64),
+            InvalidInput,
+            "the {what} must be int32 or int64, not {}",
+            self.dtype
+        );
+        self.check_device(what, queue)
+    }
+
     /// Refuses memory of a GPU that is not `queue`'s. `what` names the elements, in the plural.
     pub(crate) fn check_device(&self, what: &str, queue: &Queue) -> Result<()> {
         let Some(theirs) = self.gpu else {

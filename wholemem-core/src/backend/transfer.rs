@@ -1,8 +1,8 @@
 //! Copies between arrays, wherever they lie and whatever their types.
 
-use super::{Array, Output, Queue};
+use super::{Array, ArrayMut, Output, Queue};
 use crate::Result;
-use crate::base::{DType, RowFormat, windows};
+use crate::base::{DType, Element, RowFormat, windows};
 use crate::memory::{SpanMut, zeroed};
 
 /// The most that passes through working memory at once.
@@ -44,6 +44,13 @@ impl Queue {
             self.upload(from.bytes, to.bytes)?;
             Ok(())
         }
+    }
+
+    /// A copy of `from` on the host, cast to `T`.
+    pub fn cast_to_vec<T: Element>(self, from: Array) -> Result<Vec<T>> {
+        let mut values = zeroed(from.len())?;
+        self.transfer(from, ArrayMut::from(&mut values).0, 1)?;
+        Ok(values)
     }
 
     /// Copies between the host and the GPU. The host casts, so the GPU needs no memory for it.

@@ -4,7 +4,7 @@ use crate::Result;
 use wholemem_comm::ensure;
 
 /// Cache entries keep a key in 44 bits.
-const MAX_ROWS: u64 = 1 << 40;
+pub(crate) const MAX_ROWS: u64 = 1 << 40;
 const MAX_COLUMNS: u64 = 1 << 20;
 /// Positions in a batch are 31-bit.
 const MAX_IDS: usize = 1 << 30;

@@ -9,10 +9,10 @@ mod parallel;
 mod partition;
 mod row_format;
 
-pub(crate) use arithmetic::{mix, windows};
+pub(crate) use arithmetic::{bits_below, derive, mix, unique_number, windows};
 pub(crate) use background::Background;
 pub use dtype::{DType, Element};
-pub(crate) use limits::{Extent, check_batch, check_shape};
+pub(crate) use limits::{Extent, MAX_ROWS, check_batch, check_shape};
 pub(crate) use named::named;
 pub(crate) use parallel::{each, in_pieces, share_cores};
 pub use partition::{Partition, Place};

@@ -53,20 +53,26 @@ pub(crate) trait ReadService: Service + Send + Sync {
     /// As relay: sees the replies to its island's distinct `keys`. `scratch` has a word for each.
     fn relay(
         &self,
-        queue: &Queue,
-        keys: Span<u64>,
-        replies: Span<u8>,
-        scratch: SpanMut<u64>,
-    ) -> Result<()>;
+        _queue: &Queue,
+        _keys: Span<u64>,
+        _replies: Span<u8>,
+        _scratch: SpanMut<u64>,
+    ) -> Result<()> {
+        Ok(())
+    }
 
     /// As requester: does any work that needs no reply, while it would otherwise wait.
-    fn fill_local(&self, queue: &Queue) -> Result<()>;
+    fn fill_local(&self, _queue: &Queue) -> Result<()> {
+        Ok(())
+    }
 
     /// As requester: takes the replies of one round.
     fn fill(&self, queue: &Queue, replies: &Replies) -> Result<()>;
 
     /// The last of the work has been queued.
-    fn finish(&self, queue: &Queue) -> Result<()>;
+    fn finish(&self, _queue: &Queue) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Where the replies to one round of a rank's keys lie.

@@ -54,6 +54,16 @@ impl<T: Element> DeviceBuffer<T> {
         Ok(())
     }
 
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     /// A copy of the elements, after the work in the default stream.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let mut values = zeroed(self.len)?;

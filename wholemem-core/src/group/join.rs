@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use std::thread::ThreadId;
 use wholemem_comm::{Call, Context, Description, Named, Vote, ensure, error};
 
-/// A stretch in which ranks may make different numbers of gathers, scatters, steps and barriers.
+/// A stretch in which ranks may make different numbers of gathers, scatters, samples, steps and
+/// barriers.
 ///
 /// If a rank drops it unfinished, the other ranks' calls inside it fail, and so does their
 /// [`Join::finish`]. Once every rank has left it, the group goes on as before.
@@ -205,7 +206,8 @@ fn serve_call(group: &Group, request: &Request) -> Result<()> {
 fn unservable() -> Error {
     error!(
         Unsupported,
-        "a rank that has finished its join serves only gathers, scatters, steps and barriers"
+        "a rank that has finished its join serves only gathers, scatters, samples, steps and \
+         barriers"
     )
 }
 

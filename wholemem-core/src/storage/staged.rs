@@ -1,7 +1,7 @@
 //! Stand-ins for arrays that lie where a queue cannot reach them.
 
 use crate::Result;
-use crate::backend::{Lease, Output, Queue, ScratchPool};
+use crate::backend::{Array, Lease, Output, Queue, ScratchPool};
 use crate::base::DType;
 
 /// An output in a queue's own memory: the caller's, or a stand-in for it.
@@ -21,6 +21,24 @@ impl<'a> Staged<'a> {
             target: None,
             _scratch: Some(lease),
         })
+    }
+
+    /// `array` as `dtype` in `queue`'s memory, and the copy that this took, if it took one.
+    /// `mover` can reach both memories.
+    pub fn for_input(
+        pool: &ScratchPool,
+        mover: &Queue,
+        queue: &Queue,
+        array: Array<'a>,
+        dtype: DType,
+    ) -> Result<(Option<Self>, Array<'a>)> {
+        if array.is_in(queue) && array.dtype == dtype {
+            return Ok((None, array));
+        }
+        let staged = Self::new(pool, queue, array.len(), dtype)?;
+        mover.transfer(array, staged.out, 1)?;
+        let copy = staged.out.shared();
+        Ok((Some(staged), copy))
     }
 
     /// Where `queue` writes what is to end up in `target`.

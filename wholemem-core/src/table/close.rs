@@ -21,7 +21,7 @@ impl Table {
     /// Frees the table's memory, or leaves that to its last [`View`](super::View). Later calls
     /// fail. Collective.
     pub fn close(&self) -> Result<()> {
-        if self.core.store.is_closed() {
+        if self.is_closed() {
             return Ok(());
         }
         let prepare = |call: &Collective| {

@@ -123,6 +123,15 @@ impl Core {
 }
 
 impl Table {
+    /// Holds the store for a read that involves no other rank.
+    pub(crate) fn hold_for_reading(&self) -> Result<Held> {
+        self.core.hold_for_reading(&self.group)
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.core.store.is_closed()
+    }
+
     /// Holds the store for a collective call, in which an agreement is due before and after.
     ///
     /// Two groups could each get it on some ranks, and wait for ever. So all but the table's own

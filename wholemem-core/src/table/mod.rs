@@ -24,7 +24,7 @@ mod write;
 pub use builder::TableBuilder;
 pub use edit::Edit;
 pub(crate) use fill::{Normal, RowSource, check_rows, fill_rows};
-pub(crate) use hold::Access;
+pub(crate) use hold::{Access, Held};
 pub use prefetch::Prefetch;
 pub(crate) use rewrite::rewrite;
 pub(crate) use sources::{Content, Origin, StoredSource};

@@ -3,9 +3,9 @@
 use super::Table;
 use super::gather::{Alone, Batches, Reader, read};
 use crate::Result;
-use crate::backend::{ArrayMut, Output, WINDOW_BYTES};
+use crate::backend::{Array, ArrayMut, Output, WINDOW_BYTES};
 use crate::base::Element;
-use crate::group::Options;
+use crate::group::{DeviceBuffer, Options};
 use crate::memory::zeroed;
 use crate::storage::Staged;
 use std::ops::Range;
@@ -45,6 +45,30 @@ impl Table {
             );
             out.check_device("output rows", &self.group.queue())?;
             gather_ranges(reader, ranges(starts, ends), out)
+        })
+    }
+
+    /// As [`Table::gather_ranges`], for bounds that may lie on the GPU. `out` takes the length that
+    /// the ranges need, which the host learns by waiting for the bounds.
+    pub fn gather_ranges_into<'a, 'b, T: Element>(
+        &self,
+        starts: impl Into<Array<'a>>,
+        ends: impl Into<Array<'b>>,
+        out: &mut DeviceBuffer<T>,
+        options: &Options,
+    ) -> Result<()> {
+        let queue = self.group.queue_for(options);
+        let on_host = |bounds: Array| {
+            bounds.check_integers("bounds", &queue)?;
+            queue.cast_to_vec::<i64>(bounds)
+        };
+        read(self, options, |reader| {
+            let starts = on_host(starts.into())?;
+            let ends = on_host(ends.into())?;
+            out.reuse(count_elements(self, &starts, &ends)?)?;
+            let ArrayMut(out) = out.into();
+            out.check_device("output rows", &queue)?;
+            gather_ranges(reader, ranges(&starts, &ends), out)
         })
     }
 }

@@ -49,7 +49,7 @@ impl Table {
     pub fn read_local<'a>(&self, first: usize, out: impl Into<ArrayMut<'a>>) -> Result<()> {
         let ArrayMut(out) = out.into();
         let queue = self.group.queue();
-        let store = self.core.hold_for_reading(&self.group)?;
+        let store = self.hold_for_reading()?;
         out.check_device("output rows", &queue)?;
         shard_rows_of(self.spec(), first, out.shared())?;
         store.read_own(&queue, first, out)

@@ -7,6 +7,7 @@ mod exits;
 mod faults;
 mod files;
 mod gathers;
+mod graphs;
 mod in_step;
 mod kernels;
 mod model;
@@ -32,17 +33,19 @@ type OnEachRank = &'static [(&'static str, fn(&Group))];
 /// Bodies that form their own groups.
 type Whole = &'static [(&'static str, fn(Device))];
 
-const ON_EACH_RANK: [OnEachRank; 7] = [
+const ON_EACH_RANK: [OnEachRank; 9] = [
     shards::ON_EACH_RANK,
     gathers::ON_EACH_RANK,
     caches::ON_EACH_RANK,
     optimizers::ON_EACH_RANK,
     files::ON_EACH_RANK,
     threads::ON_EACH_RANK,
+    graphs::cases::ON_EACH_RANK,
+    graphs::model::ON_EACH_RANK,
     // Last, since one group runs them all under mpirun, and an uneven join changes its later steps.
     model::ON_EACH_RANK,
 ];
-const WHOLE: [Whole; 9] = [
+const WHOLE: [Whole; 15] = [
     in_step::WHOLE,
     model::WHOLE,
     gathers::WHOLE,
@@ -52,6 +55,12 @@ const WHOLE: [Whole; 9] = [
     files::WHOLE,
     faults::WHOLE,
     threads::WHOLE,
+    graphs::building::WHOLE,
+    graphs::fairness::WHOLE,
+    graphs::files::WHOLE,
+    graphs::large::WHOLE,
+    graphs::model::WHOLE,
+    graphs::ranks::WHOLE,
 ];
 
 fn trial(name: String, runnable: bool, body: impl FnOnce() + Send + 'static) -> Trial {
@@ -73,7 +82,7 @@ fn main() {
     }
     let has_gpu = wholemem_core::system().gpus.is_ok();
     let mut trials = trials_on("cpu", Device::Cpu, true, &[checkpoints::ON_CPU]);
-    let gpu_only = [kernels::ON_GPU, exits::ON_GPU];
+    let gpu_only = [kernels::ON_GPU, exits::ON_GPU, graphs::large::ON_GPU];
     trials.extend(trials_on("gpu", Device::Cuda, has_gpu, &gpu_only));
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

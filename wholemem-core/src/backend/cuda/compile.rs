@@ -163,7 +163,7 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC; scripts/test.sh installs it and runs this"]
     fn every_kernel_compiles() {
-        let mut modules = vec![Module::Routing];
+        let mut modules = vec![Module::Routing, Module::BuildGraph, Module::Sample];
         for lanes in [1, 2, 4, 8, 16] {
             modules.push(copy(1024, U8, U8, lanes));
         }

@@ -11,8 +11,10 @@ pub const CUDA_HEADER: &str = include_str!("../../../include/wholemem.cuh");
 /// A set of kernels that is compiled as one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Module {
-    /// Every kernel that does not depend on an element type.
+    /// The kernels of tables that do not depend on an element type.
     Routing,
+    BuildGraph,
+    Sample,
     CopyRows(CopyVariant),
     Reduce(ReduceVariant),
 }
@@ -54,7 +56,7 @@ fn define(name: &str, value: impl std::fmt::Debug) -> String {
 impl Module {
     fn defines(self) -> Vec<String> {
         match self {
-            Self::Routing => Vec::new(),
+            Self::Routing | Self::BuildGraph | Self::Sample => Vec::new(),
             Self::CopyRows(variant) => vec![
                 define("FROM", variant.from),
                 define("TO", variant.to),
@@ -81,6 +83,22 @@ impl Module {
                 "route.cu",
                 "sort.cu"
             ),
+            Self::BuildGraph => sources!(
+                "teams.cuh",
+                "graph.cuh",
+                "place_edges.cu",
+                "finish_lists.cu"
+            ),
+            Self::Sample => sources!(
+                "teams.cuh",
+                "graph.cuh",
+                "lists.cuh",
+                "running_sum.cu",
+                "draw.cu",
+                "frontier.cu",
+                "find_edges.cu",
+                "relabel.cu"
+            ),
             Self::CopyRows(_) => sources!("scalar.cuh", "copy_rows.cu"),
             Self::Reduce(_) => sources!("scalar.cuh", "reduce.cu"),
         }
@@ -90,6 +108,8 @@ impl Module {
     pub(super) fn layouts(self) -> impl Iterator<Item = &'static StructLayout> {
         let own = match self {
             Self::Routing => ops::ROUTING_LAYOUTS,
+            Self::BuildGraph => ops::graph::BUILD_LAYOUTS,
+            Self::Sample => ops::graph::SAMPLE_LAYOUTS,
             Self::CopyRows(_) => ops::COPY_ROWS_LAYOUTS,
             Self::Reduce(_) => ops::REDUCE_LAYOUTS,
         };

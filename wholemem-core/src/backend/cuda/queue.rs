@@ -58,6 +58,8 @@ pub(crate) struct GpuQueue {
 #[derive(Clone, Copy)]
 pub(crate) struct Grid {
     pub blocks: usize,
+    /// There are `blocks` for each of this many batches.
+    pub batches: usize,
     pub shared_bytes: usize,
 }
 
@@ -66,8 +68,23 @@ impl Grid {
     pub fn threads(count: usize) -> Self {
         Self {
             blocks: count.div_ceil(THREADS),
+            batches: 1,
             shared_bytes: 0,
         }
+    }
+
+    /// A warp for each of `count` items.
+    pub fn warps(count: usize) -> Self {
+        Self::threads(count * WARP)
+    }
+
+    pub fn blocks(count: usize) -> Self {
+        Self::threads(count * THREADS)
+    }
+
+    /// The same blocks for each of `batches`.
+    pub fn for_each_of(self, batches: usize) -> Self {
+        Self { batches, ..self }
     }
 }
 
@@ -102,7 +119,7 @@ impl GpuQueue {
         argument: &T,
     ) -> Result<()> {
         debug_assert!(module.layouts().any(|layout| layout.name == T::LAYOUT.name));
-        if grid.blocks == 0 {
+        if grid.blocks == 0 || grid.batches == 0 {
             return Ok(());
         }
         ensure!(
@@ -118,7 +135,7 @@ impl GpuQueue {
             cu!(cuLaunchKernel(
                 function,
                 grid.blocks as u32,
-                1,
+                grid.batches as u32,
                 1,
                 THREADS as u32,
                 1,

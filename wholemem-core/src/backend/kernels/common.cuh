@@ -43,17 +43,28 @@ __device__ inline u64 mix(u64 x) {
   return x ^ (x >> 31);
 }
 
-// The sum of `value` over the block's lower threads. `total` becomes the sum over all of them.
-__device__ inline u32 block_prefix(u32 value, u32& total) {
-  __shared__ u32 warp_sums[WARPS];
-  u32 lane = threadIdx.x % WARP;
-  u32 warp = threadIdx.x / WARP;
-  u32 sum = value;
+// The value `number` of the SplitMix64 sequence that starts at `key`.
+__device__ inline u64 derive(u64 key, u64 number) {
+  return mix(key + (number + 1) * 0x9e3779b97f4a7c15ull);
+}
+
+// The sum of `value` over this lane and the lower ones.
+template <typename T>
+__device__ T warp_running_sum(T value) {
   for (u32 step = 1; step < WARP; step *= 2) {
-    u32 lower = __shfl_up_sync(ALL_LANES, sum, step);
-    if (lane >= step) sum += lower;
+    T lower = __shfl_up_sync(ALL_LANES, value, step);
+    if (threadIdx.x % WARP >= step) value += lower;
   }
-  if (lane == WARP - 1) warp_sums[warp] = sum;
+  return value;
+}
+
+// The sum of `value` over the block's lower threads. `total` becomes the sum over all of them.
+template <typename T, typename Value>
+__device__ T block_prefix(Value value, T& total) {
+  __shared__ T warp_sums[WARPS];
+  u32 warp = threadIdx.x / WARP;
+  T sum = warp_running_sum((T)value);
+  if (threadIdx.x % WARP == WARP - 1) warp_sums[warp] = sum;
   __syncthreads();
   total = 0;
   for (u32 other = 0; other < WARPS; other++) {

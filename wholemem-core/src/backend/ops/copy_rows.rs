@@ -110,6 +110,7 @@ impl Op for CopyRows {
             blocks: (self.count * width)
                 .div_ceil(tile_vectors)
                 .min(queue.max_blocks),
+            batches: 1,
             shared_bytes: tile_rows * 2 * size_of::<u64>(),
         };
         let kernel = if to.is_dense() {

@@ -8,6 +8,7 @@ mod cast;
 mod copy_batch;
 mod copy_rows;
 mod dedup;
+pub(crate) mod graph;
 mod grouped;
 mod ids;
 mod op;

@@ -156,8 +156,8 @@ impl Op for Sort {
         let len = self.inverse.len();
         let passes = u64::from(usize::BITS - len.leading_zeros()).div_ceil(8);
         let tiles = tile_count(len);
-        let warp_per_tile = Grid::threads(WARP * tiles);
-        let block_per_digit = Grid::threads(THREADS * DIGITS);
+        let warp_per_tile = Grid::warps(tiles);
+        let block_per_digit = Grid::blocks(DIGITS);
 
         let mut labels = self.inverse;
         let mut order = Span::default();

@@ -8,6 +8,7 @@
 //! later save deletes them.
 
 use super::manifest::{self, Manifest};
+use crate::base::unique_number;
 use crate::io::files::{Lock, LockFile, at};
 use crate::{Error, Result};
 use std::collections::{BTreeMap, HashSet};
@@ -74,7 +75,7 @@ impl Folder {
             path: path.to_owned(),
             lock_file,
             directory,
-            save: super::unique_number(),
+            save: unique_number(),
         };
         folder.clean_up();
         folder.write_journal(tables, ranks)?;

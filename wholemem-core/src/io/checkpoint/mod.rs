@@ -2,6 +2,7 @@
 //! format.
 
 mod folder;
+mod graph;
 mod load;
 mod manifest;
 mod save;
@@ -11,7 +12,6 @@ mod snapshot;
 pub(super) use manifest::NAME as MANIFEST;
 pub use snapshot::Snapshot;
 
-use super::unique_number;
 use crate::Result;
 use crate::group::{Group, Operation};
 use crate::table::{Table, TableName};

@@ -91,12 +91,14 @@ impl FileSet {
             return Ok(());
         };
         let id = ids.nth(misfit.index / self.parts[0].dim()).unwrap_or(0);
+        Err(misfit.error(self.locate(id)))
+    }
+
+    /// Where the user finds the row `id`.
+    pub(super) fn locate(&self, id: u64) -> String {
         let index = self.find(id);
-        Err(misfit.error(format_args!(
-            "{}: row {}",
-            self.parts[index].path().display(),
-            id - self.starts[index]
-        )))
+        let path = self.parts[index].path().display();
+        format!("{path}: row {}", id - self.starts[index])
     }
 
     fn split_by_part(&self, ids: impl Iterator<Item = Range<u64>>) -> Vec<PartRuns> {

@@ -66,6 +66,13 @@ impl Format {
     }
 }
 
+/// Whether `path` has one of the extensions that only edge lists are read as text under.
+pub(super) fn is_text_of_edges(path: &Path) -> bool {
+    let name = path.to_string_lossy().to_lowercase();
+    let extension = extension_of(name.trim_end_matches(".gz"));
+    matches!(extension, "txt" | "edges" | "edgelist" | "el")
+}
+
 /// What follows the last dot of `name`, or "" if it has no dot.
 fn extension_of(name: &str) -> &str {
     match name.rsplit_once('.') {

@@ -1,5 +1,6 @@
 //! Tables from and to the files that users have.
 
+mod edges;
 mod export;
 mod file_set;
 mod format;
@@ -25,6 +26,7 @@ pub(super) use plain::safetensors_header;
 use crate::Result;
 use crate::base::{DType, each};
 use file_set::FileSet;
+use format::is_text_of_edges;
 use parking_lot::Mutex;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
@@ -43,6 +45,8 @@ pub struct Files {
     names: Option<Vec<String>>,
     format: Option<String>,
     header: Option<bool>,
+    /// Whether they hold a graph's edges, which are saved in some ways that tables are not.
+    edge_list: bool,
     warnings: Arc<Mutex<Vec<String>>>,
 }
 
@@ -57,6 +61,7 @@ impl Files {
             names: None,
             format: None,
             header: None,
+            edge_list: false,
             warnings: Arc::default(),
         }
     }
@@ -136,6 +141,8 @@ impl Files {
         for found in paths::expand(&self.paths, self.format.as_deref())? {
             let format = if found.in_dataset {
                 Some("parquet")
+            } else if self.edge_list && self.format.is_none() && is_text_of_edges(&found.path) {
+                Some("csv")
             } else {
                 self.format.as_deref()
             };

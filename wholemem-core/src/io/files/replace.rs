@@ -4,7 +4,7 @@
 
 use super::{Lock, LockFile, at};
 use crate::Result;
-use crate::io::unique_number;
+use crate::base::unique_number;
 use std::ffi::OsString;
 use std::fs::{self, File, OpenOptions};
 use std::path::{Path, PathBuf};

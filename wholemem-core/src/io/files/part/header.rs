@@ -49,7 +49,8 @@ impl Header {
             Format::Npz => npz::open(file, selected),
             Format::Safetensors => plain::safetensors::open(file, len, selected),
             Format::Raw { explicit } => {
-                plain::raw::open(file, len, explicit, files.row.as_deref(), dtype)
+                let row = files.row.as_deref().or(files.edge_list.then_some(&[2]));
+                plain::raw::open(file, len, explicit, row, dtype)
             }
             Format::Text(format) => Text::open(&source.path, file, format, files, dtype),
             #[cfg(feature = "parquet")]
@@ -60,6 +61,25 @@ impl Header {
                 "reading Parquet needs the crate's `parquet` feature"
             )),
         }
+    }
+
+    /// Reads an array of two rows, as PyG's `edge_index` is, with an edge in each column.
+    pub(super) fn turn_edge_index(&mut self, format: Format) -> Result<()> {
+        let (Body::Plain(plain), &[2, edges]) = (&mut self.body, &self.shape[..]) else {
+            return Ok(());
+        };
+        if matches!(format, Format::Raw { .. }) {
+            return Ok(());
+        }
+        ensure!(
+            edges != 2,
+            InvalidInput,
+            "it has the shape 2 x 2, so its edges may be its rows or its columns: load the array, \
+             and build the graph from that"
+        );
+        plain.by_column = !plain.by_column;
+        self.shape = vec![edges, 2];
+        Ok(())
     }
 
     /// Checks the shape and dtype against the limits, and against what the user has given.

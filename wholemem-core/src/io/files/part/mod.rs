@@ -35,7 +35,10 @@ impl Part {
         let file = source.file()?;
         let header = read_checked(&source, &file, || {
             let format = Format::of(path, format)?;
-            let header = Header::read(&source, &file, format, files, cast)?;
+            let mut header = Header::read(&source, &file, format, files, cast)?;
+            if files.edge_list {
+                header.turn_edge_index(format)?;
+            }
             header.check(files)?;
             Ok(header)
         })?;

@@ -9,7 +9,7 @@ const ADVICE: &str = "pass header=True if it names the columns, or header=False 
 
 /// The first line that is neither blank nor a comment.
 pub(super) struct FirstLine {
-    number: u64,
+    pub number: u64,
     fields: Vec<String>,
 }
 

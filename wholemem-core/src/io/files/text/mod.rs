@@ -65,7 +65,7 @@ impl Text {
         files: &Files,
         dtype: Option<DType>,
     ) -> Result<Header> {
-        let dialect = Dialect::detect(file, format)?;
+        let dialect = Dialect::detect(file, format, files.edge_list)?;
         let mut records = dialect.records(file);
         ensure!(
             records.advance_past_comments()?,
@@ -124,6 +124,8 @@ fn is_header(
     match first_line.guess_role(second_line, files.names.as_deref())? {
         Role::Header => Ok(true),
         Role::Row => Ok(false),
+        // pandas writes no comments.
+        Role::ProbablyRow { .. } if files.edge_list && first_line.number > 1 => Ok(false),
         Role::ProbablyRow { warning } => {
             files.warn(format!("{}: {warning}", path.display()));
             Ok(false)

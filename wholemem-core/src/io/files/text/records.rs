@@ -23,6 +23,7 @@ pub(super) struct Dialect {
     gzipped: bool,
     pub delimiter: u8,
     terminator: u8,
+    edge_list: bool,
 }
 
 /// The text of `file`: unzipped, without a byte order mark, and in UTF-8 if it was in UTF-16.
@@ -54,18 +55,20 @@ fn detect_terminator(file: &Arc<File>, gzipped: bool) -> Result<u8> {
 
 impl Dialect {
     /// The delimiter of TSV is a tab. That of CSV is a tab or else a semicolon, if one of those
-    /// splits the first line, and otherwise a comma.
-    pub fn detect(file: &Arc<File>, format: TextFormat) -> Result<Self> {
+    /// splits the first line, and otherwise a comma. In an `edge_list`, it may also be blanks.
+    pub fn detect(file: &Arc<File>, format: TextFormat, edge_list: bool) -> Result<Self> {
         let terminator = detect_terminator(file, format.gzipped)?;
         let with_delimiter = |delimiter| Self {
             gzipped: format.gzipped,
             delimiter,
             terminator,
+            edge_list,
         };
         if format.tabs {
             return Ok(with_delimiter(b'\t'));
         }
-        for delimiter in [b'\t', b';'] {
+        let delimiters: &[u8] = if edge_list { b"\t;, " } else { b"\t;" };
+        for &delimiter in delimiters {
             let dialect = with_delimiter(delimiter);
             let mut records = dialect.records(file);
             if records.advance_past_comments()? && records.len() > 1 {
@@ -83,10 +86,12 @@ impl Dialect {
             .has_headers(false)
             .flexible(true)
             .delimiter(self.delimiter)
+            .quoting(self.delimiter != b' ')
             .terminator(Terminator::Any(self.terminator))
             .buffer_capacity(BUFFER_BYTES)
             .from_reader(text.take(MAX_LINE_BYTES));
         Records {
+            dialect: *self,
             reader,
             record: ByteRecord::new(),
             number: 0,
@@ -97,6 +102,7 @@ impl Dialect {
 
 /// A cursor over the lines of a file. It starts before the first line.
 pub(super) struct Records {
+    dialect: Dialect,
     reader: csv::Reader<Take<Box<dyn Read>>>,
     record: ByteRecord,
     /// The number of the current line, counted from 1.
@@ -142,6 +148,9 @@ impl Records {
             "line {} is longer than {MAX_LINE_BYTES} bytes, or opens a quote that it never closes",
             self.number + 1
         );
+        if self.dialect.delimiter == b' ' && self.fields().any(<[u8]>::is_empty) {
+            self.record = self.fields().filter(|field| !field.is_empty()).collect();
+        }
         // The library counts only "\n", so its count stands still where lines end with "\r".
         let lines_read = self.reader.position().line() - 1;
         self.number = lines_read.max(self.number + 1);
@@ -151,7 +160,7 @@ impl Records {
     /// Whether the record that was read from `start` on holds only whitespace.
     fn is_blank(&self, start: &csv::Position) -> bool {
         if self.len() != 1 || !self.field(0).is_empty() {
-            return false;
+            return self.len() == 0;
         }
         // A missing value alone on its line is written as "". That line is not blank: it has more
         // bytes than the field and the terminators account for.
@@ -163,6 +172,9 @@ impl Records {
 
     fn is_comment(&self) -> bool {
         let first = self.field(0);
+        if self.dialect.edge_list {
+            return matches!(first.first(), Some(b'#' | b'%'));
+        }
         first.starts_with(b"# ") || (self.len() == 1 && first == b"#")
     }
 

@@ -1,0 +1,133 @@
+//! Hubs, batches that fill many blocks, long runs, and more edges than 32 bits count.
+
+use super::{edge_ids, plain, sampled, skewed_edges};
+use crate::cases;
+use crate::support::*;
+use std::collections::HashSet;
+use wholemem_core::*;
+
+pub const WHOLE: crate::Whole = cases![a_hub_of_a_million_is_sampled_in_every_way];
+pub const ON_GPU: crate::Whole = cases![
+    large_batches_equal_those_of_the_cpu,
+    a_batch_takes_one_host_wait,
+    offsets_pass_two_to_the_32,
+];
+
+fn build(device: Device, builder: GraphBuilder) -> Graph {
+    let group = Group::builder().device(device).solo().unwrap();
+    builder.build(&group).unwrap()
+}
+
+fn a_hub_of_a_million_is_sampled_in_every_way(device: Device) {
+    const DEGREE: i64 = 1_000_000;
+    let sources: Vec<i64> = (0..DEGREE).collect();
+    let targets = vec![0; sources.len()];
+    let times: Vec<i64> = (0..DEGREE).rev().collect();
+    let mut weights = vec![1.0; sources.len()];
+    weights[77] = 1e15;
+    let edges = Edges::new(&sources, &targets)
+        .times(&times)
+        .weights(&weights);
+    let graph = build(device, GraphBuilder::new(edges));
+    let unweighted = |fan_out| Sampling::new(&[fan_out]).weighted(false).seed(1);
+    let distinct = |ids: &[i64]| ids.iter().collect::<HashSet<_>>().len();
+
+    assert!(edge_ids(&graph, &[0], &unweighted(-1)) == times);
+    assert_eq!(
+        distinct(&edge_ids(&graph, &[0], &unweighted(20_000))),
+        20_000
+    );
+    let by_weight = edge_ids(&graph, &[0], &Sampling::new(&[15]));
+    assert!(by_weight.contains(&77) && distinct(&by_weight) == 15);
+    let kept = edge_ids(&graph, &[0], &unweighted(100).method(SampleMethod::Labor));
+    assert!((60..140).contains(&distinct(&kept)));
+
+    let early = Seeds::from(&[0]).times(&[9]);
+    let last = edge_ids(&graph, early, &unweighted(2).temporal(Temporal::Last));
+    assert_eq!(last, [DEGREE - 9, DEGREE - 10]);
+    let nearly_all = Seeds::from(&[0]).hide(&sources[2..], &targets[2..]);
+    assert_eq!(edge_ids(&graph, nearly_all, &Sampling::new(&[15])), [1, 0]);
+
+    for (sampling, limit) in [
+        (unweighted(70_000), "65536"),
+        (Sampling::new(&[2000]), "1024"),
+    ] {
+        fails(
+            graph.sample(&[0], &sampling),
+            ErrorKind::InvalidInput,
+            &[limit],
+        );
+    }
+}
+
+fn large_batches_equal_those_of_the_cpu(device: Device) {
+    let [sources, targets] = skewed_edges(6, 3_000_000, 9_000_000);
+    let edges = || {
+        Edges::new(&sources, &targets)
+            .weights(&sources)
+            .times(&sources)
+    };
+    let on_cpu = build(Device::Cpu, GraphBuilder::new(edges()));
+    let ids: Vec<i64> = (0..3000).collect();
+    let batches = [&ids[..], &ids[..900], &ids[2000..]].map(Seeds::from);
+    let uniform = |fan_out: &[i64]| Sampling::new(fan_out).weighted(false);
+    for location in [Location::Device, Location::Host] {
+        let graph = build(device, GraphBuilder::new(edges()).location(location));
+        for sampling in [
+            uniform(&[10, 5]),
+            uniform(&[30, 20, 40]),
+            uniform(&[300, 2]).replace(true),
+            uniform(&[-1, 1]),
+            uniform(&[10, 5, 5]).disjoint(true),
+            uniform(&[15, 10]).method(SampleMethod::Labor),
+            Sampling::new(&[15, 10]),
+        ] {
+            let sampling = sampling.seed(9);
+            let of = |graph: &Graph| {
+                let samples = graph.sample_many(&batches, &sampling).unwrap();
+                samples.iter().map(plain).collect::<Vec<_>>()
+            };
+            assert!(
+                of(&graph) == of(&on_cpu),
+                "{sampling:?} in {location} memory"
+            );
+        }
+    }
+}
+
+fn a_batch_takes_one_host_wait(device: Device) {
+    let [sources, targets] = skewed_edges(7, 10_000, 500_000);
+    let graph = build(device, GraphBuilder::new(Edges::new(&sources, &targets)));
+    let sampling = Sampling::new(&[15, 10, 5]);
+    sampled(&graph, &sources[..1024], &sampling);
+    assert_eq!(graph.stats().host_waits, 1);
+    let batches = vec![Seeds::from(&sources[..1024]); 16];
+    graph.sample_many(&batches, &sampling).unwrap();
+    assert_eq!(graph.stats().host_waits, 2);
+}
+
+/// It takes 34 GB of the GPU. The CPU's addressing has a test beside its code.
+fn offsets_pass_two_to_the_32(device: Device) {
+    const EDGES: i64 = (1 << 32) + 10;
+    let group = Group::builder().device(device).solo().unwrap();
+    let sources = DeviceBuffer::<i32>::zeros(&group, EDGES as usize).unwrap();
+    let offsets = [0, (1 << 31) + 1, (1 << 31) + 3, EDGES - 3, EDGES];
+    let edges = Edges::from_csc(&offsets, &sources);
+    let graph = GraphBuilder::new(edges).build(&group).unwrap();
+    assert_eq!(
+        graph.degrees().unwrap(),
+        [(1 << 31) + 1, 2, (1 << 31) + 4, 3]
+    );
+    let expected = [
+        (1 << 31) + 1,
+        (1 << 31) + 2,
+        EDGES - 3,
+        EDGES - 2,
+        EDGES - 1,
+    ];
+    assert_eq!(edge_ids(&graph, &[1, 3], &Sampling::new(&[-1])), expected);
+    let drawn = edge_ids(&graph, &[2], &Sampling::new(&[50]));
+    assert!(drawn.len() == 50 && drawn.iter().all(|id| (offsets[2]..offsets[3]).contains(id)));
+    let all = graph.sample(&[2], &Sampling::new(&[-1]));
+    fails(all, ErrorKind::InvalidInput, &["needs room"]);
+}
