@@ -4,7 +4,7 @@
 use crate::cluster::{Cluster, all_gather};
 use crate::links::links;
 use crate::report::{Report, Row, progress};
-use crate::sample::allocation_count;
+use crate::samples::allocation_count;
 use anyhow::Result;
 use clap::Args;
 use fastrand::Rng;

@@ -12,7 +12,8 @@ mod measure;
 mod project;
 mod reference;
 mod report;
-mod sample;
+mod samples;
+mod sampling;
 mod stages;
 mod values;
 mod workload;
@@ -38,6 +39,8 @@ enum Command {
     Scatter(Cases),
     /// Times optimizer steps, and verifies the rows
     Step(Cases),
+    /// Times neighbour sampling, and verifies every sample against one rank's on the CPU
+    Sample(sampling::SampleCases),
     /// Shows the GPUs, the libraries, and the nodes and islands
     Info(Cluster),
     /// Checks every layout against a plain array, and measures the links
@@ -54,6 +57,7 @@ fn run(command: Option<Command>) -> Result<()> {
         Some(Command::Gather(cases)) => run_cases(&cases, Operation::Gather),
         Some(Command::Scatter(cases)) => run_cases(&cases, Operation::Scatter),
         Some(Command::Step(cases)) => run_cases(&cases, Operation::Step),
+        Some(Command::Sample(cases)) => cases.run(),
         Some(Command::Info(cluster)) => info::run(&cluster),
         Some(Command::Check(check)) => check.run(),
         Some(Command::Copies(copies)) => copies.run(),

@@ -4,7 +4,7 @@ use crate::case::{Cases, Operation};
 use crate::cluster::all_gather;
 use crate::reference::{LR, ReferenceOptimizer};
 use crate::report::{Row, progress, rounded};
-use crate::sample::{Sample, Samples};
+use crate::samples::{Sample, Samples};
 use crate::stages;
 use crate::values::{self, Value};
 use crate::workload::Workload;

@@ -1,15 +1,19 @@
 //! The ids that ranks ask for.
 
-use crate::graph::Graph;
+use crate::graph::{EdgeList, random_seeds};
 use crate::values::hash;
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
+use wholemem_core::{Graph, Sampling};
 
 /// Spreads the hot ids over the table.
 const SPREAD: u128 = 2654435761;
+/// A graph's batch is the nodes within these hops of this many seeds.
+const FAN_OUT: [i64; 2] = [15, 10];
+const SEEDS: usize = 512;
 
 enum Kind {
     Uniform,
@@ -57,15 +61,19 @@ impl Workload {
         let kind = match name.split_once(':').unwrap_or((name, "")) {
             ("uniform", "") => Kind::Uniform,
             ("zipf", "") => Kind::Zipf,
-            ("graph", "") => Kind::Graph(Graph::generate(rows)?),
-            ("graph", path) => Kind::Graph(Graph::read(path.as_ref()).context(path.to_owned())?),
+            ("graph", "") => Kind::Graph(EdgeList::generate(rows)?.on_cpu()?),
+            ("graph", path) => Kind::Graph(
+                EdgeList::File(path.into())
+                    .on_cpu()
+                    .context(path.to_owned())?,
+            ),
             ("replay", folder) if !folder.is_empty() => Kind::Replay(folder.into()),
             _ => {
                 bail!("--ids is uniform, zipf, graph, graph:EDGES.csv or replay:FOLDER, not {name}")
             }
         };
         let rows = match &kind {
-            Kind::Graph(graph) => graph.nodes(),
+            Kind::Graph(graph) => graph.num_nodes(),
             _ => rows,
         };
         Ok(Self {
@@ -101,7 +109,11 @@ impl Workload {
             Kind::Zipf => (0..self.batch)
                 .map(|_| self.zipf_id(&mut random) as i64)
                 .collect(),
-            Kind::Graph(graph) => graph.sample(&mut random),
+            Kind::Graph(graph) => {
+                let seeds = random_seeds(graph, SEEDS, &mut random);
+                let sampling = Sampling::new(&FAN_OUT).seed(seed);
+                graph.sample(&seeds, &sampling)?.nodes().to_vec()?
+            }
             Kind::Replay(folder) => {
                 let path = folder.join(format!("rank{rank}.npy"));
                 read_ids(&path).with_context(|| path.display().to_string())?
@@ -124,7 +136,13 @@ impl Workload {
                     hotness[self.kth_hottest(k) as usize] += 1.0 / (k + 1) as f32;
                 }
             }
-            Kind::Graph(graph) => hotness = graph.degrees(),
+            Kind::Graph(graph) => {
+                hotness = graph
+                    .degrees()?
+                    .into_iter()
+                    .map(|degree| degree as f32)
+                    .collect();
+            }
             Kind::Replay(_) => {
                 bail!(
                     "replayed ids have no known hotness: leave out --hotness, and the cache learns"

@@ -68,6 +68,20 @@ fn edge_lists_read_alike_however_they_were_saved() {
 }
 
 #[test]
+fn samples_are_verified_on_every_layout() {
+    let small = "--nodes 2 --ranks-per-node 2 --rows 3000 --seeds 50 --iters 2 --warmup 1";
+    for flags in ["--fan-out -1,3 --batches 3", "--replace", "--method labor"] {
+        let rows = report(&format!(
+            "sample {small} --layout distributed,hierarchy {flags}"
+        ));
+        assert!(rows.iter().all(|row| row["verified"] == true), "{flags}");
+        assert_eq!(rows[0]["edges_per_batch"], rows[1]["edges_per_batch"]);
+        let crossing = |row: &Value| row["bytes_crossing_nodes"].as_u64().unwrap();
+        assert!(0 < crossing(&rows[1]) && crossing(&rows[1]) <= crossing(&rows[0]));
+    }
+}
+
+#[test]
 fn the_check_passes() {
     let checks = report("check --nodes 2 --ranks-per-node 2 --operations 200 --link-mib 1");
     assert!(checks.len() >= 9);
@@ -90,6 +104,8 @@ fn bad_flags_are_named() {
     for (arguments, words) in [
         ("gather --ids normal", "normal"),
         ("gather --ids graph:missing.csv", "missing.csv"),
+        ("sample --edges missing.txt", "missing.txt"),
+        ("sample --rows 99 --fan-out -2", "-1 for all"),
         ("gather --ids replay:nowhere", "rank0.npy"),
         ("gather --layout chunked --nodes 2", "chunked"),
         ("gather --rows 1099511627776 --dim 1048576", "bytes"),

@@ -105,11 +105,11 @@ impl CacheSettings {
 /// Settings that have been checked as far as one rank can.
 #[pyclass(frozen)]
 pub struct Plan {
-    group: wholemem_core::Group,
+    pub group: wholemem_core::Group,
     dtype: Option<DType>,
-    layout: Layout,
-    location: Option<Location>,
-    partition: Option<Partition>,
+    pub layout: Layout,
+    pub location: Option<Location>,
+    pub partition: Option<Partition>,
     cache: Option<Cache>,
     wire: Option<DType>,
 }

@@ -7,8 +7,10 @@ mod call;
 mod create;
 mod dlpack;
 mod exit;
+mod graph;
 mod group;
 mod progress;
+mod sample;
 mod table;
 mod train;
 mod transport;
@@ -22,7 +24,9 @@ mod _native {
         create::{Files, Plan},
         dlpack::{Foreign, View},
         exit::{any_poisoned, prepare_exit},
+        graph::Graph,
         group::{Group, allocations, gpu_count},
+        sample::{Sampling, append_unique, draw_positions},
         table::{Prefetch, Table, gather_many},
         train::{Checkpoint, Optimizer, Snapshot, check_step},
         waiters::Waiters,

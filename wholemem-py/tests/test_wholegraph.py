@@ -88,7 +88,7 @@ def test_nodes_caches_and_the_older_forms(group, folder):
     assert wgth.get_local_node_communicator().get_rank() == group.rank % 2
     assert wgth.create_group_communicator(2, 2).get_rank() == group.rank // 2
     assert (wgth.split_communicator(comm, group.rank - 1) is None) == (group.rank == 0)
-    for refused in (lambda: wgth.GraphStructure(), lambda: wgth.get_global_communicator("nvshmem")):
+    for refused in (lambda: wgth.HomoGNNModel(), lambda: wgth.get_global_communicator("nvshmem")):
         with pytest.raises(NotImplementedError, match="leaves out"):
             refused()
 
@@ -258,8 +258,8 @@ def test_the_helpers_of_wholegraphs_examples(tmp_path):
     assert utils.get_file_size(tmp_path / "x") == 3 and not wgth.is_rmm_enabled()
     with pytest.raises(NotImplementedError, match="RMM"):
         wgth.set_rmm_enabled(True)
-    with pytest.raises(NotImplementedError, match="sampler"):
-        wgth.GraphStructure()
+    with pytest.raises(NotImplementedError, match="example models"):
+        wgth.HomoGNNModel()
 
 
 @on_ranks("00", "0011")

@@ -23,10 +23,12 @@ from ._errors import (
     UnsupportedError,
 )
 from ._gather_many import gather_many
+from ._graph import Graph
 from ._group import Group
 from ._init import init
 from ._native import VERSION as __version__  # noqa: F401
 from ._prefetch import Prefetch
+from ._sample import Sample
 from ._settings import Cache, RoundRobin
 from ._table import Table
 
@@ -41,6 +43,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "FileError",
+    "Graph",
     "Group",
     "InvalidInputError",
     "MismatchError",
@@ -50,6 +53,7 @@ __all__ = [
     "PoisonedError",
     "Prefetch",
     "RoundRobin",
+    "Sample",
     "Table",
     "UnsupportedError",
     "gather_many",

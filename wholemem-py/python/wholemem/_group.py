@@ -72,7 +72,7 @@ class Group:
 
     @contextlib.contextmanager
     def join(self) -> Iterator[None]:
-        """Lets ranks make different numbers of gathers, scatters and optimizer steps.
+        """Lets ranks make different numbers of gathers, scatters, samples and optimizer steps.
 
         A rank that reaches the end of the block serves the others until all have. With DDP, use
         torch's `Join` as well, inside or outside this one.

@@ -2,7 +2,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ._collective import Cause
+from ._graph_inputs import EdgeType
 from ._libraries import Raw
+from ._sample import Batch, Sizes
 
 VERSION: str
 
@@ -87,6 +89,48 @@ class Table:
     def load_files(self, files: Files) -> None: ...
     def check_files(self, files: Files) -> None: ...
     def export(self, path: str, parts: bool) -> None: ...
+
+class Graph:
+    def __init__(
+        self,
+        plan: Plan,
+        edges: list[Any],
+        num_nodes: list[tuple[str, int]],
+        node_times: list[tuple[str, Raw]],
+    ) -> None: ...
+    @staticmethod
+    def load(plan: Plan, folder: str) -> Graph: ...
+    def node_types(self) -> list[tuple[str, int]]: ...
+    def edge_types(self) -> list[tuple[list[str], int]]: ...
+    def placement(self) -> tuple[str, str]: ...
+    def sample(
+        self, batches: list[Batch], sampling: Sampling, allocate: _Allocate, stream: int
+    ) -> None: ...
+    def degrees(self, edge_type: EdgeType, out: Any) -> None: ...
+    def stats(self) -> str: ...
+    def save(self, folder: str) -> None: ...
+    def close(self) -> None: ...
+
+class Sampling:
+    def __init__(
+        self,
+        fan_out: list[int],
+        by_type: list[tuple[EdgeType, list[int]]],
+        seed: int,
+        batch_number: int,
+        choices: tuple[bool, str, bool | None, str | None, bool],
+    ) -> None: ...
+
+_Allocate = Callable[[list[Sizes]], list[Raw]]
+
+def draw_positions(
+    group: Group,
+    lists: tuple[Raw, Raw, int, Raw | None],
+    sampling: Sampling,
+    allocate: _Allocate,
+    stream: int,
+) -> None: ...
+def append_unique(group: Group, inputs: list[Raw], outputs: list[Raw], stream: int) -> int: ...
 
 class Prefetch:
     def wait(self, stream: int) -> None: ...

@@ -58,6 +58,9 @@ class Torch(Library):
             raise InvalidInputError(
                 f"a {data.layout} tensor on {data.device} is no dense array in memory"
             )
+        # PyG's `EdgeIndex` and `Index` have no memory of their own.
+        if type(data) is not torch.Tensor and hasattr(data, "as_tensor"):
+            data = data.as_tensor()
         if data.dtype in _WIDE_UNSIGNED:
             signed = data.long()
             if data.element_size() == 8 and (signed < 0).any():

@@ -16,9 +16,9 @@ class _Absent:
         if name.startswith("__"):
             raise AttributeError(name)
         raise UnsupportedError(
-            "a spawned process cannot use its parent's tables and groups: let a DataLoader's "
-            "workers only sample, and use tables in the main process; for PyG's loaders, pass "
-            "filter_per_worker=False"
+            "a spawned process cannot use its parent's tables, graphs and groups: use them in the "
+            "main process, and let a DataLoader's workers only sample from tensors; for PyG's "
+            "loaders, pass filter_per_worker=False"
         )
 
 

@@ -15,7 +15,7 @@ impl Edges<'_> {
     /// the target. An array of two rows has an edge in each column.
     ///
     /// Beside the formats of tables, `.txt`, `.edges`, `.edgelist` and `.el` are read as text. Its
-    /// fields may be set apart by blanks, and it may begin with comments after `#` or `%`.
+    /// fields may be set apart by blanks, and its lines may be comments after `#` or `%`.
     pub fn from_files(files: Files) -> Self {
         Self::from_columns(files, None, None)
     }

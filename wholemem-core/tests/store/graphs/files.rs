@@ -41,6 +41,7 @@ fn edge_lists_are_read_as_people_save_them(device: Device) {
             "# Directed graph; \"a, b\n# FromNodeId\tToNodeId\n0\t1\n3\t1\n2\t0\n",
         ),
         ("blanks.txt", "#nodes: 4\n  0   1 \n\n3 1\r\n2 0\n \n"),
+        ("mixed.csv", "0\t1\n# more\n3 1\n2;0;\n"),
         ("konect.edges", "% sym unweighted\n0 1\n3 1\n2 0\n"),
         (
             "savetxt.txt",

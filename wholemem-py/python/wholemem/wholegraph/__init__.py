@@ -1,4 +1,4 @@
-"""The store API of `pylibwholegraph.torch`, on wholemem.
+"""The store and the sampler of `pylibwholegraph.torch`, on wholemem.
 
 `install()` makes existing imports find it.
 """
@@ -53,6 +53,7 @@ from .embedding import (
     destroy_wholememory_cache_policy,
     destroy_wholememory_optimizer,
 )
+from .graph_structure import GraphStructure
 from .initialize import (
     finalize,
     init,
@@ -70,6 +71,7 @@ from .tensor import (
 from .utils import get_part_file_list, get_part_file_name
 
 __all__ = [
+    "GraphStructure",
     "WholeMemoryCachePolicy",
     "WholeMemoryCommunicator",
     "WholeMemoryEmbedding",

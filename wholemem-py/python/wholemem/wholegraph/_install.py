@@ -17,9 +17,12 @@ _KEPT_MODULES = (
     "data_loader",
     "distributed_launch",
     "embedding",
+    "graph_ops",
+    "graph_structure",
     "initialize",
     "tensor",
     "utils",
+    "wholegraph_ops",
 )
 
 
@@ -49,7 +52,8 @@ def install() -> None:
         _register(f"pylibwholegraph.torch.{name}", module)
     for name, reasons in LEFT_OUT.items():
         stand_ins = {member: left_out(member, reason) for member, reason in reasons.items()}
-        _register(f"pylibwholegraph.torch.{name}", None, **stand_ins)
+        path = f"pylibwholegraph.torch.{name}"
+        _register(path, sys.modules.get(path), **stand_ins)
     _register(
         "pylibwholegraph.torch.dlpack_utils",
         torch_import_from_dlpack=_helpers.torch_import_from_dlpack,

@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 from .._errors import UnsupportedError
 
-_SAMPLING = "wholemem has no graph sampler"
-_MODELS = "WholeGraph's example models need its graph sampler, which wholemem lacks"
+_GENERATOR = "it replays WholeGraph's random generator, and wholemem draws with another"
+_MODELS = "these are WholeGraph's example models: build yours from PyG's layers"
 _NATIVE = "it works on the objects of WholeGraph's C++ library, which wholemem does not use"
 _ALLOCATOR = "it lets WholeGraph's C++ library allocate tensors, and wholemem needs no such help"
 MULTI_NODE_NVLINK = "wholemem maps memory only inside one machine, not over multi-node NVLink"
@@ -14,16 +14,12 @@ NVSHMEM = "wholemem moves rows with NCCL, and has no NVSHMEM back end"
 RMM = "wholemem allocates from the driver, not through RMM"
 
 LEFT_OUT: dict[str, dict[str, str]] = {
-    "graph_structure": {"GraphStructure": _SAMPLING},
-    "graph_ops": dict.fromkeys(("append_unique", "add_csr_self_loop"), _SAMPLING),
     "wholegraph_ops": dict.fromkeys(
         (
-            "unweighted_sample_without_replacement",
-            "weighted_sample_without_replacement",
             "generate_random_positive_int_cpu",
             "generate_exponential_distribution_negative_float_cpu",
         ),
-        _SAMPLING,
+        _GENERATOR,
     ),
     "gnn_model": dict.fromkeys(
         ("HomoGNNModel", "set_framework", "create_gnn_layers", "create_sub_graph", "layer_forward"),

@@ -61,6 +61,11 @@ class WholeMemoryTensor:
     def shape(self) -> tuple[int, ...]:
         return tuple(len(span) for span in self._window)
 
+    @property
+    def wmb_tensor(self) -> "WholeMemoryTensor":
+        """What `wholegraph_ops` takes in place of WholeGraph's low-level handle: this tensor."""
+        return self
+
     def dim(self) -> int:
         return len(self._window)
 

@@ -55,7 +55,7 @@ fn detect_terminator(file: &Arc<File>, gzipped: bool) -> Result<u8> {
 
 impl Dialect {
     /// The delimiter of TSV is a tab. That of CSV is a tab or else a semicolon, if one of those
-    /// splits the first line, and otherwise a comma. In an `edge_list`, it may also be blanks.
+    /// splits the first line, and otherwise a comma. See [`Records::loosen`] for an `edge_list`.
     pub fn detect(file: &Arc<File>, format: TextFormat, edge_list: bool) -> Result<Self> {
         let terminator = detect_terminator(file, format.gzipped)?;
         let with_delimiter = |delimiter| Self {
@@ -67,11 +67,10 @@ impl Dialect {
         if format.tabs {
             return Ok(with_delimiter(b'\t'));
         }
-        let delimiters: &[u8] = if edge_list { b"\t;, " } else { b"\t;" };
-        for &delimiter in delimiters {
+        for delimiter in [b'\t', b';'] {
             let dialect = with_delimiter(delimiter);
             let mut records = dialect.records(file);
-            if records.advance_past_comments()? && records.len() > 1 {
+            if records.advance_past_comments()? && records.is_delimited {
                 return Ok(dialect);
             }
         }
@@ -86,12 +85,12 @@ impl Dialect {
             .has_headers(false)
             .flexible(true)
             .delimiter(self.delimiter)
-            .quoting(self.delimiter != b' ')
             .terminator(Terminator::Any(self.terminator))
             .buffer_capacity(BUFFER_BYTES)
             .from_reader(text.take(MAX_LINE_BYTES));
         Records {
-            dialect: *self,
+            edge_list: self.edge_list,
+            is_delimited: false,
             reader,
             record: ByteRecord::new(),
             number: 0,
@@ -102,7 +101,9 @@ impl Dialect {
 
 /// A cursor over the lines of a file. It starts before the first line.
 pub(super) struct Records {
-    dialect: Dialect,
+    edge_list: bool,
+    /// Whether the delimiter splits the current line.
+    is_delimited: bool,
     reader: csv::Reader<Take<Box<dyn Read>>>,
     record: ByteRecord,
     /// The number of the current line, counted from 1.
@@ -148,13 +149,29 @@ impl Records {
             "line {} is longer than {MAX_LINE_BYTES} bytes, or opens a quote that it never closes",
             self.number + 1
         );
-        if self.dialect.delimiter == b' ' && self.fields().any(<[u8]>::is_empty) {
-            self.record = self.fields().filter(|field| !field.is_empty()).collect();
+        self.is_delimited = self.len() > 1;
+        if self.edge_list {
+            self.loosen();
         }
         // The library counts only "\n", so its count stands still where lines end with "\r".
         let lines_read = self.reader.position().line() - 1;
         self.number = lines_read.max(self.number + 1);
         Ok(found)
+    }
+
+    /// Edge lists are written more freely than tables. A line that the delimiter leaves whole is
+    /// split at blanks and at any other delimiter, and a line may end with one. A comment may stand
+    /// anywhere, and becomes a line without fields.
+    fn loosen(&mut self) {
+        let first = self.fields().next().unwrap_or_default();
+        if matches!(first.first(), Some(b'#' | b'%')) {
+            self.record.clear();
+        } else if !self.is_delimited {
+            let words = first.split(|byte| b" \t,;".contains(byte));
+            self.record = words.filter(|word| !word.is_empty()).collect();
+        } else if self.field(self.len() - 1).is_empty() {
+            self.record.truncate(self.len() - 1);
+        }
     }
 
     /// Whether the record that was read from `start` on holds only whitespace.
@@ -172,9 +189,6 @@ impl Records {
 
     fn is_comment(&self) -> bool {
         let first = self.field(0);
-        if self.dialect.edge_list {
-            return matches!(first.first(), Some(b'#' | b'%'));
-        }
         first.starts_with(b"# ") || (self.len() == 1 && first == b"#")
     }
 
