@@ -46,7 +46,8 @@ impl Program {
     fn log(&self) -> String {
         // SAFETY: the program is live.
         let log = unsafe { nvrtc::get_program_log(self.0) }.unwrap_or_default();
-        String::from_utf8_lossy(bytemuck::cast_slice(&log)).into_owned()
+        let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
+        log.trim_end_matches('\0').into()
     }
 }
 
@@ -67,6 +68,8 @@ fn compile(module: Module, source: &str, capability: i32) -> Result<Vec<u8>> {
     let options = [
         &format!("--gpu-architecture=sm_{capability}"),
         "--std=c++17",
+        // Generic lambdas would count as host code.
+        "--device-as-default-execution-space",
         // Contracted multiply-adds would round differently from the CPU.
         "--fmad=false",
     ];

@@ -143,7 +143,7 @@ fn a_released_checkpoint_gives_the_same_sample(device: Device) {
             .unwrap();
         let sample = sample_of_stored(&graph);
         assert!(sample == sample_of_stored(&stored_graph(group)));
-        assert_eq!(sample.edges[0].ids, [0]);
-        assert_eq!(sample.edges[1].ids, [0]);
+        assert_eq!(sample.edges[0].ids, [36, 30, 22, 21]);
+        assert_eq!(sample.edges[1].ids, [44, 45, 23, 9]);
     });
 }

@@ -6,7 +6,10 @@ use crate::support::*;
 use std::collections::HashSet;
 use wholemem_core::*;
 
-pub const WHOLE: crate::Whole = cases![a_hub_of_a_million_is_sampled_in_every_way];
+pub const WHOLE: crate::Whole = cases![
+    a_hub_of_a_million_is_sampled_in_every_way,
+    sources_take_32_bits_only_where_they_fit
+];
 pub const ON_GPU: crate::Whole = cases![
     large_batches_equal_those_of_the_cpu,
     a_batch_takes_one_host_wait,
@@ -58,6 +61,22 @@ fn a_hub_of_a_million_is_sampled_in_every_way(device: Device) {
             &[limit],
         );
     }
+}
+
+fn sources_take_32_bits_only_where_they_fit(device: Device) {
+    on_ranks(device, "01", |group| {
+        for (last, entry_bytes) in [((1i64 << 32) - 1, 8), ((1 << 39) + 5, 12)] {
+            let sources = [last, 7, last - 1];
+            let edges = [(["many", "to", "one"], Edges::new(&sources, &[0; 3]))];
+            let graph = GraphBuilder::typed(edges).build(group).unwrap();
+            let seeds = Seeds::default().of_type("one", &[0]);
+            assert_eq!(
+                sampled(&graph, seeds, &Sampling::new(&[-1])).nodes[0].ids,
+                sources
+            );
+            assert_eq!(sum(group, graph.stats().bytes_held), 8 + 3 * entry_bytes);
+        }
+    });
 }
 
 fn large_batches_equal_those_of_the_cpu(device: Device) {

@@ -209,3 +209,43 @@ impl List<'_> {
         self.weight_before(position + 1) - self.weight_before(position)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::SpanMut;
+
+    #[test]
+    fn offsets_and_edge_ids_pass_two_to_the_32() {
+        const FIRST: u64 = (1 << 33) - 1;
+        let offsets = [FIRST, FIRST + 2];
+        for (id_words, last_id) in [(0, FIRST + 2), (2, 5 << 32)] {
+            let format = EntryFormat {
+                source_words: 1,
+                id_words,
+            };
+            let mut words = [0; 9];
+            let entries = SpanMut::of(&mut words);
+            let edge = Edge {
+                source: 4,
+                id: last_id,
+            };
+            format.write(entries.on_host(), 2, edge);
+            let last_shard = ListShard {
+                first_node: 10,
+                first_edge: FIRST,
+                edges: 3,
+                offsets: Span::of(&offsets),
+                entries: entries.shared(),
+                ..ListShard::default()
+            };
+            let lists = HostLists {
+                shards: &[ListShard::default(), last_shard],
+                format,
+            };
+            assert_eq!([9, 10, 11].map(|node| lists.list(node).len), [0, 2, 1]);
+            let found = lists.list(11).edge(0);
+            assert_eq!((found.source, found.id), (4, last_id));
+        }
+    }
+}
