@@ -12,10 +12,13 @@ over_nccl() {
 
 {
     python3 benches/python/one_gpu.py
+    python3 benches/python/sampling.py
     python3 benches/python/epoch.py
     python3 benches/python/fork.py
     torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benches/python/nodes.py
     over_nccl 4 --ranks-per-node 1 --ids zipf
     over_nccl 8 --ranks-per-node 4 --ids zipf --ids "graph${1:+:$1}"
+    mpirun --allow-run-as-root --oversubscribe --bind-to none -n 8 "$bench" sample --json --ranks-per-node 4 \
+        --layout distributed,hierarchy --iters 5 --warmup 1
     "$bench" copies --json
 } | grep --line-buffered '^{'
