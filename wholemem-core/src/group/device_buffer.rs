@@ -4,12 +4,12 @@ use super::Group;
 use crate::Result;
 use crate::backend::{Array, ArrayMut, Output, Queue};
 use crate::base::Element;
-use crate::memory::{Allocation, zeroed};
+use crate::memory::{Allocation, SpanMut, zeroed};
 use std::marker::PhantomData;
 
 /// Elements in the memory that a group computes in: its GPU's, or the host's for a group on CPUs.
 pub struct DeviceBuffer<T> {
-    allocation: Allocation,
+    allocation: Option<Allocation>,
     len: usize,
     queue: Queue,
     element: PhantomData<T>,
@@ -21,13 +21,23 @@ impl<T: Element> DeviceBuffer<T> {
         Self::allocate(group.queue(), len)
     }
 
+    /// No elements, and no memory until it is reused.
+    pub(crate) fn empty(group: &Group) -> Self {
+        Self {
+            allocation: None,
+            len: 0,
+            queue: group.queue(),
+            element: PhantomData,
+        }
+    }
+
     fn allocate(queue: Queue, len: usize) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<T>()).min(isize::MAX as usize);
         let allocation = Allocation::new(queue.space(), bytes)?;
         queue.fill(allocation.bytes(), 0)?;
         queue.drain()?;
         Ok(Self {
-            allocation,
+            allocation: Some(allocation),
             len,
             queue,
             element: PhantomData,
@@ -38,7 +48,7 @@ impl<T: Element> DeviceBuffer<T> {
     pub fn from_slice(group: &Group, values: &[T]) -> Result<Self> {
         let buffer = Self::zeros(group, values.len())?;
         let bytes = Array::from(values).bytes;
-        buffer.queue.upload(bytes, buffer.allocation.bytes())?;
+        buffer.queue.upload(bytes, buffer.bytes())?;
         buffer.queue.drain()?;
         Ok(buffer)
     }
@@ -47,7 +57,7 @@ impl<T: Element> DeviceBuffer<T> {
     /// never shrinks, and grows by more than is needed, so batches of varying size soon stop
     /// allocating.
     pub fn reuse(&mut self, len: usize) -> Result<()> {
-        if len > self.allocation.bytes().len() / size_of::<T>() {
+        if len > self.bytes().len() / size_of::<T>() {
             *self = Self::allocate(self.queue, len.saturating_add(len / 4))?;
         }
         self.len = len;
@@ -74,11 +84,18 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// The address of the first element, for the caller's own kernels.
     pub fn address(&self) -> u64 {
-        self.allocation.bytes().address()
+        self.bytes().address()
+    }
+
+    fn bytes(&self) -> SpanMut<u8> {
+        self.allocation
+            .as_ref()
+            .map(Allocation::bytes)
+            .unwrap_or_default()
     }
 
     fn elements(&self) -> Output<'_> {
-        let bytes = self.allocation.bytes().first(self.len * size_of::<T>());
+        let bytes = self.bytes().first(self.len * size_of::<T>());
         Output::in_queue(bytes, T::DTYPE, &self.queue)
     }
 }

@@ -46,7 +46,8 @@ struct Drawer {
   u64 salt;
 
   __device__ Choices choices(u64 key) const {
-    if (key == NO_KEY) return {};
+    // After an aborted transfer the stream runs on, over keys that never came.
+    if (key == NO_KEY || format.tree(key) >= trees.len()) return {};
     return choices_of(lists.list(format.node(key)), trees[format.tree(key)], hidden);
   }
   __device__ u64 tree_stream(u64 key) const { return derive(trees[format.tree(key)].key, salt); }

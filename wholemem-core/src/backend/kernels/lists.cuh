@@ -38,8 +38,8 @@ struct Lists {
   // Empty unless this rank maps it.
   __device__ List list(u64 node) const {
     const ListShard& shard = shard_of(node);
-    if (!shard.offsets.data) return {};
     u64 row = node - shard.first_node;
+    if (row >= shard.offsets.len()) return {};
     u64 begin = shard.offsets[row];
     u64 end = row + 1 < shard.offsets.len() ? shard.offsets[row + 1] : shard.first_edge + shard.edges;
     u64 index = begin - shard.first_edge;

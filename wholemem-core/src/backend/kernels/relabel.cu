@@ -7,9 +7,14 @@ struct Tally {
   u32 edges;
 };
 
+struct KnownNodes {
+  PerBatch<u64> nodes;
+  Span<const u32> counts;
+  u64 most;
+};
+
 struct Relabel {
-  PerBatch<u64> known;
-  Span<const u32> known_counts;
+  KnownNodes known;
   PerBatch<Slot> slots;
   PerBatch<u64> nodes;
   PerBatch<u32> table;
@@ -22,17 +27,17 @@ struct Relabel {
   u64 tree_bits;
 
   __device__ u64 node(u32 item) const {
-    return item < known.len ? known.own()[item] : slots.own()[item - known.len].source;
+    return item < known.most ? known.nodes.own()[item] : slots.own()[item - known.most].source;
   }
-  __device__ u32* slot_links() const { return links.own() + known.len; }
+  __device__ u32* slot_links() const { return links.own() + known.most; }
 };
 
 // Leaves each node's first item in the table. Every later item gets a link to an earlier one.
 KERNEL link_repeats(Relabel op) {
   u32 item = thread_index();
   if (item >= op.links.len) return;
-  bool is_known = item < op.known.len;
-  if (is_known && item >= op.known_counts[blockIdx.y]) return;
+  bool is_known = item < op.known.most;
+  if (is_known && item >= op.known.counts[blockIdx.y]) return;
   u64 node = op.node(item);
   u32* links = op.links.own();
   if (is_known) op.nodes.own()[item] = node;
@@ -86,7 +91,7 @@ KERNEL number_nodes(Relabel op) {
   bool is_last = blockIdx.x == gridDim.x - 1;
   if (own.nodes == 0 && !is_last) return;
   Tally before = tally_before(op.tallies.own());
-  u32 next = op.known_counts[blockIdx.y] + before.nodes;
+  u32 next = op.known.counts[blockIdx.y] + before.nodes;
   if (is_last && threadIdx.x == 0) {
     op.node_counts[blockIdx.y] = next + own.nodes;
     op.edge_counts[blockIdx.y] = before.edges + own.edges;

@@ -3,11 +3,13 @@
 use super::forest::{Forest, Roots};
 use super::recipe::{Recipe, Step};
 use super::remote::Owners;
+use super::sampler::Sampler;
 use super::seeds::{Batch, Order};
-use super::wave::{Sampler, WAVE_SLOTS, Wave};
+use super::wave::{WAVE_SLOTS, Wave};
 use super::{SampleSink, Sampling, Seeds};
 use crate::Result;
 use crate::backend::Queue;
+use crate::backend::ops::graph::Rule;
 use crate::graph::{Core, Graph, Schema};
 use crate::group::{Collective, Group, JoinService, Operation, Options, Request};
 use crate::storage::AccessPath;
@@ -17,8 +19,6 @@ use std::sync::Arc;
 use wholemem_comm::{ensure, error};
 
 const MAX_WAVE_BATCHES: usize = 64;
-/// The draws that a node is assumed to need where they have to be counted.
-const USUAL_PIECES: u64 = 4;
 
 #[derive(Serialize)]
 struct SampleCall(u64);
@@ -114,12 +114,17 @@ impl Graph {
     }
 }
 
-/// The most slots that one step may take for `seeds`, or the usual number where they are counted.
+/// The most slots that a batch of `seeds` can need. For LABOR it is the usual number.
 fn slots_for(seeds: usize, steps: &[Step]) -> u64 {
-    let mut slots = seeds.max(1) as u64;
+    let per_node = |step: &Step| match step.rule {
+        Rule::Labor => 2 * step.fan_out.max(step.width as u64),
+        _ => step.pieces * step.width as u64,
+    };
+    let mut frontier = seeds.max(1) as u64;
+    let mut slots = frontier;
     for hop in steps.chunk_by(|a, b| a.hop == b.hop) {
-        let per_node = |step: &Step| step.width as u64 * step.pieces.min(USUAL_PIECES);
-        slots = slots.saturating_mul(hop.iter().map(per_node).sum());
+        frontier = frontier.saturating_mul(hop.iter().map(per_node).sum());
+        slots = slots.saturating_add(frontier);
     }
     slots
 }

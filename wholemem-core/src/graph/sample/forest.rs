@@ -3,7 +3,7 @@
 //! Across islands every rank lists the trees of all ranks, so that a request can name its tree by a
 //! number. Equal batches of different ranks share their trees, and so their requests.
 
-use super::wave::Sampler;
+use super::sampler::Sampler;
 use crate::Result;
 use crate::backend::Lease;
 use crate::backend::ops::graph::{ANY_TIME, FindEdges, Lists, Tree, Wanted};

@@ -13,8 +13,10 @@ mod output;
 mod primitives;
 mod recipe;
 mod remote;
+mod sampler;
 mod seeds;
 mod settings;
+mod step;
 mod wave;
 
 pub use emit::{SampleSink, SampleSizes};

@@ -76,23 +76,21 @@ impl Sample {
 
     /// Takes the shape of `sizes`, with the memory that it has where that is enough.
     fn resize(&mut self, group: &Group, sizes: SampleSizes) -> Result<()> {
-        let empty = || DeviceBuffer::zeros(group, 0);
-        self.node_types.truncate(sizes.nodes_per_hop.len());
-        while self.node_types.len() < sizes.nodes_per_hop.len() {
-            self.node_types.push(SampledNodes {
-                nodes: empty()?,
-                batch: empty()?,
-                nodes_per_hop: Vec::new(),
-            });
-        }
-        self.edge_types.truncate(sizes.edges_per_hop.len());
-        while self.edge_types.len() < sizes.edges_per_hop.len() {
-            self.edge_types.push(SampledEdges {
-                edge_index: empty()?,
-                edge_ids: empty()?,
-                edges_per_hop: Vec::new(),
-            });
-        }
+        let empty = || DeviceBuffer::empty(group);
+        let no_nodes = || SampledNodes {
+            nodes: empty(),
+            batch: empty(),
+            nodes_per_hop: Vec::new(),
+        };
+        let no_edges = || SampledEdges {
+            edge_index: empty(),
+            edge_ids: empty(),
+            edges_per_hop: Vec::new(),
+        };
+        self.node_types
+            .resize_with(sizes.nodes_per_hop.len(), no_nodes);
+        self.edge_types
+            .resize_with(sizes.edges_per_hop.len(), no_edges);
         for (of_type, per_hop) in self.node_types.iter_mut().zip(sizes.nodes_per_hop) {
             let len = per_hop.iter().sum();
             of_type.nodes.reuse(len)?;
@@ -149,6 +147,9 @@ impl SampleSink for Refill<'_> {
 impl Graph {
     /// Samples the edges that lead to `seeds`, hop by hop. Each node is expanded once, in the hop
     /// after the one that found it. Collective unless the layout is one-sided.
+    ///
+    /// Allocating and freeing a sample's GPU memory waits for the GPU, so a loop should use
+    /// [`Graph::sample_into`].
     pub fn sample<'a>(&self, seeds: impl Into<Seeds<'a>>, sampling: &Sampling) -> Result<Sample> {
         Ok(self.sample_many(&[seeds.into()], sampling)?.remove(0))
     }

@@ -2,14 +2,14 @@
 
 use super::emit::Outputs;
 use super::recipe::MAX_ITEMS;
+use super::sampler::Sampler;
 use super::seeds::Order;
-use super::wave::Sampler;
 use super::{SampleSink, Sampling};
 use crate::Result;
 use crate::backend::ops::RowsMut;
 use crate::backend::ops::graph::{
-    EdgeOutput, EmitNodes, EntryFormat, Lists, NodeSpace, OwnLists, PerBatch, Relabel, Slot,
-    SumWeights,
+    EdgeOutput, EmitNodes, EntryFormat, KnownNodes, Lists, NodeSpace, OwnLists, PerBatch, Relabel,
+    Slot, SumWeights,
 };
 use crate::backend::{Array, ArrayMut};
 use crate::base::{DType, RowFormat};
@@ -121,8 +121,12 @@ pub fn append_unique(
     let (_lease, (counts, list, relabel)) = group.scratch().borrow(&queue, |carver| {
         let counts = carver.take::<u32>(3);
         let list = PerBatch::carve(carver, 1, known.len());
-        let known_count = counts.first(1).shared();
-        let relabel = Relabel::carve(carver, list, known_count, drawn.len(), space);
+        let known = KnownNodes {
+            nodes: list,
+            counts: counts.first(1).shared(),
+            most: known.len(),
+        };
+        let relabel = Relabel::carve(carver, known, drawn.len()).carve_nodes(carver, space);
         (counts, list, relabel)
     })?;
     queue.put(&[known.len() as u32], counts)?;

@@ -3,7 +3,7 @@
 //! An owner sends back only what it has drawn. A ragged reply goes as pieces of one size, whose
 //! number the owner is asked for first.
 
-use super::wave::Sampler;
+use super::sampler::Sampler;
 use crate::Result;
 use crate::backend::Queue;
 use crate::backend::ops::graph::{CountPieces, Draw, Drawer, ListRemote, Slot};

@@ -8,7 +8,8 @@ use wholemem_core::*;
 
 pub const WHOLE: crate::Whole = cases![
     a_hub_of_a_million_is_sampled_in_every_way,
-    sources_take_32_bits_only_where_they_fit
+    sources_take_32_bits_only_where_they_fit,
+    many_edge_types_take_room_for_their_real_frontiers
 ];
 pub const ON_GPU: crate::Whole = cases![
     large_batches_equal_those_of_the_cpu,
@@ -77,6 +78,23 @@ fn sources_take_32_bits_only_where_they_fit(device: Device) {
             assert_eq!(sum(group, graph.stats().bytes_held), 8 + 3 * entry_bytes);
         }
     });
+}
+
+/// Room for the most that each step could need would take hundreds of gigabytes.
+fn many_edge_types_take_room_for_their_real_frontiers(device: Device) {
+    let names: Vec<String> = (0..200).map(|index| format!("{index:03}")).collect();
+    let sources: Vec<i64> = (1..=50).collect();
+    let edges = |name| (["a", name, "a"], Edges::new(&sources, &[0; 50]));
+    let builder = || GraphBuilder::typed(names.iter().map(String::as_str).map(edges));
+    let seeds: Vec<i64> = (0..500).collect();
+    let sample_on = |device| {
+        let graph = build(device, builder().num_nodes_of("a", 100_000));
+        let sampling = Sampling::new(&[10, 10, 10]).seed(0).disjoint(true);
+        sampled(&graph, Seeds::default().of_type("a", &seeds), &sampling)
+    };
+    let sample = sample_on(device);
+    assert_eq!(sample.nodes[0].per_hop, [500, 50, 0, 0]);
+    assert!(sample == sample_on(Device::Cpu));
 }
 
 fn large_batches_equal_those_of_the_cpu(device: Device) {

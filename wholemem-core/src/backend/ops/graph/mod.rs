@@ -23,7 +23,7 @@ pub(crate) use frontier::{ListRemote, ListRequests, PlantSeeds};
 pub(crate) use lists::{EntryFormat, ListShard, Lists};
 pub(crate) use per_batch::PerBatch;
 pub(crate) use place_edges::{CountEdges, EdgeWindow, Findings, OwnLists, PlaceEdges, Survey};
-pub(crate) use relabel::{NodeSpace, Relabel};
+pub(crate) use relabel::{KnownNodes, NodeSpace, Relabel};
 pub(crate) use running_sum::{RunningSum, Totals};
 
 use crate::Result;
@@ -62,6 +62,7 @@ pub(in crate::backend) const SAMPLE_LAYOUTS: &[StructLayout] = &[
     Wanted::LAYOUT,
     FindEdges::LAYOUT,
     relabel::Tally::LAYOUT,
+    KnownNodes::LAYOUT,
     Relabel::LAYOUT,
     emit::EmitEdges::LAYOUT,
     EmitNodes::LAYOUT,

@@ -43,11 +43,21 @@ pub(crate) struct NodeSpace {
     pub tree_bits: u64,
 }
 
+/// The nodes that each batch has already.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct KnownNodes {
+    pub nodes: PerBatch<u64>,
+    pub counts: Span<u32>,
+    /// No count is greater. The slots are the items from this one on.
+    pub most: usize,
+}
+kernel_struct!(KnownNodes: nodes, counts, most);
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Relabel {
-    known: PerBatch<u64>,
-    known_counts: Span<u32>,
+    known: KnownNodes,
     pub slots: PerBatch<Slot>,
     /// The known nodes, and then the new ones.
     pub nodes: PerBatch<u64>,
@@ -61,40 +71,41 @@ pub(crate) struct Relabel {
     direct: u64,
     tree_bits: u64,
 }
-kernel_struct!(Relabel: known, known_counts, slots, nodes, table, links, tallies, node_counts,
+kernel_struct!(Relabel: known, slots, nodes, table, links, tallies, node_counts,
     edge_counts, stretch, direct, tree_bits);
 
 impl Relabel {
-    /// Takes memory for `slots` in each batch, which the caller then fills.
-    pub fn carve(
-        carver: &mut Carver,
-        known: PerBatch<u64>,
-        known_counts: Span<u32>,
-        slots: usize,
-        space: NodeSpace,
-    ) -> Self {
-        let batches = known_counts.len();
-        let items = known.len + slots;
-        let direct = space
-            .ids
-            .filter(|&ids| ids <= DIRECT_ENTRIES * items as u64);
-        let table_len = direct.map_or(2 * items, |ids| ids as usize);
-        let most_new = space.ids.unwrap_or(u64::MAX).min(slots as u64) as usize;
+    /// Takes the memory that is needed until the edges have been emitted. The caller then fills
+    /// the `slots` of each batch.
+    pub fn carve(carver: &mut Carver, known: KnownNodes, slots: usize) -> Self {
+        let batches = known.counts.len();
         let stretch = slots.div_ceil(MAX_STRETCHES).next_multiple_of(THREADS);
         let stretch = stretch.max(MIN_STRETCH);
         Self {
             known,
-            known_counts,
             slots: PerBatch::carve(carver, batches, slots),
-            nodes: PerBatch::carve(carver, batches, known.len + most_new),
-            table: PerBatch::carve(carver, batches, table_len),
-            links: PerBatch::carve(carver, batches, items),
+            links: PerBatch::carve(carver, batches, known.most + slots),
             tallies: PerBatch::carve(carver, batches, slots.div_ceil(stretch).max(1)),
-            node_counts: SpanMut::default(),
-            edge_counts: SpanMut::default(),
             stretch,
+            ..Self::default()
+        }
+    }
+
+    /// Takes the rest of the memory, which is needed only for as long as its `nodes` are.
+    pub fn carve_nodes(self, carver: &mut Carver, space: NodeSpace) -> Self {
+        let batches = self.known.counts.len();
+        let items = self.links.len;
+        let direct = space
+            .ids
+            .filter(|&ids| ids <= DIRECT_ENTRIES * items as u64);
+        let table_len = direct.map_or(2 * items, |ids| ids as usize);
+        let most_new = space.ids.unwrap_or(u64::MAX).min(self.slots.len as u64) as usize;
+        Self {
+            nodes: PerBatch::carve(carver, batches, self.known.most + most_new),
+            table: PerBatch::carve(carver, batches, table_len),
             direct: direct.is_some().into(),
             tree_bits: space.tree_bits,
+            ..self
         }
     }
 
@@ -114,14 +125,14 @@ impl Relabel {
     }
 
     fn relabel_batch(&self, batch: usize, slots: &[Slot], numbering: &mut Numbering) {
-        let known = self.known.of(batch).on_host();
+        let known = self.known.nodes.of(batch).on_host();
         let links = self.links.of(batch).on_host();
-        for item in 0..self.known_counts.on_host().get(batch) as usize {
+        for item in 0..self.known.counts.on_host().get(batch) as usize {
             numbering.add_known(known.get(item));
             links.set(item, NO_INDEX);
         }
 
-        let slot_links = links.slice(self.known.len..links.len());
+        let slot_links = links.slice(self.known.most..links.len());
         let tallies = self.tallies.of(batch).on_host();
         let mut edges = 0;
         tallies.fill(0);
@@ -210,7 +221,7 @@ impl Numbering<'_> {
 
 impl Op for Relabel {
     fn on_cpu(&self) {
-        in_pieces(self.known_counts.len(), 1, |batches| {
+        in_pieces(self.known.counts.len(), 1, |batches| {
             for batch in batches {
                 let table = self.table.of(batch).on_host();
                 let nodes = self.nodes.of(batch).on_host();
@@ -232,7 +243,7 @@ impl Op for Relabel {
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        let batches = self.known_counts.len();
+        let batches = self.known.counts.len();
         let per_item = Grid::threads(self.links.len).for_each_of(batches);
         let per_stretch = Grid::blocks(self.tallies.len).for_each_of(batches);
         queue.fill(self.links.values.bytes(), 0xff)?;
