@@ -4,8 +4,9 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// What to do about a call that a forked process cannot make.
-pub const FORK_ADVICE: &str = "let a DataLoader's workers only sample, and use tables in the main \
-                               process; for PyG's loaders, pass filter_per_worker=False";
+pub const FORK_ADVICE: &str = "use tables and graphs in the main process, and let a DataLoader's \
+                               workers only sample from tensors; for PyG's loaders, pass \
+                               filter_per_worker=False";
 
 /// How many forks separate this process from the first that used the library.
 static FORKS: AtomicU32 = AtomicU32::new(0);

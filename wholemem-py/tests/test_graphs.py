@@ -92,7 +92,7 @@ def test_times_weights_and_hidden_edges_take_effect(group):
     weighted = wm.Graph.from_csc([0, 4, 4, 4, 4, 4], edges[0], weights=weights)
     assert weighted.sample([0], [3]).edge_ids.tolist() == [1, 3]
     assert len(weighted.sample([0], [3], weighted=False).edge_ids) == 3
-    many = weighted.sample_many([[0], [0]], [3], hide=[None, [[2], [0]]])
+    many = weighted.sample_many([[0], [0]], [3], hide=[[], [[2], [0]]])
     assert [each.edge_ids.tolist() for each in many] == [[1, 3], [3]]
 
 
@@ -123,8 +123,9 @@ def test_all_neighbours_come_as_pygs_loader_gives_them(group):
 
 def typed_sample(group, folder):
     edges = [(RATES, edges_of(40, 500)), (RATED_BY, edges_of(40, 500, 1))]
-    graph = wm.Graph.from_edges(dict(edges[:: -1 if group.rank % 2 else 1]), {"tag": 3})
-    assert graph.num_nodes == {"item": 40, "tag": 3, "user": 40}
+    counts = {"user": 40, "tag": 3, "item": 40}
+    graph = wm.Graph.from_edges(dict(edges[:: -1 if group.rank % 2 else 1]), counts)
+    assert graph.num_nodes == counts
     assert graph.num_edges == {RATED_BY: 500, RATES: 500}
     assert graph.degrees()[RATES].sum() == 500
     sample = graph.sample({"user": [1, 2], "item": [5]}, [3, 3], seed=11, disjoint=True)
@@ -199,6 +200,10 @@ def test_bad_arguments_are_named(group):
         (lambda: wm.Graph.from_edges(edges).sample([[0, 1]], [1]), "one dimension"),
         (lambda: wm.Graph.from_edges(edges).sample_many([0, 1], [1]), "one dimension"),
         (lambda: wm.Graph.from_files("x.csv", weights=torch.rand(5)), "name a column"),
+        (lambda: wm.Graph.from_files("x.csv", columns={"src", "dst"}), "no order"),
+        (lambda: wm.Graph.from_files({RATES: "x"}, columns={RATED_BY: [1, 0]}), "no edges of"),
+        (lambda: wm.Graph.from_edges(pd.DataFrame(edges[:, :2].numpy())), "pair of arrays"),
+        (lambda: wm.Graph.from_edges(edges).sample([0], [1], replace="no"), "True or False"),
         (lambda: pickle.dumps(wm.Graph.from_edges(edges)), "save"),
     ):
         with pytest.raises(wm.InvalidInputError, match=words):
@@ -224,6 +229,8 @@ def test_edge_files_of_every_format(group, folder):
             np.savetxt(file, edges.T, "%d", "\t", header="Nodes: 60\nFromNodeId\tToNodeId")
         frame.to_parquet(folder / "edges.parquet")
         frame.to_csv(folder / "frame.csv")
+        frame[["dst", "src"]].to_parquet(folder / "reversed.parquet")
+        np.save(folder / "floats.npy", edges.astype(np.float32))
     group.barrier()
 
     def sample_of(graph):
@@ -238,10 +245,19 @@ def test_edge_files_of_every_format(group, folder):
     for name, columns in (("edges.parquet", ends), ("frame.csv", ends), ("data.npz", "edge_index")):
         graph = wm.Graph.from_files(folder / name, columns=columns, weights="w")
         assert sample_of(graph) == weighted, name
-    with pytest.raises(wm.InvalidInputError, match="3 columns"):
-        wm.Graph.from_files(folder / "frame.csv")
-    with pytest.raises(wm.InvalidInputError, match="rows or its columns"):
-        wm.Graph.from_files(folder / "square.npy")
+    for name, words in (
+        ("frame.csv", "3 columns"),
+        ("square.npy", "rows or its columns"),
+        ("reversed.parquet", "is the target"),
+        ("floats.npy", "rounds"),
+    ):
+        with pytest.raises(wm.InvalidInputError, match=words):
+            wm.Graph.from_files(folder / name)
+    one_way, both_ways = ("a", "one", "a"), ("a", "both", "a")
+    typed = wm.Graph.from_files(
+        dict.fromkeys([one_way, both_ways], folder / "rows.npy"), {both_ways: True}
+    )
+    assert typed.num_edges == {one_way: 500, both_ways: 1000}
 
 
 @needs_shared(GITHUB, "GitHub's developer graph")

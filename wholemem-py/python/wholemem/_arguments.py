@@ -30,6 +30,13 @@ def natural(value: Any, what: str, limit: int = 2**64) -> int:
     return number
 
 
+def as_flag(value: Any, what: str) -> bool:
+    """Refuses what is only true as any object is, such as a text or a dict."""
+    if not isinstance(value, int | np.bool_ | None):
+        raise InvalidInputError(f"{what} is True or False, not {value!r}")
+    return bool(value)
+
+
 def as_text(value: Any, what: str) -> str:
     """`value`, if the native module can take it as a string."""
     if not isinstance(value, str):

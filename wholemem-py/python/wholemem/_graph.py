@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _native
-from ._arguments import PathLike, as_path, natural
+from ._arguments import PathLike, as_flag, as_path, natural
 from ._collective import NO_PEERS
 from ._errors import InvalidInputError
 from ._files import as_files
@@ -23,6 +23,7 @@ from ._graph_inputs import (
     Pairs,
     by_edge_type,
     by_node_type,
+    for_all_or_by_type,
     for_edge_types,
 )
 from ._group import Group
@@ -43,7 +44,8 @@ class Graph:
     dict by `(source type, relation, target type)`, and each about nodes as a dict by node type.
 
     Args:
-        num_nodes: By default, the nodes end with the greatest that has an edge.
+        num_nodes: By default, as many as have times or offsets, or else up to the greatest that has
+            an edge.
         weights: A finite number of 0 or more for each edge.
         times: An integer for each edge.
         node_times: An integer for each node, in place of `times`. An edge has its source's.
@@ -128,7 +130,7 @@ class Graph:
             return {
                 name: Pairs(
                     *holder.pairs(index, "`edge_index`"),
-                    bool(local),
+                    as_flag(local, "`local`"),
                     *holder.edge_values(weights_of.get(name), times_of.get(name)),
                 )
                 for name, index in indices.items()
@@ -175,7 +177,7 @@ class Graph:
     def from_files(
         cls,
         paths: PathLike | Sequence[PathLike] | Mapping[EdgeType, Any],
-        undirected: bool = False,
+        undirected: bool | Mapping[EdgeType, bool] = False,
         *,
         num_nodes: Any = None,
         weights: Any = None,
@@ -203,19 +205,26 @@ class Graph:
             paths_of = by_edge_type(paths)
             weights_of = for_edge_types(weights, "weights", paths_of)
             times_of = for_edge_types(times, "times", paths_of)
+            columns_of = for_all_or_by_type(columns, "`columns`", paths_of)
+            undirected_of = for_all_or_by_type(undirected, "`undirected`", paths_of)
             edges = {}
             for name, own_paths in paths_of.items():
-                own_columns = columns.get(name) if isinstance(columns, Mapping) else columns
+                if isinstance(columns_of.get(name), set | frozenset):
+                    raise InvalidInputError("a set of columns has no order: give a list")
                 files = as_files(
                     own_paths,
                     raw_dtype=raw_dtype,
-                    columns=own_columns,
-                    format=format,
+                    columns=columns_of.get(name),
+                    format="csv" if format == "txt" else format,
                     header=header,
                 )
                 opened.append(files)
-                names = _column(weights_of.get(name)), _column(times_of.get(name))
-                edges[name] = InFiles(files, bool(undirected), *names)
+                edges[name] = InFiles(
+                    files,
+                    as_flag(undirected_of.get(name), "`undirected`"),
+                    _column(weights_of.get(name)),
+                    _column(times_of.get(name)),
+                )
             return edges
 
         graph = cls._build(describe, num_nodes, node_times, settings)
@@ -270,7 +279,7 @@ class Graph:
             temporal: "uniform" or "last": which of the edges that are early enough to draw. Without
                 `seed_times`, seeds have their nodes' times.
             disjoint: Whether each seed gets a subgraph of its own. Temporal samples always do.
-            batch_number: Under one seed, each number has draws of its own.
+            batch_number: Under one seed, each number has draws of its own, except with LABOR.
         """
         with self._read_entry:
             call = self._new_call()

@@ -72,8 +72,15 @@ def for_edge_types(given: Any, what: str, edges: Mapping[EdgeType, Any]) -> dict
     for name in values.keys() - edges.keys():
         if NO_EDGE_TYPE in (name, *edges):
             raise InvalidInputError(f"give both the edges and the {what} by type, or neither")
-        raise InvalidInputError(f"there are {what} for {name}, but no such edges")
+        raise InvalidInputError(f"there are no edges of the type {name}, which is given {what}")
     return values
+
+
+def for_all_or_by_type(given: Any, what: str, edges: Mapping[EdgeType, Any]) -> dict[EdgeType, Any]:
+    """As `for_edge_types`, but anything other than a dict is for all of `edges`."""
+    if isinstance(given, Mapping):
+        return for_edge_types(given, what, edges)
+    return dict.fromkeys(edges, given)
 
 
 class Holder:
@@ -106,7 +113,13 @@ class Holder:
 
     def pairs(self, edge_index: Any, what: str) -> tuple[Raw, Raw]:
         """The sources and the targets of an array of two rows, or of a pair of arrays."""
+        if hasattr(edge_index, "columns") or hasattr(edge_index, "tocoo"):
+            raise InvalidInputError(
+                f"{what} cannot be a {type(edge_index).__name__}: give a pair of arrays, the "
+                "sources and the targets"
+            )
         if isinstance(edge_index, tuple | list):
+            edge_index = edge_index or ([], [])
             shape: tuple[int, ...] = (len(edge_index), -1)
         else:
             edge_index = library_of(edge_index).convert(edge_index)

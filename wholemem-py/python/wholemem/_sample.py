@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from . import _native
-from ._arguments import as_ids, as_text, natural
+from ._arguments import as_flag, as_ids, as_text, natural
 from ._dtype import DTYPES
 from ._errors import InvalidInputError
 from ._graph_inputs import NO_NODE_TYPE, EdgeType, Holder, by_edge_type, by_node_type
@@ -75,11 +75,11 @@ def sampling(
     weighted = draws.get("weighted")
     temporal = draws.get("temporal")
     choices = (
-        bool(replace),
+        as_flag(replace, "`replace`"),
         as_text(method, "`method`"),
-        None if weighted is None else bool(weighted),
+        None if weighted is None else as_flag(weighted, "`weighted`"),
         None if temporal is None else as_text(temporal, "`temporal`"),
-        bool(draws.get("disjoint")),
+        as_flag(draws.get("disjoint"), "`disjoint`"),
     )
     seed = random.getrandbits(64) if seed is None else natural(seed, "the seed")
     batch_number = natural(draws.get("batch_number", 0), "`batch_number`")
@@ -107,6 +107,8 @@ class Call(Holder):
     def batch(self, seeds: Any, times: Any, hide: Any) -> Batch:
         if seeds is None:
             raise InvalidInputError("the seeds are None: a rank without seeds gives an empty list")
+        if isinstance(seeds, tuple) and seeds and isinstance(seeds[0], str):
+            raise InvalidInputError(f"give seeds of one type as a dict: {{{seeds[0]!r}: ids}}")
         nodes = [(name, self._seeds(name, ids)) for name, ids in by_node_type(seeds, _same)]
         if times is None and hide is None:
             return nodes, [], []

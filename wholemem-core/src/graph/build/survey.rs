@@ -9,6 +9,8 @@ use crate::base::{MAX_ROWS, windows};
 use crate::group::{Collective, Group};
 use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
+use std::hash::Hasher;
+use twox_hash::XxHash3_64;
 use wholemem_comm::{ensure, error};
 
 /// The nodes at one end of the edges.
@@ -163,4 +165,33 @@ fn check_alike(reports: &[Report]) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// For an array of integers by node. Collective.
+pub(super) fn check_same_on_all_ranks(
+    call: &Collective,
+    what: &str,
+    values: Option<Array>,
+) -> Result<()> {
+    let Some(values) = values.filter(|_| call.group().size() > 1) else {
+        return Ok(());
+    };
+    let queue = call.group().queue();
+    let own = call.try_all(|| {
+        let mut hasher = XxHash3_64::new();
+        for window in windows(values.len(), WINDOW_EDGES) {
+            let window: Vec<i64> = queue.cast_to_vec(values.rows(window, 1))?;
+            hasher.write(bytemuck::cast_slice(&window));
+        }
+        Ok(hasher.finish())
+    })?;
+    let checksums = call.all_gather(&own)?;
+    let differs = checksums.iter().position(|&other| other != checksums[0]);
+    call.try_all(|| match differs {
+        Some(rank) => Err(error!(
+            Mismatch,
+            "the {what} of rank {rank} are not those of rank 0: every rank gives all of them"
+        )),
+        None => Ok(()),
+    })
 }

@@ -5,7 +5,7 @@ use super::builder::Parts;
 use super::edges::Input;
 use super::placement::Placement;
 use super::sort::Sorter;
-use super::survey::{End, Surveyed, survey};
+use super::survey::{End, Surveyed, check_same_on_all_ranks, survey};
 use crate::Result;
 use crate::backend::Array;
 use crate::base::{DType, MAX_ROWS};
@@ -15,7 +15,7 @@ use crate::group::Collective;
 use crate::table::TableBuilder;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
-use wholemem_comm::{Description, ensure};
+use wholemem_comm::{Description, ensure, error};
 
 #[derive(Default)]
 pub(super) struct Given<'a> {
@@ -126,6 +126,7 @@ impl<'a> Given<'a> {
         for ([source, _, target], _) in &self.edges {
             names.extend([source.as_str(), target]);
         }
+        let with_edges = names.clone();
         names.extend(self.num_nodes.keys().map(String::as_str));
         names.extend(self.node_times.keys().map(String::as_str));
         let has_no_types = names.len() == 1 && self.edges.len() == 1;
@@ -134,7 +135,29 @@ impl<'a> Given<'a> {
             InvalidInput,
             "give the edges, the numbers of nodes and the node times all by type, or none of them"
         );
+        check_spelling("number of nodes", &self.num_nodes, &with_edges, |_| false)?;
+        let is_counted = |name: &str| self.num_nodes.contains_key(name);
+        check_spelling("node times", &self.node_times, &with_edges, is_counted)?;
         Ok(names)
+    }
+}
+
+/// A type without edges may be a misspelling of one that `given` leaves out, unless it `is_known`.
+fn check_spelling<T>(
+    what: &str,
+    given: &BTreeMap<String, T>,
+    with_edges: &BTreeSet<&str>,
+    is_known: impl Fn(&str) -> bool,
+) -> Result<()> {
+    let is_new = |name: &&String| !with_edges.contains(name.as_str()) && !is_known(name);
+    let left_out = with_edges.iter().find(|&&name| !given.contains_key(name));
+    match (given.keys().find(is_new), left_out) {
+        (Some(new), Some(left_out)) => Err(error!(
+            InvalidInput,
+            "{new:?} has no edges, but is given the {what}, and {left_out:?} is not: if that is no \
+             misspelling, give the number of nodes of every type"
+        )),
+        _ => Ok(()),
     }
 }
 
@@ -204,6 +227,7 @@ impl<'a> Opened<'a> {
         let mut surveys = Vec::new();
         for (edge_type, input) in self.schema.edge_types.iter().zip(&self.inputs) {
             let EdgeType { source, target, .. } = *edge_type;
+            check_same_on_all_ranks(call, "offsets", input.offsets)?;
             let surveyed = survey(call, input, &end(source), &end(target));
             let surveyed = in_edge_type(self.schema.name_of(edge_type), surveyed)?;
             needed[source] = surveyed.source_nodes.max(needed[source]);
@@ -211,6 +235,7 @@ impl<'a> Opened<'a> {
             surveys.push(surveyed);
         }
         for (index, node_type) in self.schema.node_types.iter_mut().enumerate() {
+            check_same_on_all_ranks(call, "node times", self.node_times[index])?;
             node_type.nodes = self.num_nodes[index].unwrap_or(needed[index]);
         }
         Ok(surveys)

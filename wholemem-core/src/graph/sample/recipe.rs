@@ -167,6 +167,12 @@ fn fan_out_by_type(sampling: &Sampling, schema: &Schema) -> Result<Vec<Vec<i64>>
     for (fan_out, edge_type) in by_type.iter().zip(&schema.edge_types) {
         let of_type = || of_edge_type(schema.name_of(edge_type));
         ensure!(
+            !fan_out.is_empty() || hops == 0,
+            InvalidInput,
+            "the fan-out{} is missing: every edge type needs one, which may be all 0",
+            of_type()
+        );
+        ensure!(
             fan_out.len() == hops,
             InvalidInput,
             "the fan-out{} has {} hops, but another has {hops}: every edge type needs a number \

@@ -1,7 +1,7 @@
 //! A graph's edges from files. Each rank reads an equal share of the rows.
 
 use super::file_set::FileSetReader;
-use super::{FileSet, Files, hash_of};
+use super::{FileSet, Files, Part, hash_of};
 use crate::Result;
 use crate::backend::{Array, HostBuffer};
 use crate::base::{DType, Partition, Shards};
@@ -52,18 +52,55 @@ fn open_column(files: Option<&Files>, dtype: DType, rows: u64) -> Result<Option<
     Ok(Some(set))
 }
 
+/// Whether the columns have the usual names of a target and a source, in that order.
+fn is_reversed(part: &Part) -> bool {
+    const NAMES: [[&str; 2]; 5] = [
+        ["dst", "src"],
+        ["target", "source"],
+        ["Target", "Source"],
+        ["destination", "source"],
+        ["to", "from"],
+    ];
+    let is_named = |names: &[&str; 2]| part.header.column_names == Some(hash_of(names));
+    NAMES.iter().any(is_named)
+}
+
+impl EdgeFiles {
+    fn check_ends(&self, part: &Part) -> Result<()> {
+        let path = part.path().display();
+        let advice = "name those of the source and the target in `columns`";
+        let columns = part.dim();
+        ensure!(
+            columns == 2,
+            InvalidInput,
+            "{path} has {columns} columns, and an edge has two: {}",
+            part.plain().map_or(
+                advice,
+                |_| "load the array, and build the graph from its columns"
+            )
+        );
+        ensure!(
+            self.ends.names.is_some() || !is_reversed(part),
+            InvalidInput,
+            "by their names, the first column of {path} is the target: {advice}"
+        );
+        let dtype = part.dtype();
+        ensure!(
+            !dtype.is_float() || dtype == DType::F64,
+            InvalidInput,
+            "{path} holds {dtype}, which rounds large node ids: save them as integers"
+        );
+        Ok(())
+    }
+}
+
 impl StoredEdges for EdgeFiles {
     fn open(&self, group: &Group) -> Result<Box<dyn EdgeSource>> {
         let ends = self.ends.open(Some(DType::I64))?;
         let rows = ends.shape()[0];
-        let first = &ends.parts[0];
-        ensure!(
-            rows == 0 || first.dim() == 2,
-            InvalidInput,
-            "{} has {} columns, and an edge has two: select those of the source and the target",
-            first.path().display(),
-            first.dim()
-        );
+        if rows > 0 {
+            self.check_ends(&ends.parts[0])?;
+        }
         let shares = Shards::new(&Partition::Even, rows, group.size())?;
         Ok(Box::new(OpenEdges {
             weights: open_column(self.weights.as_ref(), DType::F64, rows)?,

@@ -125,6 +125,8 @@ fn bad_settings_are_refused(device: Device) {
         let plain = || GraphBuilder::new(edges());
         let typed = |edges| GraphBuilder::typed([(["a", "to", "b"], edges)]);
         let twice = [(["a", "to", "b"], edges()), (["a", "to", "b"], edges())];
+        let own = [0, group.rank() as i64];
+        let offsets = [0, own[1], 1];
         let timed = GraphBuilder::new(edges().times(&[5]));
         for (builder, kind, words) in [
             (
@@ -152,6 +154,22 @@ fn bad_settings_are_refused(device: Device) {
                 typed(edges()).num_nodes_of("b", 1),
                 OutOfRange,
                 "1 nodes of \"b\"",
+            ),
+            (
+                typed(edges()).num_nodes_of("c", 1),
+                InvalidInput,
+                "misspelling",
+            ),
+            (
+                typed(edges()).node_times_of("c", &[1]),
+                InvalidInput,
+                "misspelling",
+            ),
+            (plain().node_times(&own), Mismatch, "node times of rank 1"),
+            (
+                GraphBuilder::new(Edges::from_csc(&offsets, &[0])),
+                Mismatch,
+                "offsets of rank 1",
             ),
             (GraphBuilder::typed(twice), InvalidInput, "twice"),
             (GraphBuilder::typed([]), InvalidInput, "one edge type"),

@@ -42,7 +42,10 @@ fn edge_lists_are_read_as_people_save_them(device: Device) {
         ),
         ("blanks.txt", "#nodes: 4\n  0   1 \n\n3 1\r\n2 0\n \n"),
         ("mixed.csv", "0\t1\n# more\n3 1\n2;0;\n"),
-        ("konect.edges", "% sym unweighted\n0 1\n3 1\n2 0\n"),
+        (
+            "konect.edges",
+            "% sym unweighted\n0 1 # the first\n3 1\n2 0\n",
+        ),
         (
             "savetxt.txt",
             "0.0e+00 1.0e+00\n3.0e+00 1.0e+00\n2.0e+00 0.0e+00\n",
@@ -74,6 +77,13 @@ fn bad_edge_files_are_named(device: Device) {
     let folder = tempfile::tempdir().unwrap();
     let lists = [
         ("wide.csv", "4,1,7\n", InvalidInput, "3 columns"),
+        (
+            "reversed.csv",
+            "dst,src\n4,1\n",
+            InvalidInput,
+            "is the target",
+        ),
+        ("raw.bin", "\0\0\0\0\0\0\0\0", InvalidInput, "raw_dtype"),
         ("short.txt", "4 1\n2\n", InvalidInput, "line 2"),
         ("fraction.txt", "4 1\n2 3\n2 1.5\n", InvalidInput, "1.5"),
         (

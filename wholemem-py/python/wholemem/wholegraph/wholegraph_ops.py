@@ -4,6 +4,7 @@ The tensors stay the program's own, which it may write at any time. So nothing i
 `Graph`: each call gathers the centres' bounds, draws positions, and gathers the columns there.
 """
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -114,6 +115,7 @@ def _sample(
     entry = pointers.table._gather_entry
     with entry:
         _check_graph(pointers, columns, weights)
+        count = operator.index(count)
         _check_ids(centres, "the centres", _IDS)
         centres = centres.to(pointers.table.group.device, torch.int64)
         _check_centres(centres, pointers.shape[0] - 1)

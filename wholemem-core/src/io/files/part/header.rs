@@ -48,9 +48,17 @@ impl Header {
             Format::Npy => plain::npy::open(file, len),
             Format::Npz => npz::open(file, selected),
             Format::Safetensors => plain::safetensors::open(file, len, selected),
+            Format::Raw { explicit } if files.edge_list => {
+                ensure!(
+                    files.raw_dtype.is_some(),
+                    InvalidInput,
+                    "its name gives no format: pass format=\"txt\" for text, or the `raw_dtype` of \
+                     raw pairs of a source and a target"
+                );
+                plain::raw::open(file, len, explicit, Some(&[2]), files.raw_dtype)
+            }
             Format::Raw { explicit } => {
-                let row = files.row.as_deref().or(files.edge_list.then_some(&[2]));
-                plain::raw::open(file, len, explicit, row, dtype)
+                plain::raw::open(file, len, explicit, files.row.as_deref(), dtype)
             }
             Format::Text(format) => Text::open(&source.path, file, format, files, dtype),
             #[cfg(feature = "parquet")]

@@ -168,6 +168,7 @@ impl Records {
             self.record.clear();
         } else if !self.is_delimited {
             let words = first.split(|byte| b" \t,;".contains(byte));
+            let words = words.take_while(|word| !word.starts_with(b"#"));
             self.record = words.filter(|word| !word.is_empty()).collect();
         } else if self.field(self.len() - 1).is_empty() {
             self.record.truncate(self.len() - 1);
