@@ -113,9 +113,26 @@ class Case:
             "edges": counts["edges_sampled"] / counts["batches_sampled"],
         }
 
+    def time_csc(
+        self, graph: wm.Graph, batches: Sequence[torch.Tensor], fan_out: Sequence[int]
+    ) -> float:
+        sample = graph.sample(batches[0], fan_out)
+        given = torch.empty_like(self.order)
+        given[self.order] = torch.arange(len(given), device="cuda")
+        sample.edge_ids = given[sample.edge_ids]
+        check_sample(sample, batches[0], fan_out, self.edge_index, self.degrees)
+        return median_ms(partial(graph.sample, num_neighbors=fan_out), batches)
+
     def compare(self, location: str, weighted: bool) -> None:
         weights = self.weights[self.order] if weighted else None
         graph = wm.Graph.from_edges(self.edge_index, self.nodes, weights, location=location)
+        # As WholeGraph gets it. Its edge ids are positions, so its lists are half as long.
+        in_order = wm.Graph.from_csc(
+            self.offsets,
+            self.sources,
+            weights=self.weights if weighted else None,
+            location=location,
+        )
         their_location = "cuda" if location == "device" else "cpu"
         with (
             self.structure(wgth, their_location, weighted) as theirs,
@@ -126,6 +143,7 @@ class Case:
                 figures = {
                     "wholegraph": self.time_layers(theirs, batches, fan_out),
                     **self.time_ours(graph, batches, fan_out),
+                    "from_csc": self.time_csc(in_order, batches, fan_out),
                     "stand_in": self.time_layers(stand_in, batches[:12], fan_out),
                 }
                 if not weighted:
@@ -134,6 +152,7 @@ class Case:
                 case = {"graph": self.name, "location": location, "weighted": weighted}
                 report("sample", {**case, "seeds": size, "fan_out": fan_out}, "ms", figures)
         graph.close()
+        in_order.close()
 
     def time_builds(self) -> None:
         for edges_in, location in (("cuda", "device"), ("cpu", "device"), ("cpu", "host")):

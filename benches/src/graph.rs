@@ -52,7 +52,7 @@ impl EdgeList {
             Self::File(path) => Edges::from_files(Files::new([path])),
             Self::Generated { sources, targets } => Edges::new(sources, targets),
         };
-        GraphBuilder::new(edges.undirected(true))
+        GraphBuilder::from_edges(edges.undirected(true))
     }
 
     /// The whole graph in this process's host memory.

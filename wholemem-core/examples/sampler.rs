@@ -34,7 +34,7 @@ struct Arguments {
 }
 
 fn undirected_graph(group: &Group, edges: Edges) -> Result<Graph> {
-    Ok(GraphBuilder::new(edges.undirected(true)).build(group)?)
+    Ok(GraphBuilder::from_edges(edges.undirected(true)).build(group)?)
 }
 
 /// Five edges from each node. Their targets follow a power law.
@@ -92,7 +92,7 @@ fn run(arguments: &Arguments) -> Result<()> {
         Ok(())
     })?;
     println!(
-        "{} threads sampled {} edges of a graph of {} nodes, and gathered {} feature rows, in {:.2?}",
+        "{} threads sampled {} edges of a graph of {} nodes, and gathered {} rows, in {:.2?}",
         arguments.threads,
         graph.stats().edges_sampled,
         graph.num_nodes(),

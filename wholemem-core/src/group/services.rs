@@ -69,7 +69,8 @@ impl Group {
         found.ok_or_else(|| {
             error!(
                 InvalidInput,
-                "table, graph or optimizer {number} was dropped by a rank that has finished its join"
+                "table, graph or optimizer {number} was dropped by a rank that has finished its \
+                 join"
             )
         })
     }

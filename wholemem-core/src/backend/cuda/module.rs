@@ -95,6 +95,7 @@ impl Module {
                 "lists.cuh",
                 "running_sum.cu",
                 "draw.cu",
+                "labor.cu",
                 "frontier.cu",
                 "find_edges.cu",
                 "relabel.cu"

@@ -1,7 +1,7 @@
 // Draws edges from neighbour lists; see graph/draw.rs and graph/weighted.rs.
 
-// Edges that each member of a team has in flight as it reads through a list.
-constexpr u32 SCAN_RUN = 4;
+// The weighted draws whose positions a thread keeps in its own memory.
+constexpr u32 FEW_TAKEN = 32;
 
 enum Rule : u64 {
   ALL,
@@ -83,19 +83,22 @@ __device__ u64 shuffled(u64 stream, u64 draw, u64 len) {
 
 __device__ u64 visible_weight(const Choices& choices) {
   u64 total = choices.list.weight_before(choices.list.len);
-  for (u64 i = 0; i < choices.hidden_len; i++) total -= choices.list.weight(choices.hidden_position(i));
+  for (u64 i = 0; i < choices.hidden_len; i++) {
+    total -= choices.list.weight(choices.hidden_position(i));
+  }
   return total;
 }
 
 // The position at which the weights pass `point`, without the hidden edges and those `taken`.
-// The slots hold positions in ascending order.
-__device__ u64 weighted_position(const Choices& choices, const Slot* taken, u64 taken_len, u64 point) {
+// Those are in ascending order.
+__device__ u64 weighted_position(const Choices& choices, const u64* taken, u64 taken_len,
+                                 u64 point) {
   const List& list = choices.list;
   u64 next_hidden = 0;
   u64 next_taken = 0;
   while (true) {
     u64 hidden = next_hidden < choices.hidden_len ? choices.hidden_position(next_hidden) : NO_KEY;
-    u64 position = min(hidden, next_taken < taken_len ? taken[next_taken].edge_id : NO_KEY);
+    u64 position = min(hidden, next_taken < taken_len ? taken[next_taken] : NO_KEY);
     if (position == NO_KEY || list.weight_before(position) > point) break;
     point += list.weight(position);
     next_hidden += position == hidden;
@@ -137,80 +140,42 @@ KERNEL draw_slots(Draw op) {
   op.slots[i] = draw_one(op.drawer, key, draw);
 }
 
-// A thread for each request. Its slots hold the positions until all are drawn.
+// Lists the positions that a request draws by weight, in ascending order, and counts them.
+__device__ u64 take_by_weight(const Drawer& drawer, u64 key, const Choices& choices, u64* taken) {
+  u64 count = 0;
+  if (choices.len() <= drawer.fan_out) {
+    for (u64 index = 0; index < choices.len(); index++) {
+      u64 position = choices.position(index);
+      if (choices.list.weight(position) > 0) taken[count++] = position;
+    }
+    return count;
+  }
+  u64 stream = drawer.node_stream(key);
+  for (u64 left = visible_weight(choices); count < drawer.fan_out && left > 0; count++) {
+    u64 position = weighted_position(choices, taken, count, below(stream, count, left));
+    left -= choices.list.weight(position);
+    u64 place = count;
+    for (; place > 0 && taken[place - 1] > position; place--) taken[place] = taken[place - 1];
+    taken[place] = position;
+  }
+  return count;
+}
+
+// A thread for each request.
 KERNEL draw_weighted(Draw op) {
   const Drawer& drawer = op.drawer;
   u64 request = thread_index();
   if (request >= op.keys.len()) return;
   u64 key = op.keys[request];
+  Choices choices = drawer.choices(key);
   Slot* slots = op.slots.data + request * drawer.width;
-  Choices choices = drawer.choices(key);
-  u64 count = 0;
-  if (choices.len() <= drawer.fan_out) {
-    for (u64 index = 0; index < choices.len(); index++) {
-      u64 position = choices.position(index);
-      if (choices.list.weight(position) > 0) slots[count++].edge_id = position;
-    }
-  } else {
-    u64 stream = drawer.node_stream(key);
-    for (u64 left = visible_weight(choices); count < drawer.fan_out && left > 0; count++) {
-      u64 position = weighted_position(choices, slots, count, below(stream, count, left));
-      left -= choices.list.weight(position);
-      u64 place = count;
-      for (; place > 0 && slots[place - 1].edge_id > position; place--) {
-        slots[place].edge_id = slots[place - 1].edge_id;
-      }
-      slots[place].edge_id = position;
-    }
+  // Many positions lie in the slots themselves, which are then filled from the end.
+  u64 few[FEW_TAKEN];
+  u64* taken = drawer.width <= FEW_TAKEN ? few : (u64*)slots;
+  u64 count = take_by_weight(drawer, key, choices, taken);
+  for (u64 i = drawer.width; i-- > 0;) {
+    slots[i] = i < count ? drawer.slot(key, choices.list, taken[i]) : EMPTY_SLOT;
   }
-  for (u64 i = 0; i < drawer.width; i++) {
-    slots[i] = i < count ? drawer.slot(key, choices.list, slots[i].edge_id) : EMPTY_SLOT;
-  }
-}
-
-// Calls `take(draw, position)` for the edges that LABOR keeps, and counts them. It may stop once
-// it has `enough`.
-template <typename Team, typename Take>
-__device__ u64 scan_labor(const Drawer& drawer, u64 key, Team team, u64 enough, Take take) {
-  Choices choices = drawer.choices(key);
-  u64 len = choices.len();
-  if (len == 0) return 0;
-  u64 stream = drawer.tree_stream(key);
-  u64 count = 0;
-  for (u64 tile = 0; tile < len && count < enough; tile += team.SIZE * SCAN_RUN) {
-    u64 first = tile + team.member() * SCAN_RUN;
-    u32 kept = 0;
-#pragma unroll
-    for (u32 i = 0; i < SCAN_RUN; i++) {
-      if (first + i >= len) continue;
-      u64 source = choices.list.edge(choices.position(first + i)).source;
-      kept |= (below(stream, source, len) < drawer.fan_out) << i;
-    }
-    u32 total;
-    u64 draw = count + team.prefix((u32)__popc(kept), total);
-    for (; kept; kept &= kept - 1) take(draw++, choices, first + __ffs(kept) - 1);
-    count += total;
-  }
-  return count;
-}
-
-// A team for each request.
-KERNEL draw_labor(Draw op) {
-  const Drawer& drawer = op.drawer;
-  auto len_of = [&](u64 request) { return drawer.choices(op.keys[request]).len(); };
-  in_teams(op.keys.len(), len_of, [&](u64 request, auto team) {
-    u64 key = op.keys[request];
-    Slot* slots = op.slots.data + request * drawer.width;
-    u64 first = drawer.format.piece(key) * drawer.width;
-    auto take = [&](u64 draw, const Choices& choices, u64 index) {
-      if (draw - first >= drawer.width) return;
-      slots[draw - first] = drawer.slot(key, choices.list, choices.position(index));
-    };
-    u64 count = scan_labor(drawer, key, team, first + drawer.width, take);
-    for (u64 i = team.member(); i < drawer.width; i += team.SIZE) {
-      if (first + i >= count) slots[i] = EMPTY_SLOT;
-    }
-  });
 }
 
 struct CountPieces {
@@ -227,13 +192,4 @@ KERNEL count_pieces(CountPieces op) {
   u64 request = thread_index();
   if (request >= op.keys.len()) return;
   op.set(request, op.drawer.draws(op.drawer.choices(op.keys[request]).len()));
-}
-
-KERNEL count_labor_pieces(CountPieces op) {
-  auto len_of = [&](u64 request) { return op.drawer.choices(op.keys[request]).len(); };
-  in_teams(op.keys.len(), len_of, [&](u64 request, auto team) {
-    auto ignore = [](u64, const Choices&, u64) {};
-    u64 draws = scan_labor(op.drawer, op.keys[request], team, NO_KEY, ignore);
-    if (team.member() == 0) op.set(request, draws);
-  });
 }

@@ -22,6 +22,12 @@ struct List {
   EntryFormat format;
 
   __device__ Edge edge(u64 i) const { return format.read(entries, i, {node, first_edge + i}); }
+  // Without a branch, so that several loads can be under way. The entries must hold sources.
+  __device__ u64 source(u64 i) const {
+    const u32* entry = entries + i * format.words();
+    u64 high = entry[format.source_words - 1] * (format.source_words - 1);
+    return entry[0] | high << 32;
+  }
   __device__ u64 weight_before(u64 i) const { return i > 0 ? weights[i - 1] : 0; }
   __device__ u64 weight(u64 i) const { return weights[i] - weight_before(i); }
 };
@@ -41,7 +47,8 @@ struct Lists {
     u64 row = node - shard.first_node;
     if (row >= shard.offsets.len()) return {};
     u64 begin = shard.offsets[row];
-    u64 end = row + 1 < shard.offsets.len() ? shard.offsets[row + 1] : shard.first_edge + shard.edges;
+    bool is_last = row + 1 == shard.offsets.len();
+    u64 end = is_last ? shard.first_edge + shard.edges : shard.offsets[row + 1];
     u64 index = begin - shard.first_edge;
     return {node,
             begin,
@@ -73,7 +80,8 @@ struct Choices {
 
   // The position in the list of the choice `index`.
   __device__ u64 position(u64 index) const {
-    return index + partition_point(hidden_len, [&](u64 i) { return hidden_position(i) - i <= index; });
+    auto comes_before = [&](u64 i) { return hidden_position(i) - i <= index; };
+    return index + partition_point(hidden_len, comes_before);
   }
 };
 

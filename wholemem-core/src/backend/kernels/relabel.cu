@@ -52,7 +52,9 @@ KERNEL link_repeats(Relabel op) {
     other = atomicMin(&table[node >> op.tree_bits], item);
   } else {
     u64 place = __umul64hi(mix(node), op.table.len);
-    while ((other = atomicCAS(&table[place], NO_INDEX, item)) != NO_INDEX && op.node(other) != node) {
+    while (true) {
+      other = atomicCAS(&table[place], NO_INDEX, item);
+      if (other == NO_INDEX || op.node(other) == node) break;
       place = place + 1 < op.table.len ? place + 1 : 0;
     }
     if (other != NO_INDEX && other > item) other = atomicMin(&table[place], item);

@@ -1,6 +1,4 @@
-// See graph/running_sum.rs. One block takes each batch.
-constexpr u32 SUM_RUN = 8;
-
+// See graph/running_sum.rs. A block takes each stretch of a batch's values.
 struct Totals {
   u64 sum;
   u64 greatest;
@@ -8,34 +6,51 @@ struct Totals {
 
 struct RunningSum {
   PerBatch<u64> values;
+  PerBatch<Totals> of_stretches;
   Span<Totals> totals;
   u64 start;
   u64 in_place;
+
+  __device__ u64 stretch() const { return (values.len + gridDim.x - 1) / gridDim.x; }
+  __device__ u64 begin() const { return blockIdx.x * stretch(); }
+  __device__ u64 end() const { return min(begin() + stretch(), values.len); }
 };
 
-KERNEL running_sum(RunningSum op) {
+// Combines the totals of the block's threads.
+__device__ Totals block_totals(Totals own) {
+  u64 sum;
+  block_prefix(own.sum, sum);
+  return {sum, BlockTeam().greatest(own.greatest)};
+}
+
+KERNEL total_stretches(RunningSum op) {
+  Totals own = {};
+  for (u64 i = op.begin() + threadIdx.x; i < op.end(); i += THREADS) {
+    u64 value = op.values.own()[i];
+    own = {own.sum + value, max(own.greatest, value)};
+  }
+  Totals totals = block_totals(own);
+  if (threadIdx.x == 0) op.of_stretches.own()[blockIdx.x] = totals;
+}
+
+KERNEL sum_stretches(RunningSum op) {
+  const Totals* of_stretches = op.of_stretches.own();
+  Totals own = {};
+  for (u32 other = threadIdx.x; other <= blockIdx.x; other += THREADS) {
+    own = {own.sum + of_stretches[other].sum, max(own.greatest, of_stretches[other].greatest)};
+  }
+  Totals so_far = block_totals(own);
+  if (threadIdx.x == 0 && blockIdx.x == gridDim.x - 1) op.totals[blockIdx.y] = so_far;
+  if (!op.in_place) return;
+
   u64* values = op.values.own();
-  u64 sum = 0;
-  u64 greatest = 0;
-  for (u64 tile = 0; tile < op.values.len; tile += THREADS * SUM_RUN) {
-    u64 first = tile + threadIdx.x * SUM_RUN;
-    u64 sums[SUM_RUN];
-    u64 own = 0;
-#pragma unroll
-    for (u32 i = 0; i < SUM_RUN; i++) {
-      u64 value = first + i < op.values.len ? values[first + i] : 0;
-      greatest = max(greatest, value);
-      own += value;
-      sums[i] = own;
-    }
+  u64 sum = op.start + so_far.sum - of_stretches[blockIdx.x].sum;
+  for (u64 first = op.begin(); first < op.end(); first += THREADS) {
+    u64 i = first + threadIdx.x;
+    u64 value = i < op.end() ? values[i] : 0;
     u64 total;
-    u64 before = op.start + sum + block_prefix(own, total);
-#pragma unroll
-    for (u32 i = 0; i < SUM_RUN; i++) {
-      if (op.in_place && first + i < op.values.len) values[first + i] = before + sums[i];
-    }
+    u64 before = sum + block_prefix(value, total);
+    if (i < op.end()) values[i] = before + value;
     sum += total;
   }
-  greatest = BlockTeam().greatest(greatest);
-  if (threadIdx.x == 0) op.totals[blockIdx.y] = {sum, greatest};
 }

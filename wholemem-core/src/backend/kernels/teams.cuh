@@ -6,6 +6,7 @@ struct WarpTeam {
 
   __device__ u32 member() const { return threadIdx.x % WARP; }
   __device__ void sync() const { __syncwarp(); }
+  __device__ bool any(bool holds) const { return __any_sync(ALL_LANES, holds); }
 
   // The sum of `value` over the lower members. `total` becomes the sum over all of them.
   template <typename T>
@@ -29,6 +30,7 @@ struct BlockTeam {
 
   __device__ u32 member() const { return threadIdx.x; }
   __device__ void sync() const { __syncthreads(); }
+  __device__ bool any(bool holds) const { return __syncthreads_or(holds); }
 
   template <typename T>
   __device__ T prefix(T value, T& total) const {

@@ -38,7 +38,7 @@ pub(super) struct Parts {
 
 impl<'a> GraphBuilder<'a> {
     /// A graph without types.
-    pub fn new(edges: Edges<'a>) -> Self {
+    pub fn from_edges(edges: Edges<'a>) -> Self {
         Self::typed([(NO_EDGE_TYPE, edges)])
     }
 

@@ -140,14 +140,10 @@ impl Sorter<'_> {
     /// With a `start`, the degrees become running sums.
     fn sum(&self, queue: &Queue, degrees: SpanMut<u64>, start: Option<u64>) -> Result<Totals> {
         let scratch = self.call.group().scratch();
-        let (_lease, totals) = scratch.borrow(queue, |carver| carver.take(1))?;
-        queue.run(&RunningSum {
-            values: PerBatch::single(degrees),
-            totals,
-            start: start.unwrap_or(0),
-            in_place: start.is_some().into(),
-        })?;
-        Ok(queue.to_vec(totals.shared())?[0])
+        let degrees = PerBatch::single(degrees);
+        let (_lease, sum) =
+            scratch.borrow(queue, |carver| RunningSum::carve(carver, degrees, 1))?;
+        Ok(queue.to_vec(sum.run(queue, start)?)?[0])
     }
 
     fn place_edges(&self, delivery: &Delivery, lists: OwnLists) -> Result<()> {

@@ -12,7 +12,7 @@ use crate::backend::Queue;
 use crate::backend::ops::graph::Rule;
 use crate::graph::{Core, Graph, Schema};
 use crate::group::{Collective, Group, JoinService, Operation, Options, Request};
-use crate::storage::AccessPath;
+use crate::storage::{AccessPath, Location};
 use crate::table::Held;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -109,6 +109,7 @@ impl Graph {
             queue,
             scratch: self.group().scratch(),
             counters: &self.0.counters,
+            is_pinned: queue.is_gpu() && self.location() == Location::Host,
             owners: None,
         }
     }

@@ -83,6 +83,7 @@ pub fn draw_positions(
         queue,
         scratch: group.scratch(),
         counters: &Counters::default(),
+        is_pinned: false,
         owners: None,
     };
     sampler.sample_in_place(

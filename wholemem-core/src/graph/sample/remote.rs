@@ -43,14 +43,22 @@ impl Replies {
     }
 
     /// The same kind, in other memory.
-    fn in_buffer(self, bytes: SpanMut<u8>) -> Self {
+    pub fn in_buffer(self, bytes: SpanMut<u8>) -> Self {
         match self {
             Self::Pieces(_) => Self::Pieces(bytes.cast()),
             Self::Slots(_) => Self::Slots(bytes.cast()),
         }
     }
 
-    fn rows(self, drawer: &Drawer) -> RowsMut {
+    /// Makes each the reply to `NO_KEY`.
+    pub fn clear(self, queue: &Queue) -> Result<()> {
+        match self {
+            Self::Pieces(pieces) => queue.fill(pieces, 0),
+            Self::Slots(slots) => queue.fill(slots, 0xff),
+        }
+    }
+
+    pub fn rows(self, drawer: &Drawer) -> RowsMut {
         match self {
             Self::Pieces(pieces) => RowsMut::words(pieces),
             Self::Slots(slots) => {
@@ -84,13 +92,8 @@ impl Owners<'_> {
         exchange::check_capacity(call.group(), &spec.island, format.bytes())?;
         queue.preload_gather(format, format.dtype)?;
 
-        let shift = drawer.format.tree_bits + drawer.format.piece_bits;
-        let starts: Vec<u64> = spec
-            .shards
-            .starts
-            .iter()
-            .map(|node| node << shift)
-            .collect();
+        let first_key = |&node: &u64| drawer.format.first_key(node);
+        let starts: Vec<u64> = spec.shards.starts.iter().map(first_key).collect();
         let mut leases = Vec::new();
         let space = KeySpace {
             island: spec.island.clone(),

@@ -126,22 +126,16 @@ impl Wave<'_> {
     ) -> Result<usize> {
         let sampler = self.sampler;
         let batches = self.batches.len();
-        let (requests, pieces, totals) = sampler.borrow(leases, |carver| {
+        let (requests, pieces, sum) = sampler.borrow(leases, |carver| {
             let requests = self.with_room(carver, *frontier, len);
             let pieces = PerBatch::carve(carver, batches, len);
-            (requests, pieces, carver.take(batches))
+            (requests, pieces, RunningSum::carve(carver, pieces, batches))
         })?;
         sampler.queue.run(&requests)?;
         let keys = requests.keys.values.shared();
         sampler.reply(step, drawer, keys, Replies::Pieces(pieces.values))?;
-        sampler.queue.run(&RunningSum {
-            values: pieces,
-            totals,
-            start: 0,
-            in_place: 1,
-        })?;
         frontier.piece_ends = pieces;
-        let totals = sampler.download(totals.shared())?;
+        let totals = sampler.download(sum.run(&sampler.queue, Some(0))?)?;
         Ok(totals.iter().map(|totals| totals.sum).max().unwrap_or(0) as usize)
     }
 

@@ -31,7 +31,7 @@ fn csc_arrays_give_the_graph_of_their_edges(device: Device) {
                         false => Edges::new(&sources, &targets),
                     };
                     let edges = if timed { edges.times(&times) } else { edges };
-                    GraphBuilder::new(edges.weights(&times)).num_nodes(43)
+                    GraphBuilder::from_edges(edges.weights(&times)).num_nodes(43)
                 };
                 let expected = build(false).build(group).unwrap();
                 for graph in graphs(group, || build(true)) {
@@ -54,7 +54,7 @@ fn edges_may_lie_on_the_device_in_either_width(device: Device) {
         let weights = DeviceBuffer::from_slice(group, &[1f32, 0.0]).unwrap();
         let seeds = DeviceBuffer::from_slice(group, &[0i32, 3, 1]).unwrap();
         let edges = || Edges::local(&sources, &targets).weights(&weights);
-        for graph in graphs(group, || GraphBuilder::new(edges().undirected(true))) {
+        for graph in graphs(group, || GraphBuilder::from_edges(edges().undirected(true))) {
             assert_eq!((graph.num_nodes(), graph.num_edges()), (4, 8));
             assert_eq!(
                 edge_ids(&graph, &seeds, &Sampling::new(&[-1])),
@@ -66,14 +66,14 @@ fn edges_may_lie_on_the_device_in_either_width(device: Device) {
 
 fn bad_edges_are_named_on_every_rank(device: Device) {
     on_ranks(device, "001", |group| {
-        let build = |edges| GraphBuilder::new(edges).num_nodes(4).build(group);
+        let build = |edges| GraphBuilder::from_edges(edges).num_nodes(4).build(group);
         let good = [0, 1, 2];
         let words = ["edge 2", "the target 4", "4 nodes"];
         fails(build(Edges::new(&good, &[0, 1, 4])), OutOfRange, &words);
         let own = [0, if group.rank() == 1 { -7 } else { 1 }, 2];
         let words = ["edge 1", "the source -7"];
         fails(build(Edges::local(&own, &good)), OutOfRange, &words);
-        let unbounded = GraphBuilder::new(Edges::local(&own, &good));
+        let unbounded = GraphBuilder::from_edges(Edges::local(&own, &good));
         fails(unbounded.build(group), OutOfRange, &words);
         let weights = [
             [1.0, -0.5, 1.0],
@@ -122,12 +122,12 @@ fn bad_edges_are_named_on_every_rank(device: Device) {
 fn bad_settings_are_refused(device: Device) {
     on_ranks(device, "01", |group| {
         let edges = || Edges::new(&[0], &[1]);
-        let plain = || GraphBuilder::new(edges());
+        let plain = || GraphBuilder::from_edges(edges());
         let typed = |edges| GraphBuilder::typed([(["a", "to", "b"], edges)]);
         let twice = [(["a", "to", "b"], edges()), (["a", "to", "b"], edges())];
         let own = [0, group.rank() as i64];
         let offsets = [0, own[1], 1];
-        let timed = GraphBuilder::new(edges().times(&[5]));
+        let timed = GraphBuilder::from_edges(edges().times(&[5]));
         for (builder, kind, words) in [
             (
                 plain().partition(Partition::RoundRobin(1)),
@@ -167,7 +167,7 @@ fn bad_settings_are_refused(device: Device) {
             ),
             (plain().node_times(&own), Mismatch, "node times of rank 1"),
             (
-                GraphBuilder::new(Edges::from_csc(&offsets, &[0])),
+                GraphBuilder::from_edges(Edges::from_csc(&offsets, &[0])),
                 Mismatch,
                 "offsets of rank 1",
             ),
@@ -183,7 +183,7 @@ fn bad_samples_are_refused(device: Device) {
     for topology in ["0", "01"] {
         on_ranks(device, topology, |group| {
             let edges = Edges::new(&[0, 1, 2], &[1, 1, 0]).weights(&[1, 1, 1]);
-            let graph = GraphBuilder::new(edges).build(group).unwrap();
+            let graph = GraphBuilder::from_edges(edges).build(group).unwrap();
             let hop = || Sampling::new(&[1]);
             let labor = || hop().method(SampleMethod::Labor);
             for (sampling, words) in [
@@ -219,7 +219,7 @@ fn each_node_can_hold_a_replica(device: Device) {
     let [sources, targets] = skewed_edges(2, 50, 900);
     on_ranks(device, "0011", |group| {
         let node = group.split(group.rank() as u64 / 2, 0).unwrap();
-        let build = |group| GraphBuilder::new(Edges::new(&sources, &targets)).build(group);
+        let build = |group| GraphBuilder::from_edges(Edges::new(&sources, &targets)).build(group);
         let replica = build(&node).unwrap();
         assert!(replica.layout().is_one_sided());
         let sampling = Sampling::new(&[3, 3]).seed(group.rank() as u64);

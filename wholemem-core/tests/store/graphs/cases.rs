@@ -18,7 +18,7 @@ pub const ON_EACH_RANK: crate::OnEachRank = cases![
 const NONE: &[i64] = &[];
 
 fn each_pair_of_four_neighbours_is_as_likely(group: &Group) {
-    let edges = || GraphBuilder::new(Edges::new(&[1, 2, 3, 4], &[0; 4]));
+    let edges = || GraphBuilder::from_edges(Edges::new(&[1, 2, 3, 4], &[0; 4]));
     let seeds = vec![0; if group.rank() == 0 { 60_000 } else { 0 }];
     for graph in graphs(group, edges) {
         let drawn = edge_ids(&graph, &seeds, &Sampling::new(&[2]).seed(1).disjoint(true));
@@ -39,7 +39,7 @@ fn each_pair_of_four_neighbours_is_as_likely(group: &Group) {
 
 fn a_graph_without_edges_keeps_the_seeds(group: &Group) {
     for graph in graphs(group, || {
-        GraphBuilder::new(Edges::new(NONE, NONE)).num_nodes(5)
+        GraphBuilder::from_edges(Edges::new(NONE, NONE)).num_nodes(5)
     }) {
         let sample = sampled(&graph, &[1, 2], &Sampling::new(&[3]).replace(true));
         assert_eq!(sample.nodes[0].ids, [1, 2]);
@@ -49,7 +49,7 @@ fn a_graph_without_edges_keeps_the_seeds(group: &Group) {
 }
 
 fn isolated_and_repeated_seeds(group: &Group) {
-    let edges = || GraphBuilder::new(Edges::new(&[5, 5, 8, 2], &[7, 3, 2, 8])).num_nodes(10);
+    let edges = || GraphBuilder::from_edges(Edges::new(&[5, 5, 8, 2], &[7, 3, 2, 8])).num_nodes(10);
     for graph in graphs(group, edges) {
         let is_last = group.rank() + 1 == group.size();
         let seeds = if is_last { [0, 9] } else { [7, 3] };
@@ -72,7 +72,9 @@ fn all_edges_are_taken_once(group: &Group) {
     let sources: Vec<i64> = (0..5001).collect();
     let mut targets = vec![2; 5001];
     targets[0] = 1;
-    for graph in graphs(group, || GraphBuilder::new(Edges::new(&sources, &targets))) {
+    for graph in graphs(group, || {
+        GraphBuilder::from_edges(Edges::new(&sources, &targets))
+    }) {
         assert_eq!(edge_ids(&graph, &[0, 1, 2], &Sampling::new(&[-1])), sources);
         assert_eq!(edge_ids(&graph, &[0, 1, 2], &Sampling::new(&[0])), NONE);
     }
@@ -81,7 +83,7 @@ fn all_edges_are_taken_once(group: &Group) {
 fn hidden_and_weightless_edges_are_never_drawn(group: &Group) {
     let edges = || {
         let edges = Edges::new(&[1, 2, 3, 4, 0, 2], &[0, 0, 0, 0, 4, 4]);
-        GraphBuilder::new(edges.weights(&[0.0f32, 1.0, 0.0, 2.0, 1.0, 1.0]))
+        GraphBuilder::from_edges(edges.weights(&[0.0f32, 1.0, 0.0, 2.0, 1.0, 1.0]))
     };
     for graph in graphs(group, edges) {
         assert_eq!(edge_ids(&graph, &[0], &Sampling::new(&[3])), [1, 3]);
@@ -121,7 +123,9 @@ fn edge_features_go_by_edge_id(group: &Group) {
     let features = TableBuilder::from_array(&[8], &features)
         .build(group)
         .unwrap();
-    for graph in graphs(group, || GraphBuilder::new(Edges::new(&sources, &targets))) {
+    for graph in graphs(group, || {
+        GraphBuilder::from_edges(Edges::new(&sources, &targets))
+    }) {
         let sample = graph.sample(&[0], &Sampling::new(&[-1, -1, -1])).unwrap();
         let nodes = sample.nodes().to_vec().unwrap();
         let ends = rows_of(&nodes, &sample.edge_index().to_vec().unwrap(), 1);

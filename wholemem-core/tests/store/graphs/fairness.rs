@@ -85,7 +85,7 @@ fn check(
     let build = |relation: &Relation| {
         let edges = Edges::new(&relation.sources, &relation.targets);
         let edges = edges.weights(relation.weights.as_ref().unwrap());
-        GraphBuilder::new(edges).build(&group).unwrap()
+        GraphBuilder::from_edges(edges).build(&group).unwrap()
     };
     settings.fan_out = vec![vec![2]];
     let many = stars(TRIALS);
@@ -138,7 +138,7 @@ fn labor_keeps_each_edge_as_often(device: Device) {
 fn hops_and_batches_draw_independently(device: Device) {
     let group = builder(device, "0").solo().unwrap();
     let edges = Edges::new(&[2, 3, 4, 0], &[0, 0, 0, 1]);
-    let graph = GraphBuilder::new(edges).build(&group).unwrap();
+    let graph = GraphBuilder::from_edges(edges).build(&group).unwrap();
     let mut outcomes = Vec::new();
     for seed in 0..TRIALS as u64 {
         let sampling = Sampling::new(&[1, 1]).seed(seed);

@@ -59,7 +59,7 @@ fn edge_lists_are_read_as_people_save_them(device: Device) {
 
     for topology in ["0", "0011"] {
         on_ranks(device, topology, |group| {
-            let build = |edges| GraphBuilder::new(edges).build(group).unwrap();
+            let build = |edges| GraphBuilder::from_edges(edges).build(group).unwrap();
             let both_ways = Edges::new(&[0, 3, 2, 1, 1, 0], &[1, 1, 0, 0, 3, 2]);
             let expected = all_of(&build(both_ways));
             for (name, _) in lists {
@@ -99,7 +99,11 @@ fn bad_edge_files_are_named(device: Device) {
     on_ranks(device, "01", |group| {
         for (name, _, kind, words) in lists {
             let edges = Edges::from_files(Files::new([folder.path().join(name)]));
-            fails(GraphBuilder::new(edges).build(group), kind, &[name, words]);
+            fails(
+                GraphBuilder::from_edges(edges).build(group),
+                kind,
+                &[name, words],
+            );
         }
     });
 }

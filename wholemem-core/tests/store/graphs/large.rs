@@ -32,7 +32,7 @@ fn a_hub_of_a_million_is_sampled_in_every_way(device: Device) {
     let edges = Edges::new(&sources, &targets)
         .times(&times)
         .weights(&weights);
-    let graph = build(device, GraphBuilder::new(edges));
+    let graph = build(device, GraphBuilder::from_edges(edges));
     let unweighted = |fan_out| Sampling::new(&[fan_out]).weighted(false).seed(1);
     let distinct = |ids: &[i64]| ids.iter().collect::<HashSet<_>>().len();
 
@@ -104,12 +104,12 @@ fn large_batches_equal_those_of_the_cpu(device: Device) {
             .weights(&sources)
             .times(&sources)
     };
-    let on_cpu = build(Device::Cpu, GraphBuilder::new(edges()));
+    let on_cpu = build(Device::Cpu, GraphBuilder::from_edges(edges()));
     let ids: Vec<i64> = (0..3000).collect();
     let batches = [&ids[..], &ids[..900], &ids[2000..]].map(Seeds::from);
     let uniform = |fan_out: &[i64]| Sampling::new(fan_out).weighted(false);
     for location in [Location::Device, Location::Host] {
-        let graph = build(device, GraphBuilder::new(edges()).location(location));
+        let graph = build(device, GraphBuilder::from_edges(edges()).location(location));
         for sampling in [
             uniform(&[10, 5]),
             uniform(&[30, 20, 40]),
@@ -134,7 +134,10 @@ fn large_batches_equal_those_of_the_cpu(device: Device) {
 
 fn a_batch_takes_one_host_wait(device: Device) {
     let [sources, targets] = skewed_edges(7, 10_000, 500_000);
-    let graph = build(device, GraphBuilder::new(Edges::new(&sources, &targets)));
+    let graph = build(
+        device,
+        GraphBuilder::from_edges(Edges::new(&sources, &targets)),
+    );
     let sampling = Sampling::new(&[15, 10, 5]);
     sampled(&graph, &sources[..1024], &sampling);
     assert_eq!(graph.stats().host_waits, 1);
@@ -150,7 +153,7 @@ fn offsets_pass_two_to_the_32(device: Device) {
     let sources = DeviceBuffer::<i32>::zeros(&group, EDGES as usize).unwrap();
     let offsets = [0, (1 << 31) + 1, (1 << 31) + 3, EDGES - 3, EDGES];
     let edges = Edges::from_csc(&offsets, &sources);
-    let graph = GraphBuilder::new(edges).build(&group).unwrap();
+    let graph = GraphBuilder::from_edges(edges).build(&group).unwrap();
     assert_eq!(
         graph.degrees().unwrap(),
         [(1 << 31) + 1, 2, (1 << 31) + 4, 3]

@@ -3,13 +3,15 @@
 use super::{edge_ids, sampled, skewed_edges};
 use crate::cases;
 use crate::support::*;
-use wholemem_core::ErrorKind::{InvalidInput, Mismatch, OutOfRange};
+use std::panic::AssertUnwindSafe;
+use wholemem_core::ErrorKind::{InvalidInput, Mismatch, OutOfRange, PeerLost};
 use wholemem_core::*;
 
 pub const WHOLE: crate::Whole = cases![
     only_the_draws_travel_and_once_for_an_island,
     finished_ranks_serve_the_others,
     a_failure_on_one_rank_reaches_all_and_passes,
+    a_rank_that_dies_inside_a_sample_ends_the_others_calls,
     threads_sample_a_mapped_graph_at_once,
 ];
 
@@ -18,7 +20,7 @@ fn only_the_draws_travel_and_once_for_an_island(device: Device) {
     let targets = vec![99_999; sources.len()];
     on_ranks(device, "0011", |group| {
         let edges = Edges::new(&sources, &targets).weights(&targets);
-        let graph = GraphBuilder::new(edges).build(group).unwrap();
+        let graph = GraphBuilder::from_edges(edges).build(group).unwrap();
         let received = |sampling: Sampling| {
             let before = graph.stats().bytes_from_other_nodes;
             assert!(!edge_ids(&graph, &[99_999, 99_999], &sampling).is_empty());
@@ -36,7 +38,7 @@ fn only_the_draws_travel_and_once_for_an_island(device: Device) {
 fn finished_ranks_serve_the_others(device: Device) {
     let [sources, targets] = skewed_edges(3, 200, 5000);
     let times: Vec<i64> = (0..200).collect();
-    let build = || GraphBuilder::new(Edges::new(&sources, &targets)).node_times(&times);
+    let build = || GraphBuilder::from_edges(Edges::new(&sources, &targets)).node_times(&times);
     let alone = build()
         .build(&builder(Device::Cpu, "0").solo().unwrap())
         .unwrap();
@@ -66,7 +68,7 @@ fn a_failure_on_one_rank_reaches_all_and_passes(device: Device) {
     let [sources, targets] = skewed_edges(4, 200, 5000);
     for topology in ["00", "0011"] {
         on_ranks(device, topology, |group| {
-            let builder = GraphBuilder::new(Edges::new(&sources, &targets)).num_nodes(200);
+            let builder = GraphBuilder::from_edges(Edges::new(&sources, &targets)).num_nodes(200);
             let graph = builder.layout(Layout::Hierarchy).build(group).unwrap();
             let sampling = Sampling::new(&[3, -1]).seed(0);
             let expected = sampled(&graph, &[5, 190], &sampling);
@@ -97,10 +99,34 @@ fn a_failure_on_one_rank_reaches_all_and_passes(device: Device) {
     }
 }
 
+fn a_rank_that_dies_inside_a_sample_ends_the_others_calls(device: Device) {
+    let [sources, targets] = skewed_edges(4, 200, 5000);
+    for fatal_stage in ["step", "post", "fetch", "fill"] {
+        let survivors = on_ranks(device, "0011", |group| {
+            let edges = Edges::new(&sources, &targets);
+            let graph = GraphBuilder::from_edges(edges).build(group).unwrap();
+            if group.rank() == 1 {
+                at_each_stage(move |stage| {
+                    if stage == fatal_stage {
+                        std::panic::resume_unwind(Box::new(()));
+                    }
+                });
+            }
+            let sample = || graph.sample(&[5, 190], &Sampling::new(&[3, -1])).err();
+            let error = std::panic::catch_unwind(AssertUnwindSafe(sample)).ok()?;
+            error.map(|error| error.kind())
+        });
+        assert_eq!(
+            survivors,
+            [Some(PeerLost), None, Some(PeerLost), Some(PeerLost)]
+        );
+    }
+}
+
 fn threads_sample_a_mapped_graph_at_once(device: Device) {
     let [sources, targets] = skewed_edges(5, 2000, 50_000);
     let group = builder(device, "0").solo().unwrap();
-    let graph = GraphBuilder::new(Edges::new(&sources, &targets))
+    let graph = GraphBuilder::from_edges(Edges::new(&sources, &targets))
         .build(&group)
         .unwrap();
     let sample = |seed| {

@@ -47,6 +47,11 @@ pub(crate) struct KeyFormat {
 kernel_struct!(KeyFormat: tree_bits, piece_bits);
 
 impl KeyFormat {
+    /// The least key of `node`.
+    pub fn first_key(self, node: u64) -> u64 {
+        node << self.tree_bits << self.piece_bits
+    }
+
     #[inline(always)]
     pub(super) fn node(self, key: u64) -> u64 {
         key >> self.piece_bits >> self.tree_bits

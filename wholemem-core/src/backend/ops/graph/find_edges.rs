@@ -10,6 +10,9 @@ use crate::memory::{Span, SpanMut};
 use bytemuck::{Pod, Zeroable};
 use std::sync::atomic::Ordering::Relaxed;
 
+/// A kernel has up to this many teams to spare, so that a hub is read by several.
+const TEAMS: usize = 1 << 15;
+
 /// The edges of one set that lead into one node.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -66,7 +69,8 @@ impl Op for FindEdges {
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        let grid = Grid::warps(self.wanted.len());
+        let teams_per_list = (TEAMS / self.wanted.len().max(1)).clamp(1, 64);
+        let grid = Grid::warps(self.wanted.len()).for_each_of(teams_per_list);
         queue.launch(Module::Sample, "find_edges", grid, self)
     }
 }

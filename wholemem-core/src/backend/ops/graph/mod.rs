@@ -28,10 +28,13 @@ pub(crate) use running_sum::{RunningSum, Totals};
 
 use crate::Result;
 use crate::backend::Queue;
-use crate::backend::cuda::{KernelStruct, Module, StructLayout};
+use crate::backend::cuda::{KernelStruct, Module, StructLayout, THREADS};
 
 /// How far ahead of its work the CPU asks for memory, in items.
 const LOOKAHEAD: usize = 16;
+/// A block of a kernel takes one stretch of an array, and sums the counts of all those before it.
+const MAX_STRETCHES: usize = 2048;
+const MIN_STRETCH: usize = 2 * THREADS;
 
 pub(in crate::backend) const BUILD_LAYOUTS: &[StructLayout] = &[
     EntryFormat::LAYOUT,

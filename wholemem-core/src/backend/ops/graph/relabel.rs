@@ -7,7 +7,7 @@
 //! - `NUMBERED` plus its number, for the first item of a new node;
 //! - `EMPTY_LINK`, for an empty slot.
 
-use super::{LOOKAHEAD, PerBatch, Slot};
+use super::{LOOKAHEAD, MAX_STRETCHES, MIN_STRETCH, PerBatch, Slot};
 use crate::Result;
 use crate::backend::Queue;
 use crate::backend::cuda::{GpuQueue, Grid, Module, THREADS, kernel_struct};
@@ -19,12 +19,11 @@ use bytemuck::{Pod, Zeroable};
 pub(super) const EMPTY_LINK: u32 = NO_INDEX - 1;
 pub(super) const NUMBERED: u32 = 1 << 31;
 
-/// Each block of a kernel sums the tallies of all stretches before its own.
-const MAX_STRETCHES: usize = 2048;
-const MIN_STRETCH: usize = 2 * THREADS;
 /// A table with an entry for every node needs no probing. That is worth clearing this many entries
 /// for each item.
 const DIRECT_ENTRIES: u64 = 8;
+/// A small step lasts as long as its longest probe, so up to this size a hash table is kept sparse.
+const SPARSE_TABLE: usize = 1 << 19;
 
 /// The new nodes and the edges in one stretch of slots.
 #[repr(C)]
@@ -98,7 +97,8 @@ impl Relabel {
         let direct = space
             .ids
             .filter(|&ids| ids <= DIRECT_ENTRIES * items as u64);
-        let table_len = direct.map_or(2 * items, |ids| ids as usize);
+        let hashed_len = (8 * items).min(SPARSE_TABLE).max(2 * items);
+        let table_len = direct.map_or(hashed_len, |ids| ids as usize);
         let most_new = space.ids.unwrap_or(u64::MAX).min(self.slots.len as u64) as usize;
         Self {
             nodes: PerBatch::carve(carver, batches, self.known.most + most_new),

@@ -1,10 +1,11 @@
 //! Running sums of counts.
 
-use super::PerBatch;
+use super::{MAX_STRETCHES, MIN_STRETCH, PerBatch};
 use crate::Result;
+use crate::backend::Queue;
 use crate::backend::cuda::{GpuQueue, Grid, Module, kernel_struct};
 use crate::backend::ops::Op;
-use crate::memory::SpanMut;
+use crate::memory::{Carver, Span, SpanMut};
 use bytemuck::{Pod, Zeroable};
 
 #[repr(C)]
@@ -15,16 +16,41 @@ pub(crate) struct Totals {
 }
 kernel_struct!(Totals: sum, greatest);
 
-/// Finds the totals of each batch's values.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub(crate) struct RunningSum {
-    pub values: PerBatch<u64>,
-    pub totals: SpanMut<Totals>,
-    pub start: u64,
-    /// Whether each value becomes `start`, plus itself and those before it.
-    pub in_place: u64,
+    values: PerBatch<u64>,
+    of_stretches: PerBatch<Totals>,
+    totals: SpanMut<Totals>,
+    start: u64,
+    in_place: u64,
 }
-kernel_struct!(RunningSum: values, totals, start, in_place);
+kernel_struct!(RunningSum: values, of_stretches, totals, start, in_place);
+
+impl RunningSum {
+    /// Takes the memory to sum the `values` of `batches`.
+    pub fn carve(carver: &mut Carver, values: PerBatch<u64>, batches: usize) -> Self {
+        let stretches = values.len.div_ceil(MIN_STRETCH).clamp(1, MAX_STRETCHES);
+        Self {
+            values,
+            of_stretches: PerBatch::carve(carver, batches, stretches),
+            totals: carver.take(batches),
+            start: 0,
+            in_place: 0,
+        }
+    }
+
+    /// Gives the totals of each batch. With a `start`, each value becomes that, plus itself and the
+    /// values before it.
+    pub fn run(self, queue: &Queue, start: Option<u64>) -> Result<Span<Totals>> {
+        queue.run(&Self {
+            start: start.unwrap_or(0),
+            in_place: start.is_some().into(),
+            ..self
+        })?;
+        Ok(self.totals.shared())
+    }
+}
 
 impl Op for RunningSum {
     fn on_cpu(&self) {
@@ -44,7 +70,8 @@ impl Op for RunningSum {
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        let grid = Grid::blocks(1).for_each_of(self.totals.len());
-        queue.launch(Module::Sample, "running_sum", grid, self)
+        let grid = Grid::blocks(self.of_stretches.len).for_each_of(self.totals.len());
+        queue.launch(Module::Sample, "total_stretches", grid, self)?;
+        queue.launch(Module::Sample, "sum_stretches", grid, self)
     }
 }
