@@ -165,7 +165,9 @@ impl Sampler<'_> {
                 recipe.hops(),
             )?;
             wave.emit(sink)?;
-            self.queue.deadline().check_interrupt()?;
+            if !rest.is_empty() {
+                self.queue.deadline().check_interrupt()?;
+            }
         }
         Ok(())
     }

@@ -35,7 +35,7 @@ fn edge_lists_are_read_as_people_save_them(device: Device) {
     let lists = [
         ("edge.csv.gz", "0,1\n3,1\n2,0\n"),
         ("named.csv", "\u{feff}id_1,id_2\r\n0,1\r\n3,1\r\n2,0"),
-        ("index.csv", ",src,dst\n0,0,1\n1,3,1\n2,2,0\n"),
+        ("index.csv", ",src,dst\n0,0,1\n1,3,1\n2,2,0\n,,\n"),
         (
             "snap.txt.gz",
             "# Directed graph; \"a, b\n# FromNodeId\tToNodeId\n0\t1\n3\t1\n2\t0\n",
@@ -55,7 +55,10 @@ fn edge_lists_are_read_as_people_save_them(device: Device) {
         write(&folder.path().join(name), text);
     }
     let weighted = folder.path().join("weighted.csv");
-    write(&weighted, "t,dst,w,src\n9,1,0.5,0\n4,1,2,3\n1,0,0,2\n");
+    write(
+        &weighted,
+        "t,dst,w,src,note\n9,1,0.5,0,\n4,1,2,3,new\n1,0,0,2,\n",
+    );
 
     for topology in ["0", "0011"] {
         on_ranks(device, topology, |group| {
@@ -84,6 +87,8 @@ fn bad_edge_files_are_named(device: Device) {
             "is the target",
         ),
         ("raw.bin", "\0\0\0\0\0\0\0\0", InvalidInput, "raw_dtype"),
+        ("lookup.csv", "4,1\n#N/A,2\n", InvalidInput, "line 2"),
+        ("formula.csv", "4,1\n#REF!,2\n", InvalidInput, "line 2"),
         ("short.txt", "4 1\n2\n", InvalidInput, "line 2"),
         ("fraction.txt", "4 1\n2 3\n2 1.5\n", InvalidInput, "1.5"),
         (

@@ -91,6 +91,7 @@ impl Dialect {
         Records {
             edge_list: self.edge_list,
             is_delimited: false,
+            first_width: 0,
             reader,
             record: ByteRecord::new(),
             number: 0,
@@ -99,11 +100,19 @@ impl Dialect {
     }
 }
 
+/// Such as `#N/A` or `#DIV/0!`, which stand for a value that is missing.
+fn is_spreadsheet_error(field: &[u8]) -> bool {
+    let is_one_word = !field.contains(&b' ');
+    field == b"#N/A" || (is_one_word && matches!(field.last(), Some(b'!' | b'?')))
+}
+
 /// A cursor over the lines of a file. It starts before the first line.
 pub(super) struct Records {
     edge_list: bool,
     /// Whether the delimiter splits the current line.
     is_delimited: bool,
+    /// The fields of an edge list's first line, once that has been read.
+    first_width: usize,
     reader: csv::Reader<Take<Box<dyn Read>>>,
     record: ByteRecord,
     /// The number of the current line, counted from 1.
@@ -164,14 +173,18 @@ impl Records {
     /// anywhere, and becomes a line without fields.
     fn loosen(&mut self) {
         let first = self.fields().next().unwrap_or_default();
-        if matches!(first.first(), Some(b'#' | b'%')) {
+        let is_comment = matches!(first.first(), Some(b'#' | b'%')) && !is_spreadsheet_error(first);
+        if is_comment || self.fields().all(<[u8]>::is_empty) {
             self.record.clear();
         } else if !self.is_delimited {
             let words = first.split(|byte| b" \t,;".contains(byte));
             let words = words.take_while(|word| !word.starts_with(b"#"));
             self.record = words.filter(|word| !word.is_empty()).collect();
-        } else if self.field(self.len() - 1).is_empty() {
+        } else if self.len() > self.first_width && self.field(self.len() - 1).is_empty() {
             self.record.truncate(self.len() - 1);
+        }
+        if self.first_width == 0 {
+            self.first_width = self.len();
         }
     }
 
