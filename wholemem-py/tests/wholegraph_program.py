@@ -25,6 +25,7 @@ os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DI
 
 import pylibwholegraph.torch as wgth  # noqa: E402
 from pylibwholegraph.torch.comm import set_world_info  # noqa: E402
+from pylibwholegraph.torch.graph_ops import add_csr_self_loop  # noqa: E402
 
 if size == 1:
     dist.init_process_group(
@@ -99,6 +100,46 @@ for method, parameters in {
         optimizer.step(1.0)
         embedding.load(f"{other if other.with_suffix('.0').exists() else folder / side}_{method}")
     wgth.destroy_embedding(embedding)
+
+
+def mapped_copy(whole):
+    tensor = wgth.create_wholememory_tensor(
+        comm, "chunked", "cuda", [len(whole)], whole.dtype, None
+    )
+    after_creation()
+    local, first = tensor.get_local_tensor()
+    local.copy_(whole[first : first + len(local)])
+    after_creation()
+    return tensor
+
+
+# The two sides draw with different generators, so this keeps what does not depend on the draws.
+pointers = torch.nn.functional.pad(torch.randint(6, (101,)).cumsum(0), (1, 0))
+graph = wgth.GraphStructure()
+graph.set_csr_graph(
+    mapped_copy(pointers), mapped_copy(torch.randint(101, (pointers[-1],), dtype=torch.int32))
+)
+graph.set_edge_attribute("weight", mapped_copy(torch.rand(graph.edge_count).round()))
+centres = mine.int()
+wanted = {"need_center_local_output": True, "need_edge_output": True}
+for count in (-1, 0, 2, 5):
+    hops = {
+        "uniform": graph.unweighted_sample_without_replacement_one_hop(centres, count, **wanted),
+        "weighted": graph.weighted_sample_without_replacement_one_hop(
+            "weight", centres, count, **wanted
+        ),
+    }
+    for way, drawn in hops.items():
+        for index in (0, 2) if count == 2 else range(4):
+            results[f"{way} hop of {count}, output {index}"] = drawn[index]
+nodes, edges, offsets, columns = graph.multilayer_sample_without_replacement(centres[:7], [5, 5])
+for layer in range(2):
+    results[f"layer {layer} nodes"] = nodes[layer].sort().values
+    results[f"layer {layer} sources"] = nodes[layer][columns[layer]].sort().values
+    results[f"layer {layer} targets"] = nodes[layer + 1][edges[layer][1]].sort().values
+    results[f"layer {layer} degrees"] = offsets[layer].diff().sort().values
+with_loops = add_csr_self_loop(offsets[1], nodes[1][columns[1]])
+results["pointers with loops"], results["columns with loops"] = with_loops
 
 results = {name: result.cpu() for name, result in results.items()}
 comm.barrier()

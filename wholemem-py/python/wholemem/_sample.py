@@ -1,4 +1,4 @@
-"""Samples, and the calls that draw them."""
+"""Samples, and the settings and arrays of the native call that draws them."""
 
 import dataclasses
 import operator
