@@ -224,18 +224,19 @@ def hubs() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("graphs", nargs="*", default=["dense", "large"], help=", ".join(SIZES))
+    parser.add_argument("graphs", nargs="*", default=["large", "dense"], help=", ".join(SIZES))
     names = parser.parse_args().graphs
     start()
-    hubs()
     for name in names:
         case = Case(name)
+        # This comes first, while the process has no working memory that a build could reuse.
         if name == "large":
             case.time_builds()
         case.compare("device", weighted=False)
         case.compare("device", weighted=True)
         case.compare("host", weighted=False)
         del case
+    hubs()
 
 
 if __name__ == "__main__":
