@@ -35,7 +35,7 @@ mod graph;
 mod io;
 
 pub use backend::{Array, ArrayMut, BulkCopy, CUDA_HEADER, Staging, System, system};
-pub use base::{DType, Element, Partition, Place};
+pub use base::{DType, Element, Encoding, Partition, Place, Pooling};
 pub use graph::{
     Edges, Graph, GraphBuilder, GraphStats, Sample, SampleMethod, SampledEdges, SampledNodes,
     Sampling, Seeds, Temporal,
@@ -48,7 +48,7 @@ pub use half::{bf16, f16};
 pub use io::Snapshot;
 pub use io::{Checkpoint, Files};
 pub use memory::{Allocations, allocations};
-pub use storage::{Cache, Layout, Location};
+pub use storage::{Bags, Cache, Layout, Location};
 pub use table::{DeviceView, Edit, Prefetch, Stats, Table, TableBuilder, View};
 pub use train::{Method, Optimizer, Step};
 pub use wholemem_comm::{Device, Error, ErrorKind, Result};

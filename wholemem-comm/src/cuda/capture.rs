@@ -50,10 +50,15 @@ extern "C" fn release(pointer: *mut c_void) {
 }
 
 impl Stream {
+    /// Whether the driver lets [`Stream::keep_with_graph`] keep anything.
+    pub fn graphs_can_keep() -> Result<bool> {
+        Ok(driver_version()? >= MIN_DRIVER_FOR_CAPTURE_INFO)
+    }
+
     /// Keeps `value` for as long as the graph that this stream is capturing can be replayed.
     /// With a driver for CUDA 12.2, the value is dropped at once.
     pub fn keep_with_graph(self, value: impl Send + 'static) -> Result<()> {
-        if driver_version()? < MIN_DRIVER_FOR_CAPTURE_INFO {
+        if !Self::graphs_can_keep()? {
             return Ok(());
         }
         let _context = self.gpu().enter()?;

@@ -16,6 +16,8 @@ pub struct Array<'a> {
     pub(crate) bytes: Span<u8>,
     pub(crate) dtype: DType,
     pub(crate) gpu: Option<usize>,
+    /// The format of its rows, if they are encoded. A caller's never are.
+    encoded: Option<RowFormat>,
     borrowed: PhantomData<&'a [u8]>,
 }
 
@@ -30,6 +32,7 @@ pub(crate) struct Output<'a> {
     pub bytes: SpanMut<u8>,
     pub dtype: DType,
     pub gpu: Option<usize>,
+    encoded: Option<RowFormat>,
     borrowed: PhantomData<&'a [u8]>,
 }
 
@@ -55,6 +58,7 @@ impl Array<'_> {
             bytes,
             dtype,
             gpu,
+            encoded: None,
             borrowed: PhantomData,
         }
     }
@@ -64,18 +68,31 @@ impl Array<'_> {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.bytes.len() / self.dtype.size()
+        let unit = self.unit();
+        self.bytes.len() / unit.bytes() * unit.dim
+    }
+
+    /// The least of it that can be copied: one element, or one encoded row.
+    pub(crate) fn unit(&self) -> RowFormat {
+        self.encoded.unwrap_or(RowFormat::new(1, self.dtype))
+    }
+
+    /// That of its rows of `dim` elements.
+    pub(crate) fn format(&self, dim: usize) -> RowFormat {
+        let format = self.encoded.unwrap_or(RowFormat::new(dim, self.dtype));
+        assert_eq!(format.dim, dim);
+        format
     }
 
     /// Some of its rows, each of `dim` elements.
     pub(crate) fn rows(&self, rows: Range<usize>, dim: usize) -> Self {
-        let row_bytes = RowFormat::new(dim, self.dtype).bytes();
-        Self::over(self.bytes.rows(rows, row_bytes), self.dtype, self.gpu)
+        let bytes = self.bytes.rows(rows, self.format(dim).bytes());
+        Self { bytes, ..*self }
     }
 
     /// The source of a copy of rows of `dim` elements.
     pub(crate) fn dense(&self, dim: usize) -> Rows {
-        Rows::dense(self.bytes, RowFormat::new(dim, self.dtype))
+        Rows::dense(self.bytes, self.format(dim))
     }
 
     /// The queue that can touch it: `queue` itself, or the CPU's.
@@ -126,10 +143,16 @@ impl Array<'_> {
 /// Each method is that of [`Array`].
 impl<'a> Output<'a> {
     pub fn over(bytes: SpanMut<u8>, dtype: DType, gpu: Option<usize>) -> Self {
+        Self::of_rows(bytes, RowFormat::new(1, dtype), gpu)
+    }
+
+    /// Rows that may be encoded.
+    pub fn of_rows(bytes: SpanMut<u8>, format: RowFormat, gpu: Option<usize>) -> Self {
         Self {
             bytes,
-            dtype,
+            dtype: format.dtype,
             gpu,
+            encoded: format.is_encoded().then_some(format),
             borrowed: PhantomData,
         }
     }
@@ -138,26 +161,33 @@ impl<'a> Output<'a> {
         Self::over(SpanMut::default(), dtype, None)
     }
 
-    pub fn in_queue(bytes: SpanMut<u8>, dtype: DType, queue: &Queue) -> Self {
-        Self::over(bytes, dtype, gpu_of(queue))
+    pub fn in_queue(bytes: SpanMut<u8>, format: RowFormat, queue: &Queue) -> Self {
+        Self::of_rows(bytes, format, gpu_of(queue))
     }
 
     /// The same elements, to be read only.
     pub fn shared(&self) -> Array<'a> {
-        Array::over(self.bytes.shared(), self.dtype, self.gpu)
+        Array {
+            encoded: self.encoded,
+            ..Array::over(self.bytes.shared(), self.dtype, self.gpu)
+        }
     }
 
     pub fn len(&self) -> usize {
         self.shared().len()
     }
 
+    pub fn format(&self, dim: usize) -> RowFormat {
+        self.shared().format(dim)
+    }
+
     pub fn rows(&self, rows: Range<usize>, dim: usize) -> Self {
-        let row_bytes = RowFormat::new(dim, self.dtype).bytes();
-        Self::over(self.bytes.rows(rows, row_bytes), self.dtype, self.gpu)
+        let bytes = self.bytes.rows(rows, self.format(dim).bytes());
+        Self { bytes, ..*self }
     }
 
     pub fn dense(&self, dim: usize) -> RowsMut {
-        RowsMut::dense(self.bytes, RowFormat::new(dim, self.dtype))
+        RowsMut::dense(self.bytes, self.format(dim))
     }
 
     pub fn queue(&self, queue: &Queue) -> Queue {

@@ -1,8 +1,8 @@
 //! Finds the values that a cast would change, such as a NaN on its way to an integer table.
 
-use super::ops::convert_slice;
+use super::ops::{convert_slice, first_unencodable};
 use super::{Array, HostBuffer, Queue, WINDOW_BYTES};
-use crate::base::{DType, in_pieces, windows};
+use crate::base::{DType, RowFormat, in_pieces, windows};
 use crate::{Error, Result};
 use bytemuck::{Pod, cast_slice_mut};
 use std::iter::zip;
@@ -27,18 +27,85 @@ pub(crate) enum Fit {
 pub(crate) struct Misfit {
     /// Its position among the values.
     pub index: usize,
-    value: String,
-    dtype: DType,
+    /// What is wrong, as it reads after "holds".
+    problem: String,
 }
 
 impl Misfit {
     /// `place` is where the user finds the value, such as "row 7".
     pub fn error(&self, place: impl std::fmt::Display) -> Error {
-        error!(
-            InvalidInput,
-            "{place} holds {}, which does not fit {}", self.value, self.dtype
-        )
+        error!(InvalidInput, "{place} holds {}", self.problem)
     }
+
+    /// The first of the rows `values` that `counts`, and that the encoding of `to` cannot hold.
+    /// They may lie on the GPU of `queue`, which this then waits for.
+    pub fn first_unencodable(
+        queue: &Queue,
+        values: Array,
+        to: RowFormat,
+        counts: impl Fn(usize) -> bool + Sync,
+    ) -> Result<Option<Self>> {
+        let dim = to.dim;
+        let count = values.len() / dim;
+        if !to.is_encoded()
+            || values
+                .queue(queue)
+                .finds_encodable(values.dense(dim), count, to)?
+        {
+            return Ok(None);
+        }
+        search_on_host(queue, values, dim, |first_row, rows| {
+            Self::unencodable(rows, to, |row| counts(first_row + row))
+        })
+    }
+
+    /// As [`Misfit::first_unencodable`], for values on the host.
+    fn unencodable(
+        values: Array,
+        to: RowFormat,
+        counts: impl Fn(usize) -> bool + Sync,
+    ) -> Option<Self> {
+        let RowFormat { dim, encoding, .. } = to;
+        let row = first_unencodable(values.dense(dim), values.len() / dim, encoding, counts)?;
+        let bytes = values.rows(row..row + 1, dim).bytes.on_host();
+        let widened = bytes.read(|bytes| converted::<f32>(bytes, values.dtype, DType::F32));
+        let column = widened.iter().position(|value| !value.is_finite());
+        let index = row * dim + column.unwrap_or(0);
+        let problem = match column {
+            Some(_) => format!(
+                "{}, which {encoding} cannot encode",
+                value_at(values, index)
+            ),
+            None => format!("values that are too large or too far apart for {encoding} to encode"),
+        };
+        Some(Self { index, problem })
+    }
+}
+
+/// Has `search` look at the rows of `values` as plain ones on the host, window by window. It also
+/// gets the number of a window's first row.
+fn search_on_host(
+    queue: &Queue,
+    values: Array,
+    dim: usize,
+    search: impl Fn(usize, Array) -> Option<Misfit>,
+) -> Result<Option<Misfit>> {
+    let mut format = values.format(dim);
+    if format.is_encoded() {
+        format = format.cast(DType::F32);
+    } else if values.gpu.is_none() {
+        return Ok(search(0, values));
+    }
+    let mut buffer = HostBuffer::default();
+    for window in windows(values.len() / dim, WINDOW_BYTES / format.bytes()) {
+        let on_host = buffer.take_rows(window.len(), format)?;
+        queue.transfer(values.rows(window.clone(), dim), on_host, dim)?;
+        if let Some(misfit) = search(window.start, on_host.shared()) {
+            let index = window.start * dim + misfit.index;
+            return Ok(Some(Misfit { index, ..misfit }));
+        }
+    }
+    Ok(None)
 }
 
 impl Fit {
@@ -49,7 +116,7 @@ impl Fit {
             _ if from == to || from == Bool => false,
             (_, Bool) => from.is_float() || self == Self::Exact,
             _ if from.is_float() => !to.is_float() || to.size() <= from.size(),
-            (I32 | I64, F16) => true,
+            (I32 | I64, F16) | (I16 | I32 | I64, F8E4M3) => true,
             _ if to.is_float() => self == Self::Exact,
             _ => to == U8 || to.size() <= from.size(),
         }
@@ -75,36 +142,42 @@ impl Fit {
         if index == usize::MAX {
             return None;
         }
-        let bytes = values.rows(index..index + 1, 1).bytes.on_host();
-        Some(Misfit {
-            index,
-            value: bytes.read(|bytes| value_text(bytes, values.dtype)),
-            dtype: to,
-        })
+        let problem = format!("{}, which does not fit {to}", value_at(values, index));
+        Some(Misfit { index, problem })
     }
 
-    /// As [`Fit::first_misfit`], for values that may lie on the GPU of `queue`.
+    /// Whether any row of the format `from` can fail to fit `to`.
+    pub fn rows_can_fail(self, from: RowFormat, to: RowFormat) -> bool {
+        self.can_fail(from.dtype, to.dtype) || (to.is_encoded() && to.encoding != from.encoding)
+    }
+
+    /// As [`Fit::first_misfit`], for rows that must also fit the encoding of `to`.
+    pub fn first_misfit_of_rows(self, values: Array, to: RowFormat) -> Option<Misfit> {
+        let misfit = self.first_misfit(values, to.dtype);
+        if misfit.is_some() || !to.is_encoded() {
+            return misfit;
+        }
+        Misfit::unencodable(values, to, |_| true)
+    }
+
+    /// As [`Fit::first_misfit_of_rows`], for rows that may be encoded, or lie on the GPU of `queue`.
     pub fn first_misfit_in(
         self,
         queue: &Queue,
         values: Array,
-        to: DType,
+        to: RowFormat,
     ) -> Result<Option<Misfit>> {
-        if values.gpu.is_none() || !self.can_fail(values.dtype, to) {
-            return Ok(self.first_misfit(values, to));
-        }
-        let mut buffer = HostBuffer::default();
-        for window in windows(values.len(), WINDOW_BYTES / values.dtype.size()) {
-            let on_host = buffer.take(window.len(), values.dtype)?;
-            queue.transfer(values.rows(window.clone(), 1), on_host, 1)?;
-            if let Some(misfit) = self.first_misfit(on_host.shared(), to) {
-                return Ok(Some(Misfit {
-                    index: window.start + misfit.index,
-                    ..misfit
-                }));
+        let from = values.format(to.dim);
+        if self.can_fail(from.dtype, to.dtype) {
+            let search = |_, rows: Array| self.first_misfit(rows, to.dtype);
+            if let Some(misfit) = search_on_host(queue, values, to.dim, search)? {
+                return Ok(Some(misfit));
             }
         }
-        Ok(None)
+        if from.encoding == to.encoding {
+            return Ok(None);
+        }
+        Misfit::first_unencodable(queue, values, to, |_| true)
     }
 
     /// The position of the first value in `bytes` that does not fit.
@@ -114,7 +187,13 @@ impl Fit {
             return values.iter().position(|value| value.is_nan());
         }
         if to.is_float() && (from.is_float() || self != Self::Exact) {
-            let overflowing = overflow_from(to)..f64::INFINITY;
+            // An infinity stays one, in the types that have it.
+            let greatest = if to == DType::F8E4M3 {
+                f64::INFINITY
+            } else {
+                f64::MAX
+            };
+            let overflowing = overflow_from(to)..=greatest;
             let values = converted::<f64>(bytes, from, DType::F64);
             return values
                 .iter()
@@ -153,7 +232,12 @@ impl Fit {
     }
 }
 
-/// One value, as an error message shows it.
+/// One of the host's `values`, as an error message shows it.
+fn value_at(values: Array, index: usize) -> String {
+    let bytes = values.rows(index..index + 1, 1).bytes.on_host();
+    bytes.read(|bytes| value_text(bytes, values.dtype))
+}
+
 fn value_text(bytes: &[u8], dtype: DType) -> String {
     if dtype == DType::F64 {
         format!("{:?}", converted::<f64>(bytes, dtype, DType::F64)[0])
@@ -164,9 +248,10 @@ fn value_text(bytes: &[u8], dtype: DType) -> String {
     }
 }
 
-/// The least magnitude that rounds to infinity in a float type.
+/// The least magnitude that rounds past the greatest finite value of a float type.
 fn overflow_from(dtype: DType) -> f64 {
     match dtype {
+        DType::F8E4M3 => 464f64.next_up(),
         DType::F16 => 65_520.0,
         DType::BF16 => 2f64.powi(128) - 2f64.powi(119),
         DType::F32 => 2f64.powi(128) - 2f64.powi(103),

@@ -18,7 +18,7 @@ pub(crate) use array::Output;
 pub use array::{Array, ArrayMut};
 pub use cuda::CUDA_HEADER;
 pub(crate) use cuda::{HostWords, nvrtc_version};
-pub(crate) use fit::Fit;
+pub(crate) use fit::{Fit, Misfit};
 pub(crate) use queue::{Mark, Queue};
 pub(crate) use scratch::{Lease, ScratchPool};
 pub use settings::{BulkCopy, Staging};

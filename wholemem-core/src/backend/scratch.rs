@@ -6,7 +6,7 @@ use crate::memory::{Allocation, Carver};
 use parking_lot::{Mutex, MutexGuard};
 use std::sync::Arc;
 use wholemem_comm::Process;
-use wholemem_comm::cuda::{Event, Stream};
+use wholemem_comm::cuda::{Event, RelaxedCapture, Stream};
 
 const MIN_BYTES: usize = 1 << 20;
 /// A larger allocation is freed after its call.
@@ -98,6 +98,19 @@ impl ScratchPool {
             scratch: Some(scratch),
         };
         Ok((lease, arrays))
+    }
+
+    /// Allocates the arrays of `layout` for the graph that `queue` is capturing, which owns them.
+    pub fn give_to_graph<T>(queue: &Queue, layout: impl Fn(&mut Carver) -> T) -> Result<T> {
+        let _relaxed = RelaxedCapture::enter()?;
+        let memory = Allocation::new(queue.space(), Carver::measure(&layout))?;
+        let arrays = Carver::cut(memory.bytes(), layout);
+        match queue.stream() {
+            Some(stream) if Stream::graphs_can_keep()? => stream.keep_with_graph(memory)?,
+            // Nothing tells when the graph is gone.
+            _ => std::mem::forget(memory),
+        }
+        Ok(arrays)
     }
 
     /// The smallest free allocation that has `len` bytes. If all are too small, the largest is

@@ -15,20 +15,25 @@ pub(crate) struct HostBuffer(Vec<u64>);
 impl HostBuffer {
     /// An array of `len` elements, which is valid until the next call.
     pub fn take(&mut self, len: usize, dtype: DType) -> Result<Output<'_>> {
-        let bytes = len * dtype.size();
+        self.take_rows(len, RowFormat::new(1, dtype))
+    }
+
+    /// As [`HostBuffer::take`], for rows that may be encoded.
+    pub fn take_rows(&mut self, count: usize, format: RowFormat) -> Result<Output<'_>> {
+        let bytes = count * format.bytes();
         let words = bytes.div_ceil(size_of::<u64>());
         if self.0.len() < words {
             self.0 = zeroed(words)?;
         }
         let span = SpanMut::of(&mut self.0).bytes().first(bytes);
-        Ok(Output::over(span, dtype, None))
+        Ok(Output::of_rows(span, format, None))
     }
 }
 
 impl Queue {
-    /// Copies rows of `dim` elements, with a cast. Host memory is free again on return.
+    /// Copies rows of `dim` elements, with a cast, decoding or encoding. Host memory is free again on return.
     pub fn transfer(&self, from: Array, to: Output, dim: usize) -> Result<()> {
-        let casts = !from.dtype.copies_as(to.dtype);
+        let casts = !from.format(dim).copies_as(to.format(dim));
         if from.gpu.is_some() == to.gpu.is_some() {
             let queue = from.queue(self);
             if casts {
@@ -56,11 +61,15 @@ impl Queue {
     /// Copies between the host and the GPU. The host casts, so the GPU needs no memory for it.
     fn transfer_through_buffer(&self, from: Array, to: Output, dim: usize) -> Result<()> {
         let from_gpu = from.gpu.is_some();
-        let gpu_dtype = if from_gpu { from.dtype } else { to.dtype };
-        let window_rows = WINDOW_BYTES / RowFormat::new(dim, gpu_dtype).bytes();
+        let gpu_format = if from_gpu {
+            from.format(dim)
+        } else {
+            to.format(dim)
+        };
+        let window_rows = WINDOW_BYTES / gpu_format.bytes();
         let mut buffer = HostBuffer::default();
         for window in windows(from.len() / dim, window_rows) {
-            let staged = buffer.take(window.len() * dim, gpu_dtype)?;
+            let staged = buffer.take_rows(window.len(), gpu_format)?;
             let from = from.rows(window.clone(), dim);
             let to = to.rows(window, dim);
             if from_gpu {

@@ -21,18 +21,20 @@ pub enum DType {
     I32,
     I64,
     Bool,
+    /// torch's `float8_e4m3fn`. It has no Rust type here: read and write it through a cast.
+    F8E4M3,
 }
 
 impl DType {
-    pub(crate) const ALL: [Self; 10] = {
+    pub(crate) const ALL: [Self; 11] = {
         use DType::*;
-        [F16, BF16, F32, F64, I8, U8, I16, I32, I64, Bool]
+        [F16, BF16, F32, F64, I8, U8, I16, I32, I64, Bool, F8E4M3]
     };
 
     /// Bytes per element.
     pub fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 | Self::Bool => 1,
+            Self::I8 | Self::U8 | Self::Bool | Self::F8E4M3 => 1,
             Self::F16 | Self::BF16 | Self::I16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::F64 | Self::I64 => 8,
@@ -52,11 +54,15 @@ impl DType {
             Self::I32 => "int32",
             Self::I64 => "int64",
             Self::Bool => "bool",
+            Self::F8E4M3 => "float8_e4m3fn",
         }
     }
 
     pub(crate) fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+        matches!(
+            self,
+            Self::F8E4M3 | Self::F16 | Self::BF16 | Self::F32 | Self::F64
+        )
     }
 
     /// Whether copying the bytes gives a valid `to`. A stored bool may be any byte.
@@ -66,7 +72,7 @@ impl DType {
 
     /// The type in which repeated rows are summed.
     pub(crate) fn sum_type(self) -> Self {
-        if matches!(self, Self::F16 | Self::BF16) {
+        if matches!(self, Self::F8E4M3 | Self::F16 | Self::BF16) {
             Self::F32
         } else {
             self

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 /// For each rank, the part of a list that concerns it.
 #[derive(Clone, Debug, Default)]
-pub(super) struct ByRank(Vec<Range<usize>>);
+pub(crate) struct ByRank(Vec<Range<usize>>);
 
 impl ByRank {
     /// Parts of these lengths, back to back.

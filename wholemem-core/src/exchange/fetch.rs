@@ -130,10 +130,16 @@ impl Fetch {
     }
 
     /// Waits for the last round, and queues the work on its replies.
-    pub fn finish(mut self) -> Result<()> {
+    pub fn finish(self) -> Result<()> {
+        self.finish_with(|| Ok(()))
+    }
+
+    /// As [`Fetch::finish`]. What `more_work` queues after that counts as part of the fetch.
+    pub fn finish_with(mut self, more_work: impl FnOnce() -> Result<()>) -> Result<()> {
         if let Some(landed) = self.land()? {
             self.fill(&landed)?;
         }
+        more_work()?;
         let queue = &self.router.queue;
         *self.router.buffers.last_use.lock() = queue.mark()?;
         self.services.iter().try_for_each(|each| each.finish(queue))

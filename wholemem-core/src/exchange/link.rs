@@ -2,10 +2,12 @@
 
 use super::by_rank::ByRank;
 use crate::Result;
-use crate::backend::Queue;
-use crate::memory::{Span, SpanMut};
+use crate::backend::{Lease, Queue};
+use crate::group::Collective;
+use crate::memory::{Carver, Span, SpanMut};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use wholemem_comm::{Call, Message};
+use wholemem_comm::{Call, Communicator, Message};
 
 /// A running count of rows and their bytes.
 #[derive(Default)]
@@ -26,10 +28,43 @@ impl RowCount {
 pub(crate) struct Traffic {
     pub sent: RowCount,
     pub received: RowCount,
+    /// The bytes that it has sent to say which rows it means.
+    pub id_bytes_sent: AtomicU64,
+}
+
+/// Working memory that transfers may use.
+pub(crate) struct TransferLease {
+    /// Absent only during the drop.
+    lease: Option<Lease>,
+    comm: Arc<Communicator>,
+}
+
+impl TransferLease {
+    /// As [`ScratchPool::borrow`](crate::backend::ScratchPool::borrow).
+    pub fn borrow<T>(
+        call: &Collective,
+        queue: &Queue,
+        layout: impl Fn(&mut Carver) -> T,
+    ) -> Result<(Self, T)> {
+        let (lease, arrays) = call.group().scratch().borrow(queue, layout)?;
+        let lease = Self {
+            lease: Some(lease),
+            comm: call.comm().clone(),
+        };
+        Ok((lease, arrays))
+    }
+}
+
+impl Drop for TransferLease {
+    fn drop(&mut self) {
+        if self.comm.buffers_abandoned() {
+            std::mem::forget(self.lease.take());
+        }
+    }
 }
 
 /// Transfers in one direction of a plan, in one queue.
-pub(super) struct Link<'a> {
+pub(crate) struct Link<'a> {
     pub call: &'a Call,
     pub queue: &'a Queue,
     pub sent: &'a ByRank,
@@ -47,7 +82,7 @@ impl Link<'_> {
     }
 
     /// Sends each other rank its part of `from`, and receives its part of `to`, in items of
-    /// `item_bytes`. Both lie in the group's buffers.
+    /// `item_bytes`. Both lie in the group's buffers, or in a [`TransferLease`].
     pub fn swap(&self, from: Span<u8>, to: SpanMut<u8>, item_bytes: usize) -> Result<()> {
         let sends = self.messages(from, self.sent, item_bytes);
         let receives = self.messages(to.shared(), self.received, item_bytes);
@@ -72,6 +107,12 @@ impl Link<'_> {
         traffic.sent.add(self.crossing(self.sent), row_bytes);
         let received = self.crossing(self.received);
         traffic.received.add(received, row_bytes);
+    }
+
+    /// As [`Link::count`], for a swap of ids, or of what goes with them.
+    pub fn count_ids(&self, traffic: &Traffic, item_bytes: usize) {
+        let bytes = self.crossing(self.sent) * item_bytes;
+        traffic.id_bytes_sent.fetch_add(bytes as u64, Relaxed);
     }
 
     fn messages(&self, bytes: Span<u8>, parts: &ByRank, item_bytes: usize) -> Vec<Message> {

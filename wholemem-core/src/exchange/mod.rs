@@ -22,8 +22,10 @@ mod transfer;
 mod write;
 
 pub(crate) use buffers::{check_capacity, connect};
+pub(crate) use by_rank::ByRank;
 pub(crate) use fetch::{Fetch, Repeats, Waiting};
-pub(crate) use link::Traffic;
+pub(crate) use link::{Link, Traffic, TransferLease};
 pub(crate) use merge::{Combine, MergeSpace, Merged};
+pub(crate) use route::count_asked;
 pub(crate) use service::{KeySpace, ReadService, Replies, Service, WriteService};
 pub(crate) use write::{Updates, write};

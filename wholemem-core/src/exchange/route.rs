@@ -56,6 +56,35 @@ struct Asked {
     by_owner: ByRank,
 }
 
+/// Routes this rank's sorted, distinct `keys`, and fetches nothing. Gives, by owner, the number of
+/// keys that this rank would ask for as a relay. An agreement must be due.
+pub(crate) fn count_asked(
+    call: &Collective,
+    queue: Queue,
+    space: KeySpace,
+    keys: Span<u64>,
+) -> Result<Vec<usize>> {
+    let limits = Limits {
+        single_round: usize::MAX,
+        each_round: usize::MAX,
+        on_own_keys: false,
+        repeats: false,
+    };
+    let mut router = Router::new(call, queue, space, limits)?;
+    let no_bad_key = |_| error!(Mismatch, "a key was rejected without a check");
+    router.post(&queue, keys, Span::default(), no_bad_key)?;
+    let mut asked = vec![0; call.group().size()];
+    loop {
+        let plan = router.relay()?;
+        for (asked, count) in asked.iter_mut().zip(plan.outgoing.counts()) {
+            *asked += count;
+        }
+        if plan.last {
+            return Ok(asked);
+        }
+    }
+}
+
 impl Router {
     pub fn new(call: &Collective, queue: Queue, space: KeySpace, limits: Limits) -> Result<Self> {
         let buffers = Buffers::of_group(call.group())?;

@@ -10,7 +10,7 @@ use crate::memory::{Span, SpanMut};
 /// Keys from 0 on, of which each rank owns one range.
 #[derive(Clone)]
 pub(crate) struct KeySpace {
-    /// The ranks that pool their keys before any leaves them.
+    /// The ranks that dedup their keys together before any leaves them.
     pub island: Island,
     /// Each rank's first key, and then the number of keys. In host memory.
     pub host_starts: Span<u64>,

@@ -56,6 +56,7 @@ impl Transfer {
         };
         let inbox = own.inbox.first(from_others.total());
         to_owners.swap(asked.bytes(), inbox.bytes(), size_of::<u64>())?;
+        to_owners.count_ids(self.services[0].traffic(), size_of::<u64>());
 
         let to_relays = to_owners.reversed();
         for (service, &offset) in self.services.iter().zip(&self.offsets) {

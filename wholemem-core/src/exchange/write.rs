@@ -219,8 +219,10 @@ impl Round<'_> {
         };
         let word = size_of::<u64>();
         send(self.plan.asked.keys.bytes(), own.inbox.bytes(), word)?;
+        link.count_ids(self.service.traffic(), word);
         if let Some(writers) = writers {
             send(writers.bytes(), own.incoming_writers.bytes(), word)?;
+            link.count_ids(self.service.traffic(), word);
         }
         let row_bytes = self.combine.carried.bytes();
         send(self.outgoing.shared(), self.incoming, row_bytes)?;

@@ -3,7 +3,7 @@
 use super::Group;
 use crate::Result;
 use crate::backend::{Array, ArrayMut, Output, Queue};
-use crate::base::Element;
+use crate::base::{Element, RowFormat};
 use crate::memory::{Allocation, SpanMut, zeroed};
 use std::marker::PhantomData;
 
@@ -96,7 +96,7 @@ impl<T: Element> DeviceBuffer<T> {
 
     fn elements(&self) -> Output<'_> {
         let bytes = self.bytes().first(self.len * size_of::<T>());
-        Output::in_queue(bytes, T::DTYPE, &self.queue)
+        Output::in_queue(bytes, RowFormat::new(1, T::DTYPE), &self.queue)
     }
 }
 

@@ -60,6 +60,16 @@ impl Island {
         self.all.relay(self.rank, owner)
     }
 
+    /// The member of `member`'s island that deals with `rank`.
+    pub fn relay_in(&self, member: usize, rank: usize) -> usize {
+        self.all.relay(member, rank)
+    }
+
+    /// The place of `rank`'s island among [`Island::all`].
+    pub fn index(&self, rank: usize) -> usize {
+        self.all.index(rank)
+    }
+
     /// The ranks of every island.
     pub fn all(&self) -> &[Vec<usize>] {
         self.all.sets()

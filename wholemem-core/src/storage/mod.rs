@@ -1,8 +1,11 @@
 //! Where a table's rows lie on one rank, and how they are read and written there.
 
+mod bags;
 mod batch;
 mod cache;
+mod distinct_read;
 mod placement;
+mod pool;
 mod read;
 mod services;
 mod shard_memory;
@@ -12,13 +15,16 @@ mod store;
 mod uses;
 mod write;
 
+pub use bags::Bags;
+pub(crate) use bags::{BagBatch, GpuOffsets};
 pub(crate) use batch::Batch;
 pub use cache::Cache;
 pub(crate) use cache::{CacheTerms, HotRows};
 pub use placement::{Layout, Location};
+pub(crate) use pool::PoolAcross;
 pub(crate) use read::LocalRead;
 pub(crate) use services::{Precision, RowReader, RowWriter};
 pub(crate) use spec::Spec;
 pub(crate) use staged::Staged;
 pub(crate) use store::{AccessPath, FileTier, Store};
-pub(crate) use write::LocalWrite;
+pub(crate) use write::{LocalWrite, Shares};

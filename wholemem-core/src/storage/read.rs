@@ -1,12 +1,13 @@
 //! Reads that involve no other rank.
 
+use super::distinct_read::Landing;
 use super::store::Backing;
 use super::{AccessPath, Batch, HotRows, Staged, Store};
 use crate::Result;
-use crate::backend::ops::{ByteCopy, DedupSpace, DistinctSpace, Locate, Rows, RowsMut, Segment};
+use crate::backend::ops::{ByteCopy, Locate, Rows, RowsMut};
 use crate::backend::{Array, HostBuffer, Output, Queue, WINDOW_BYTES};
-use crate::base::windows;
-use crate::memory::{Carver, Span, SpanMut};
+use crate::base::{RowFormat, windows};
+use crate::memory::{Span, SpanMut};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -23,16 +24,6 @@ pub(crate) struct LocalRead<'a> {
     pub store: &'a Arc<Store>,
     /// The store's cache, if this caller may use it.
     pub cache: Option<&'a HotRows>,
-}
-
-/// The working memory of a read from slow memory or files.
-struct Workspace {
-    keys: SpanMut<u64>,
-    addresses: SpanMut<u64>,
-    distinct: DistinctSpace,
-    dedup: DedupSpace,
-    winners: SpanMut<u32>,
-    segment: SpanMut<Segment>,
 }
 
 impl LocalRead<'_> {
@@ -52,7 +43,7 @@ impl LocalRead<'_> {
         if cpu_reads {
             return self.gather_checked(&on_host, out);
         }
-        let format = store.spec.format.cast(out.dtype);
+        let format = out.format(store.spec.format.dim);
         for window in windows(ids.len(), WINDOW_BYTES / format.bytes()) {
             let ids = on_host.array.rows(window.clone(), 1);
             let batch = Batch::new(store, queue, *queue, ids, padding)?;
@@ -73,95 +64,37 @@ impl LocalRead<'_> {
         let queue = &batch.queue;
         let format = store.spec.format;
         store.uses.before_read(queue)?;
-        let row_by_row = match store.path {
-            AccessPath::InPlace => true,
-            AccessPath::Pinned => {
-                let small = store.cache.is_none() && out.bytes.len() < SORT_FROM;
-                small || !queue.is_gpu() || queue.is_capturing()?
-            }
-            AccessPath::Files | AccessPath::Exchange => false,
-        };
-        if row_by_row {
-            let rows = Rows::by_id(store.map(queue), batch.ids(), fault, format);
-            queue.copy_rows(rows, out.dense(format.dim), batch.len())?;
-        } else if out.dtype == format.dtype {
-            self.copy_distinct(batch, out, fault)?;
+        let to = out.dense(format.dim);
+        let copy = |rows| queue.copy_rows(rows, to, batch.len());
+        if self.reads_row_by_row(queue, out.bytes.len())? {
+            copy(Rows::by_id(store.map(queue), batch.ids(), fault, format))?;
         } else {
-            let uncast = Staged::new(&store.scratch, queue, out.len(), format.dtype)?;
-            self.copy_distinct(batch, uncast.out, fault)?;
-            queue.transfer(uncast.out.shared(), out, format.dim)?;
+            let request = Locate {
+                ids: batch.ids(),
+                fault,
+                ..Locate::default()
+            };
+            let landing = match to.format() == format {
+                true => Landing::InOutput(out),
+                false => Landing::Apart(format),
+            };
+            self.read_distinct(queue, request, landing, copy)?;
         }
         store.uses.after_read(queue, store)
     }
 
-    /// Reads slow memory or files: each distinct row once, in address order, into one of its places
-    /// in `out`. The other places are filled from there, and from the cache.
-    fn copy_distinct(&self, batch: &Batch, out: Output, fault: SpanMut<u64>) -> Result<()> {
+    /// Whether a read of about `bytes` takes each id's row from where it lies.
+    pub(super) fn reads_row_by_row(&self, queue: &Queue, bytes: usize) -> Result<bool> {
         let store = self.store;
-        let queue = &batch.queue;
-        let format = store.spec.format;
-        let len = batch.len();
-        let layout = |carver: &mut Carver| Workspace {
-            keys: carver.take(len),
-            addresses: carver.take(len),
-            distinct: DistinctSpace::carve(carver, len),
-            dedup: DedupSpace::carve(carver, queue, len),
-            winners: carver.take(len),
-            segment: carver.take(1),
-        };
-        let (_scratch, work) = store.scratch.borrow(queue, layout)?;
-        let visit = self.cache.and_then(|cache| cache.visit(queue));
-        let cache = visit.as_ref().map(|visit| visit.index).unwrap_or_default();
-
-        queue.run(&Locate {
-            ids: batch.ids(),
-            table: store.near(queue),
-            cache,
-            keys: work.keys,
-            addresses: work.addresses,
-            hits: store.hits(queue),
-            fault,
-            ..Locate::default()
-        })?;
-        let limit = store.spec.rows();
-        let distinct = work
-            .dedup
-            .run(queue, work.keys.shared(), limit, work.distinct)?;
-        let winners = queue.pick(distinct.inverse, work.winners)?;
-        let first_copies = out.dense(format.dim).via(winners);
-        store.read_keys(queue, distinct.keys, first_copies)?;
-
-        let base = out.bytes.address();
-        let segment = Segment {
-            first: 0,
-            end: len,
-            slots: winners,
-            base,
-        };
-        let segments = queue.put(&[segment], work.segment)?;
-        queue.resolve(
-            distinct.inverse,
-            segments,
-            format.bytes(),
-            true,
-            work.addresses,
-        )?;
-        let sources = Rows::by_address(work.addresses.shared(), base, format);
-        queue.copy_rows(sources, out.dense(format.dim), len)?;
-
-        let table = store.map(queue);
-        cache.admit(
-            queue,
-            table,
-            distinct.keys,
-            first_copies.shared(),
-            format,
-            work.keys,
-        )?;
-        match visit {
-            Some(visit) => visit.end(queue),
-            None => Ok(()),
-        }
+        Ok(match store.path {
+            AccessPath::InPlace => true,
+            AccessPath::Pinned => {
+                let small = store.cache.is_none() && bytes < SORT_FROM;
+                small || !queue.is_gpu() || queue.is_capturing()?
+            }
+            AccessPath::Files => false,
+            AccessPath::Exchange => store.is_near(store.spec.rank()),
+        })
     }
 }
 
@@ -191,26 +124,29 @@ impl Store {
         self.uses.after_read(queue, self)
     }
 
-    /// Lends `rows` of this rank's shard in host memory: where they lie, or else in `buffer`.
+    /// Lends `rows` of this rank's shard in host memory, in `format`: where they lie, or else in
+    /// `buffer`.
     pub fn own_rows_on_host<'a>(
         self: &Arc<Self>,
         queue: &Queue,
         rows: Range<usize>,
+        format: RowFormat,
         buffer: &'a mut HostBuffer,
     ) -> Result<Array<'a>> {
-        let format = self.spec.format;
-        if self.on_host() && matches!(self.backing, Backing::Memory(_)) {
+        let in_memory = matches!(self.backing, Backing::Memory(_));
+        if self.on_host() && in_memory && format == self.spec.format {
             return Ok(self.own_shard()?.rows(rows, format.dim).shared());
         }
-        let out = buffer.take(rows.len() * format.dim, format.dtype)?;
+        let out = buffer.take_rows(rows.len(), format)?;
         self.read_own(queue, rows.start, out)?;
         Ok(out.shared())
     }
 
     /// Whether [`Store::copy_ranges`] can fill `out`.
     pub fn can_copy_ranges(&self, out: &Output) -> bool {
+        let format = self.spec.format;
         matches!(self.path, AccessPath::InPlace | AccessPath::Pinned)
-            && self.spec.format.dtype.copies_as(out.dtype)
+            && format.copies_as(out.format(format.dim))
     }
 
     /// Copies `ranges` of ids to `out` in batches of plain copies. Both lie where `queue` or the

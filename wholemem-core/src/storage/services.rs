@@ -2,9 +2,9 @@
 
 use super::{Batch, HotRows, Store};
 use crate::Result;
-use crate::backend::ops::{CacheIndex, Ids, Locate, Rows, RowsMut};
+use crate::backend::ops::{CacheIndex, Ids, Locate, Rows, RowsMut, TableMap};
 use crate::backend::{Lease, Output, Queue};
-use crate::base::RowFormat;
+use crate::base::{DType, RowFormat};
 use crate::exchange::{Merged, ReadService, Repeats, Replies, Service, Traffic, WriteService};
 use crate::memory::{Carver, Span, SpanMut};
 use std::sync::Arc;
@@ -23,6 +23,8 @@ pub(crate) enum Precision {
 pub(crate) struct RowReader {
     store: Arc<Store>,
     ids: Ids,
+    /// The shards that are read in place.
+    near: TableMap,
     out: RowsMut,
     wire: RowFormat,
     cache: CacheIndex,
@@ -53,22 +55,52 @@ impl RowReader {
         call_number: u64,
     ) -> Result<Self> {
         let cache = cache.filter(|_| precision == Precision::Wire);
+        let out = out.dense(store.spec.format.dim);
+        let mut reader = Self::of_ids(store, cache, &batch.queue, batch.ids(), out, call_number)?;
+        if precision == Precision::Exact {
+            reader.wire = store.spec.format;
+        }
+        Ok(reader)
+    }
+
+    /// As [`RowReader::new`], for the rows of `keys`.
+    pub(super) fn of_keys(
+        store: &Arc<Store>,
+        cache: Option<&HotRows>,
+        queue: &Queue,
+        keys: Span<u64>,
+        out: RowsMut,
+        call_number: u64,
+    ) -> Result<Self> {
+        let ids = Ids::new(keys.bytes(), DType::I64, false);
+        let mut reader = Self::of_ids(store, cache, queue, ids, out, call_number)?;
+        // Where no blocks are dealt, an id is a key.
+        reader.near.block = 0;
+        Ok(reader)
+    }
+
+    fn of_ids(
+        store: &Arc<Store>,
+        cache: Option<&HotRows>,
+        queue: &Queue,
+        ids: Ids,
+        out: RowsMut,
+        call_number: u64,
+    ) -> Result<Self> {
         let private_cache = cache.is_some_and(|cache| cache.private);
-        let admitted = if private_cache { batch.len() } else { 0 };
+        let admitted = if private_cache { ids.len() } else { 0 };
         let layout = |carver: &mut Carver| Workspace {
-            addresses: carver.take(batch.len()),
+            addresses: carver.take(ids.len()),
             landed: carver.take(admitted),
             kept: carver.take(admitted),
         };
-        let (scratch, work) = store.scratch.borrow(&batch.queue, layout)?;
+        let (scratch, work) = store.scratch.borrow(queue, layout)?;
         Ok(Self {
             store: store.clone(),
-            ids: batch.ids(),
-            out: out.dense(store.spec.format.dim),
-            wire: match precision {
-                Precision::Wire => store.spec.wire,
-                Precision::Exact => store.spec.format,
-            },
+            ids,
+            near: store.near(queue),
+            out,
+            wire: store.spec.wire,
             cache: cache
                 .map(|cache| cache.index_for(call_number))
                 .unwrap_or_default(),
@@ -105,7 +137,7 @@ impl Service for RowReader {
         self.store.uses.before_read(queue)?;
         queue.run(&Locate {
             ids: self.ids,
-            table: self.store.near(queue),
+            table: self.near,
             cache: self.cache,
             keys,
             addresses: self.work.addresses,

@@ -1,6 +1,8 @@
 //! What a table is, apart from its memory.
 
 use super::{Layout, Location};
+use crate::Result;
+use crate::backend::{Array, Misfit, Queue};
 use crate::base::{Partition, RowFormat, Shards};
 use crate::exchange::Repeats;
 use crate::group::Island;
@@ -30,6 +32,22 @@ impl Spec {
     /// This rank.
     pub fn rank(&self) -> usize {
         self.island.rank()
+    }
+
+    /// Checks that the encoding can hold each row of `values` that `counts`. They are those of a
+    /// batch from the position `first` on.
+    pub fn check_encodable(
+        &self,
+        queue: &Queue,
+        values: Array,
+        first: usize,
+        counts: impl Fn(usize) -> bool + Sync,
+    ) -> Result<()> {
+        let Some(misfit) = Misfit::first_unencodable(queue, values, self.format, counts)? else {
+            return Ok(());
+        };
+        let position = first + misfit.index / self.format.dim;
+        Err(misfit.error(format_args!("the row at position {position}")))
     }
 
     /// The id of a row of this rank's shard.

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::backend::{Array, Lease, Output, Queue, ScratchPool};
-use crate::base::DType;
+use crate::base::{DType, RowFormat};
 
 /// An output in a queue's own memory: the caller's, or a stand-in for it.
 pub(crate) struct Staged<'a> {
@@ -15,9 +15,19 @@ pub(crate) struct Staged<'a> {
 impl<'a> Staged<'a> {
     /// Working memory for `len` elements.
     pub fn new(pool: &ScratchPool, queue: &Queue, len: usize, dtype: DType) -> Result<Self> {
-        let (lease, bytes) = pool.borrow(queue, |carver| carver.take(len * dtype.size()))?;
+        Self::for_rows(pool, queue, len, RowFormat::new(1, dtype))
+    }
+
+    /// Working memory for `count` rows, which may be encoded.
+    pub fn for_rows(
+        pool: &ScratchPool,
+        queue: &Queue,
+        count: usize,
+        format: RowFormat,
+    ) -> Result<Self> {
+        let (lease, bytes) = pool.borrow(queue, |carver| carver.take(count * format.bytes()))?;
         Ok(Self {
-            out: Output::in_queue(bytes, dtype, queue),
+            out: Output::in_queue(bytes, format, queue),
             target: None,
             _scratch: Some(lease),
         })
@@ -50,7 +60,8 @@ impl<'a> Staged<'a> {
                 _scratch: None,
             });
         }
-        let mut staged = Self::new(pool, queue, target.len(), target.dtype)?;
+        let unit = target.shared().unit();
+        let mut staged = Self::for_rows(pool, queue, target.len() / unit.dim, unit)?;
         staged.target = Some(target);
         Ok(staged)
     }
@@ -58,7 +69,7 @@ impl<'a> Staged<'a> {
     /// Moves a stand-in's content to the caller's array.
     pub fn deliver(self, queue: &Queue) -> Result<()> {
         match self.target {
-            Some(target) => queue.transfer(self.out.shared(), target, 1),
+            Some(target) => queue.transfer(self.out.shared(), target, target.shared().unit().dim),
             None => Ok(()),
         }
     }

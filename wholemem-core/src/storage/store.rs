@@ -1,5 +1,6 @@
 //! A table on one rank: its shard, the peers' shards that it maps, its files and its cache.
 
+use super::bags::bad_offset;
 use super::batch::bad_id;
 use super::shard_memory::{Lists, ShardMemory, sharers};
 use super::uses::Uses;
@@ -67,9 +68,11 @@ pub(crate) struct Store {
     pub(super) scratch: ScratchPool,
     /// Where a one-sided kernel leaves a bad id and its position + 1.
     pub(super) fault: SpanMut<u64>,
+    /// The same for a bad offset of a pool.
+    pub(super) offset_fault: SpanMut<u64>,
     pub(super) backing: Backing,
     /// The ranks that map each other's shards.
-    sharers: Island,
+    pub(super) sharers: Island,
     /// The GPU that the shards lie on.
     gpu: Option<usize>,
     /// The address of row 0 where one range holds all rows, and otherwise 0.
@@ -114,8 +117,9 @@ impl Store {
             let queue = group.queue();
             let lists_in = |queue: &Queue| Lists::new(queue, &spec.shards.starts, &mapped, near);
             let mut queue_lists = lists_in(&queue)?;
-            let fault_words = HostWords::new(&queue, 2)?;
-            let fault = fault_words.words;
+            let fault_words = HostWords::new(&queue, 4)?;
+            let fault = fault_words.words.first(2);
+            let offset_fault = fault_words.words.slice(2..4);
             queue_lists.allocation.keep(fault_words);
             Ok(Self {
                 spec: spec.clone(),
@@ -125,6 +129,7 @@ impl Store {
                 counters: Counters::default(),
                 scratch: group.scratch().clone(),
                 fault,
+                offset_fault,
                 backing,
                 sharers: sharers.clone(),
                 gpu: group.gpu().filter(|_| fast),
@@ -217,7 +222,7 @@ impl Store {
     }
 
     fn elements(&self, bytes: SpanMut<u8>) -> Output<'static> {
-        Output::over(bytes, self.spec.format.dtype, self.gpu)
+        Output::of_rows(bytes, self.spec.format, self.gpu)
     }
 
     /// The shard of `rank`, if it is mapped.
@@ -271,20 +276,36 @@ impl Store {
         }
     }
 
-    /// Reports, once, a bad id that a one-sided kernel has met.
+    /// Reports, once, a bad id or offset that a one-sided kernel has met.
     pub fn take_fault(&self) -> Result<()> {
-        let words = self.fault.on_host();
-        let id = words.atomic(0);
+        self.raise_fault()
+            .map_err(|error| error.prefixed("in an earlier one-sided call"))
+    }
+
+    /// As [`Store::take_fault`], for the call that has launched the kernel.
+    pub fn raise_fault(&self) -> Result<()> {
+        let of_offset = self.take_from(self.offset_fault);
+        let of_id = self.take_from(self.fault);
+        match (of_offset, of_id) {
+            (Some((offset, position)), _) => {
+                let rule = "is out of order: offsets rise from 0, and end within the ids";
+                Err(bad_offset(offset, position, rule))
+            }
+            (None, Some((id, position))) => Err(bad_id(id, position, self.spec.rows())),
+            (None, None) => Ok(()),
+        }
+    }
+
+    /// The value and position in the words of a fault, which it clears.
+    fn take_from(&self, fault: SpanMut<u64>) -> Option<(i64, usize)> {
+        let words = fault.on_host();
         let position = words.atomic(1);
         // A forked process shares the words with its parent, whose error this is.
         if position.load(Acquire) == 0 || self.uses.process.forked() {
-            return Ok(());
+            return None;
         }
-        let Some(position) = position.swap(0, AcqRel).checked_sub(1) else {
-            return Ok(());
-        };
-        let error = bad_id(id.load(Relaxed) as i64, position as usize, self.spec.rows());
-        Err(error.prefixed("in an earlier one-sided call"))
+        let position = position.swap(0, AcqRel).checked_sub(1)?;
+        Some((words.atomic(0).load(Relaxed) as i64, position as usize))
     }
 
     /// Notes that the rows are about to change, and makes `queue` follow every use so far.

@@ -8,11 +8,29 @@ use crate::base::windows;
 use crate::exchange::{Combine, MergeSpace};
 use crate::memory::{Carver, Span, SpanMut};
 
+/// How the ids of an optimizer step share its gradients. By default each id has a row of its own.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Shares {
+    /// For each id, the index of its row.
+    pub rows: Span<u32>,
+    /// For each id, what its row is multiplied by. It may be absent.
+    pub factors: Span<f32>,
+}
+
+impl Shares {
+    /// A row for each id.
+    pub fn of(self, values: Array, dim: usize) -> Rows {
+        values.dense(dim).via(self.rows).times(self.factors)
+    }
+}
+
 /// One batch of rows to be written where they lie.
 pub(crate) struct LocalWrite<'a> {
     pub store: &'a Store,
     pub batch: &'a Batch<'a>,
     pub values: Array<'a>,
+    /// Only for values in the batch's memory.
+    pub shares: Shares,
     pub update: Update,
     /// Whether the caller promises that no id repeats.
     pub unique: bool,
@@ -42,7 +60,11 @@ impl LocalWrite<'_> {
         let format = self.store.spec.format.cast(self.values.dtype);
         let len = self.batch.len();
         if self.values.is_in(queue) {
-            return self.write(self.batch.ids(), self.values.dense(format.dim), bad);
+            return self.write(
+                self.batch.ids(),
+                self.shares.of(self.values, format.dim),
+                bad,
+            );
         }
         // Host values reach a GPU window by window, in order. An optimizer must see each row once.
         let window_rows = match self.update.formula {

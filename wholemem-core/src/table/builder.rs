@@ -7,7 +7,7 @@ use super::sources::Source;
 use super::{Access, Content, Core, Origin, StoredSource, Table, TableName};
 use crate::Result;
 use crate::backend::Array;
-use crate::base::{DType, Partition, RowFormat, Shards, check_shape};
+use crate::base::{DType, Encoding, Partition, RowFormat, Shards, check_shape};
 use crate::exchange::{self, Repeats};
 use crate::group::{Collective, Group};
 use crate::storage::{Cache, CacheTerms, FileTier, Layout, Location, Spec, Store};
@@ -23,6 +23,7 @@ const CREATE: Named = Named("create a table");
 pub struct TableBuilder<'a> {
     source: Source<'a>,
     dtype: Option<DType>,
+    encoding: Option<Encoding>,
     layout: Layout,
     location: Option<Location>,
     partition: Option<Partition>,
@@ -36,6 +37,7 @@ impl<'a> TableBuilder<'a> {
         Self {
             source,
             dtype: None,
+            encoding: None,
             layout: Layout::Auto,
             location: None,
             partition: None,
@@ -74,6 +76,14 @@ impl<'a> TableBuilder<'a> {
     /// NaN for an integer type. So is a fraction there, unless it comes from an array or a table.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.dtype = Some(dtype);
+        self
+    }
+
+    /// Stores the rows of a float table in fewer bytes. They are encoded as they are loaded, and a
+    /// NaN or an infinity is an error. The default is plain, or the encoding of a table or
+    /// checkpoint that is copied.
+    pub fn encoding(mut self, encoding: Encoding) -> Self {
+        self.encoding = Some(encoding);
         self
     }
 
@@ -143,6 +153,7 @@ impl<'a> TableBuilder<'a> {
         let creation = Creation {
             shape: &spec.shape,
             dtype: spec.format.dtype,
+            encoding: spec.format.encoding,
             wire: spec.wire.dtype,
             layout: spec.layout.to_string(),
             location: spec.location.to_string(),
@@ -151,7 +162,7 @@ impl<'a> TableBuilder<'a> {
             dedup: self.dedup,
             origin: content.origin(),
         };
-        group.queue().preload_gather(spec.format, spec.wire.dtype)?;
+        group.queue().preload_gather(spec.format, spec.wire)?;
         call.describe_as(Description::of(&creation));
         Ok(Prepared {
             content,
@@ -165,7 +176,20 @@ impl<'a> TableBuilder<'a> {
         let shape = content.shape();
         let dtype = self.dtype.unwrap_or(content.dtype());
         let extent = check_shape(&shape, dtype.size())?;
-        let format = RowFormat::new(extent.dim, dtype);
+        let encoding = self.encoding.unwrap_or(content.encoding());
+        if !encoding.is_plain() {
+            ensure!(
+                dtype.is_float(),
+                InvalidInput,
+                "{encoding} rows decode to floats, not to {dtype}: give the table a float dtype"
+            );
+            ensure!(
+                self.wire.is_none(),
+                InvalidInput,
+                "{encoding} rows travel as they are stored, so the table takes no wire dtype"
+            );
+        }
+        let format = RowFormat::new(extent.dim, dtype).encoded(encoding);
         let location = match (self.location, group.gpu()) {
             (Some(location), _) => location,
             (None, Some(_)) => Location::Device,
@@ -190,12 +214,17 @@ impl<'a> TableBuilder<'a> {
         );
         let island = layout.island(group);
         if group.size() > 1 {
-            exchange::check_capacity(group, &island, format.cast(dtype.sum_type()).bytes())?;
+            let summed = format.cast(dtype.sum_type()).encoded(encoding);
+            exchange::check_capacity(group, &island, summed.bytes())?;
         }
         Ok(Spec {
             shape,
             format,
-            wire: format.cast(if island.is_whole_group() { dtype } else { wire }),
+            wire: if island.is_whole_group() {
+                format
+            } else {
+                format.cast(wire).encoded(encoding)
+            },
             repeats: if self.dedup {
                 Repeats::Removed
             } else {
@@ -270,6 +299,7 @@ impl std::fmt::Display for Size<'_> {
 struct Creation<'a> {
     shape: &'a [u64],
     dtype: DType,
+    encoding: Encoding,
     wire: DType,
     layout: String,
     location: String,
@@ -287,6 +317,9 @@ impl std::fmt::Display for Creation<'_> {
             "create a {} table of {size} in {} memory",
             self.layout, self.location
         )?;
+        if !self.encoding.is_plain() {
+            write!(f, ", encoded as {}", self.encoding)?;
+        }
         if *self.partition != Partition::Even {
             write!(f, ", partition {:?}", self.partition)?;
         }

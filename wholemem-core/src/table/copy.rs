@@ -6,7 +6,7 @@ use super::ranges::{MAX_BATCH_IDS, gather_in_batches};
 use super::{Table, check_rows, rewrite};
 use crate::Result;
 use crate::backend::{ArrayMut, Fit, Output, WINDOW_BYTES};
-use crate::base::DType;
+use crate::base::{DType, RowFormat};
 use crate::group::Collective;
 use crate::storage::{AccessPath, Precision};
 use std::ops::Range;
@@ -19,7 +19,7 @@ pub(super) fn copy_table(call: &Collective, source: &Table, target: &Table) -> R
         source.synchronize()?;
         queue.drain()
     })?;
-    check_fit(call, source, target.dtype())?;
+    check_fit(call, source, target.spec().format)?;
     rewrite(call, target, |store| {
         copy_shard(call, source, target, store.own_shard()?)
     })
@@ -53,18 +53,25 @@ fn copy_shard(call: &Collective, source: &Table, target: &Table, shard: Output) 
     call.try_all(|| delivered)
 }
 
-/// Checks that every value of `table` fits `dtype`. Collective.
-fn check_fit(call: &Collective, table: &Table, dtype: DType) -> Result<()> {
-    if !Fit::Truncated.can_fail(table.dtype(), dtype) {
+/// Checks that every value of `table` fits `format`. Collective.
+fn check_fit(call: &Collective, table: &Table, format: RowFormat) -> Result<()> {
+    let own = table.spec().format;
+    if !Fit::Truncated.rows_can_fail(own, format) {
         return Ok(());
     }
+    let queue = table.group.queue();
     let check = |rows: Range<usize>, values: Output| {
         table.read_local(rows.start, ArrayMut(values))?;
-        let Some(misfit) = Fit::Truncated.first_misfit(values.shared(), dtype) else {
+        let Some(misfit) = Fit::Truncated.first_misfit_in(&queue, values.shared(), format)? else {
             return Ok(());
         };
         let id = table.spec().own_id(rows.start + misfit.index / table.dim());
         Err(misfit.error(format_args!("row {id}")))
     };
-    check_rows(call, table, table.dtype(), check)
+    let dtype = if own.is_encoded() {
+        DType::F32
+    } else {
+        own.dtype
+    };
+    check_rows(call, table, dtype, check)
 }

@@ -81,7 +81,7 @@ pub(super) fn ensure_not_captured(queue: &Queue) -> Result<()> {
     ensure!(
         !queue.is_capturing()?,
         Unsupported,
-        "only one-sided gathers can be captured in a CUDA graph"
+        "only one-sided gathers and pools can be captured in a CUDA graph"
     );
     Ok(())
 }

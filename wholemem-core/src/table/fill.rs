@@ -2,8 +2,8 @@
 
 use super::{Table, TableName, rewrite};
 use crate::Result;
-use crate::backend::{HostBuffer, Output, WINDOW_BYTES};
-use crate::base::{DType, in_pieces, mix, windows};
+use crate::backend::{HostBuffer, Misfit, Output, WINDOW_BYTES};
+use crate::base::{DType, RowFormat, in_pieces, mix, windows};
 use crate::group::{Collective, Operation};
 use crate::storage::Spec;
 use serde::Serialize;
@@ -44,7 +44,7 @@ pub(crate) fn fill_rows<S: RowSource>(
         let shard = store.own_shard()?;
         let fill = |source: &mut S, rows: Range<usize>| {
             let to = shard.rows(rows.clone(), dim);
-            if store.on_host() && dtype.copies_as(to.dtype) {
+            if store.on_host() && RowFormat::new(dim, dtype).copies_as(to.format(dim)) {
                 source.read(rows, to)?;
             } else {
                 let on_host = buffer.take(to.len(), dtype)?;
@@ -105,8 +105,13 @@ impl Normal {
     /// Fills `table`. Collective.
     pub fn fill(self, call: &Collective, table: &Table) -> Result<()> {
         let draw = |rows: Range<usize>, out: Output| {
-            self.draw_rows(table.spec(), rows, out);
-            Ok(())
+            let spec = table.spec();
+            self.draw_rows(spec, rows, out);
+            let queue = table.group.queue();
+            match Misfit::first_unencodable(&queue, out.shared(), spec.format, |_| true)? {
+                Some(misfit) => Err(misfit.error("a drawn row")),
+                None => Ok(()),
+            }
         };
         fill_rows(call, table, DType::F32, draw)
     }

@@ -102,6 +102,7 @@ impl Content for LocalArrays<'_> {
             return self.write_in_place(call, table);
         }
         let as_given = TableBuilder::new(table.shape(), table.dtype())
+            .encoding(table.encoding())
             .location(Location::Host)
             .partition(self.partition())
             .build_in(call)?;

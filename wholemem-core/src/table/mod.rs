@@ -10,6 +10,7 @@ mod gather;
 mod gather_many;
 mod hold;
 mod local_arrays;
+mod pool;
 mod prefetch;
 mod ranges;
 mod rewrite;
@@ -33,7 +34,7 @@ pub use view::{DeviceView, View};
 pub(crate) use write::{PreparedWrite, Write};
 
 use crate::Result;
-use crate::base::{DType, Partition};
+use crate::base::{DType, Encoding, Partition};
 use crate::group::Group;
 use crate::storage::{HotRows, Layout, Location, Spec, Store};
 use edit::Edits;
@@ -89,9 +90,19 @@ impl Table {
         self.spec().format.dim
     }
 
-    /// The type of the elements.
+    /// The type of the elements. For an encoded table, that which they are exported as.
     pub fn dtype(&self) -> DType {
         self.spec().format.dtype
+    }
+
+    /// How the rows are stored.
+    pub fn encoding(&self) -> Encoding {
+        self.spec().format.encoding
+    }
+
+    /// The bytes that a row takes in memory and in a cache.
+    pub fn row_bytes(&self) -> usize {
+        self.spec().format.bytes()
     }
 
     /// The layout, which is never [`Layout::Auto`].
@@ -141,6 +152,17 @@ impl Table {
 
     pub(crate) fn name(&self) -> &TableName {
         &self.core.name
+    }
+
+    /// Refuses an encoded table, of which the user is told that it `cannot` do something.
+    pub(crate) fn ensure_plain(&self, cannot: &str) -> Result<()> {
+        let encoding = self.encoding();
+        ensure!(
+            encoding.is_plain(),
+            Unsupported,
+            "a table that is encoded as {encoding} {cannot}"
+        );
+        Ok(())
     }
 
     /// Whether both are handles on one table.

@@ -1,24 +1,26 @@
-//! Gathers that run while the caller does other work.
+//! Gathers and pools that run while the caller does other work.
 
 use super::Table;
 use super::fetch::{Together, ensure_not_captured, gather_call};
 use super::gather::{Alone, Batches, Reader, read};
+use super::hold::Held;
 use crate::Result;
 use crate::backend::{Array, ArrayMut, Mark, Output, Queue};
 use crate::base::{Background, Element};
 use crate::exchange::Waiting;
-use crate::group::{Group, Options};
+use crate::group::{Collective, Group, Options};
 use crate::memory::zeroed;
 use crate::storage::AccessPath;
+use std::sync::Arc;
 
-/// A gather that is under way. It gives the rows as of the call that started it. Dropping it waits
+/// A gather or pool that is under way. It gives the rows as of the call that started it. Dropping it waits
 /// for it.
 #[must_use = "call `wait` for the rows"]
 pub struct Prefetch<O> {
     /// Dropped first, since the work uses the arrays.
     pending: Pending,
     out: Box<O>,
-    _ids: Box<dyn Send>,
+    _inputs: Box<dyn Send>,
 }
 
 struct Pending {
@@ -27,7 +29,7 @@ struct Pending {
 }
 
 #[derive(Default)]
-enum Progress {
+pub(super) enum Progress {
     #[default]
     Done,
     Queued(Mark),
@@ -52,6 +54,23 @@ impl Drop for Pending {
 }
 
 impl<O> Prefetch<O> {
+    pub(super) fn new(
+        group: &Group,
+        progress: Progress,
+        out: Box<O>,
+        inputs: Box<dyn Send>,
+    ) -> Self {
+        let pending = Pending {
+            progress,
+            group: group.clone(),
+        };
+        Self {
+            pending,
+            out,
+            _inputs: inputs,
+        }
+    }
+
     /// The rows. Work that is queued in the default stream from now on sees them.
     pub fn wait(self) -> Result<O> {
         self.wait_with(&Options::default())
@@ -119,7 +138,10 @@ where
         read(table, options, |reader| gather_now(reader, arrays()?))?
     } else if table.layout().is_one_sided() {
         queue.follow(&caller.mark()?)?;
-        start_alone(table, queue, arrays()?, options.padding)?
+        let Arrays { ids, out } = arrays()?;
+        start_alone(table, queue, options.padding, move |alone| {
+            alone.gather(ids, out)
+        })?
     } else {
         let tables = std::slice::from_ref(table);
         gather_call(tables, queue, options.padding, |together| {
@@ -128,15 +150,8 @@ where
             start_together(together, arrays()?)
         })?
     };
-    let pending = Pending {
-        progress,
-        group: group.clone(),
-    };
-    Ok(Prefetch {
-        pending,
-        out: boxed_out.expect("every path has made the output"),
-        _ids: boxed_ids,
-    })
+    let out = boxed_out.expect("every path has made the output");
+    Ok(Prefetch::new(group, progress, out, boxed_ids))
 }
 
 struct Arrays {
@@ -149,12 +164,18 @@ fn gather_now(reader: Reader, arrays: Arrays) -> Result<Progress> {
     Ok(Progress::Done)
 }
 
-fn start_alone(table: &Table, queue: Queue, arrays: Arrays, padding: bool) -> Result<Progress> {
+/// Starts a `read` that involves no other rank.
+pub(super) fn start_alone(
+    table: &Table,
+    queue: Queue,
+    padding: bool,
+    read: impl FnOnce(&Alone) -> Result<()> + Send + 'static,
+) -> Result<Progress> {
     let store = table.core.hold_for_reading(&table.group)?;
     let cpu_works = !queue.is_gpu() || store.path == AccessPath::Files;
     let in_use = store.uses.begin_prefetch();
     let table = table.clone();
-    let gather = move || {
+    let run = move || {
         let _in_use = in_use;
         let alone = Alone {
             table: &table,
@@ -162,13 +183,13 @@ fn start_alone(table: &Table, queue: Queue, arrays: Arrays, padding: bool) -> Re
             queue,
             padding,
         };
-        alone.gather(arrays.ids, arrays.out)?;
+        read(&alone)?;
         queue.mark()
     };
     if cpu_works {
-        return Background::spawn(queue.deadline(), gather).map(Progress::OnThread);
+        return Background::spawn(queue.deadline(), run).map(Progress::OnThread);
     }
-    gather().map(Progress::Queued)
+    run().map(Progress::Queued)
 }
 
 fn start_together(together: &Together, arrays: Arrays) -> Result<Progress> {
@@ -184,12 +205,21 @@ fn start_together(together: &Together, arrays: Arrays) -> Result<Progress> {
         fetch.finish()?;
         return queue.mark().map(Progress::Queued);
     }
-    let stores = together.stores.clone();
+    finish_on_thread(call, together.stores.clone(), queue, || fetch.finish())
+}
+
+/// Leaves the `rest` of a call that reads `stores` to a thread.
+pub(super) fn finish_on_thread(
+    call: &Collective,
+    stores: Arc<[Held]>,
+    queue: Queue,
+    rest: impl FnOnce() -> Result<()> + Send + 'static,
+) -> Result<Progress> {
     let in_use = stores[0].uses.begin_prefetch();
     let thread = call.finish_on_thread(move || {
         let _stores = stores;
         let _in_use = in_use;
-        fetch.finish()?;
+        rest()?;
         queue.mark()
     })?;
     Ok(Progress::OnThread(thread))

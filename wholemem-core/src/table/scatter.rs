@@ -7,6 +7,7 @@ use crate::Result;
 use crate::backend::Array;
 use crate::backend::ops::{Formula, Update};
 use crate::group::{Operation, Options, Request};
+use crate::storage::Shares;
 use serde::{Deserialize, Serialize};
 
 impl Table {
@@ -52,6 +53,15 @@ impl Table {
         options: &Options,
     ) -> Result<()> {
         Scatter::run(self, ScatterKind::Add, ids.into(), values.into(), options)
+    }
+
+    /// For the Python package: checks that the encoding can hold `values`, which are the rows of a
+    /// scatter from the position `first` on.
+    #[doc(hidden)]
+    pub fn check_encodable(&self, values: Array, first: usize, options: &Options) -> Result<()> {
+        let queue = self.group.queue_for(options);
+        values.check_device("values", &queue)?;
+        self.spec().check_encodable(&queue, values, first, |_| true)
     }
 }
 
@@ -111,6 +121,7 @@ impl Scatter<'_> {
             unique: kind == ScatterKind::StoreUnique,
             ids,
             values,
+            shares: Shares::default(),
             options: *options,
         };
         let operation = Scatter {

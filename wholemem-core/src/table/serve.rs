@@ -1,11 +1,12 @@
 //! A table's part in the calls of others, once this rank has finished its join.
 
 use super::fetch::gather_call;
+use super::pool::pool_nothing;
 use super::scatter::{Scatter, ScatterKind};
 use super::{Core, Table};
 use crate::Result;
 use crate::backend::Array;
-use crate::base::DType;
+use crate::base::{DType, Pooling};
 use crate::group::{Group, JoinService, Options, Request};
 use serde::{Deserialize, Serialize};
 use std::any::Any;
@@ -17,10 +18,15 @@ pub(super) enum TableRequest {
     /// With the numbers of all tables on the route.
     Gather(Vec<u64>),
     Scatter(ScatterKind),
+    Pool(Pooling),
 }
 
 impl JoinService for Core {
     fn serve(self: Arc<Self>, group: &Group, request: &Request) -> Result<()> {
+        let table = Table {
+            core: self,
+            group: group.clone(),
+        };
         match request.arguments()? {
             TableRequest::Gather(numbers) => {
                 let find = |number| find_table(group, number);
@@ -30,14 +36,11 @@ impl JoinService for Core {
                 })
             }
             TableRequest::Scatter(kind) => {
-                let table = Table {
-                    core: self,
-                    group: group.clone(),
-                };
                 let ids = Array::empty(DType::I64);
                 let values = Array::empty(table.dtype());
                 Scatter::run(&table, kind, ids, values, &Options::default())
             }
+            TableRequest::Pool(pooling) => pool_nothing(&table, pooling),
         }
     }
 

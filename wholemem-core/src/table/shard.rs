@@ -118,10 +118,7 @@ impl ShardWriter<'_> {
         let dim = spec.format.dim;
         values.check_device("values", &self.queue)?;
         let rows = shard_rows_of(spec, first, values)?;
-        if let Some(misfit) = self
-            .fit
-            .first_misfit_in(&self.queue, values, spec.format.dtype)?
-        {
+        if let Some(misfit) = self.fit.first_misfit_in(&self.queue, values, spec.format)? {
             let id = spec.own_id(first + misfit.index / dim);
             return Err(misfit.error(format_args!("row {id}")));
         }

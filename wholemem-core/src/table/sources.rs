@@ -6,7 +6,7 @@ use super::shard::ShardWriter;
 use super::{Table, rewrite};
 use crate::Result;
 use crate::backend::{Array, Fit};
-use crate::base::{DType, Partition, check_shape};
+use crate::base::{DType, Encoding, Partition, check_shape};
 use crate::group::{Collective, Group};
 use crate::storage::{FileTier, Spec};
 use serde::Serialize;
@@ -34,6 +34,11 @@ pub(crate) trait Content {
     fn shape(&self) -> Vec<u64>;
 
     fn dtype(&self) -> DType;
+
+    /// That of a table that names none.
+    fn encoding(&self) -> Encoding {
+        Encoding::Plain
+    }
 
     fn origin(&self) -> Origin;
 
@@ -197,6 +202,10 @@ impl Content for OtherTable<'_> {
 
     fn dtype(&self) -> DType {
         self.0.dtype()
+    }
+
+    fn encoding(&self) -> Encoding {
+        self.0.encoding()
     }
 
     fn origin(&self) -> Origin {

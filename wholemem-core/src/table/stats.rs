@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Ids that this rank has gathered.
+    /// Ids that this rank has gathered or pooled.
     pub rows_requested: u64,
     /// Ids that it has given to scatters and steps.
     pub rows_written: u64,
@@ -23,6 +23,8 @@ pub struct Stats {
     pub bytes_to_other_nodes: u64,
     /// Ids whose rows it has read from the cache.
     pub cache_hits: u64,
+    /// The bytes of ids that it has sent to other nodes, with the weights and offsets of pools.
+    pub id_bytes_to_other_nodes: u64,
 }
 
 impl Table {
@@ -39,6 +41,7 @@ impl Table {
             rows_to_other_nodes: traffic.sent.rows.load(Relaxed),
             bytes_to_other_nodes: traffic.sent.bytes.load(Relaxed),
             cache_hits: store.count_hits(&self.group.queue())?,
+            id_bytes_to_other_nodes: traffic.id_bytes_sent.load(Relaxed),
         })
     }
 }

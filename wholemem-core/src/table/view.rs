@@ -66,6 +66,7 @@ impl DeviceView {
 
 impl View {
     fn new(table: &Table, find: impl FnOnce(&Store) -> Result<Output<'static>>) -> Result<Self> {
+        table.ensure_plain("has no views, since its memory holds codes: gather its rows")?;
         let store = table.core.hold_for_reading(&table.group)?;
         Ok(Self {
             elements: find(&store)?,

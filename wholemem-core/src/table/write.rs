@@ -8,7 +8,7 @@ use crate::backend::ops::{Formula, Update};
 use crate::backend::{Array, Queue};
 use crate::exchange::{self, Combine, Updates};
 use crate::group::{Collective, Options};
-use crate::storage::{AccessPath, Batch, LocalWrite, RowWriter, Store};
+use crate::storage::{AccessPath, Batch, LocalWrite, RowWriter, Shares, Store};
 use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::{FORK_ADVICE, ensure};
 
@@ -21,6 +21,8 @@ pub(crate) struct Write<'a> {
     pub unique: bool,
     pub ids: Array<'a>,
     pub values: Array<'a>,
+    /// Whoever gives any has checked them, with the ids and values.
+    pub shares: Shares,
     pub options: Options,
 }
 
@@ -81,6 +83,22 @@ pub(super) fn ensure_writable(table: &Table, store: &Store) -> Result<()> {
     Ok(())
 }
 
+/// Checks that the table's encoding, if it has one, takes the write.
+fn check_encoding(write: &Write, queue: &Queue) -> Result<()> {
+    if write.update.formula == Formula::Add {
+        let cannot = "takes no scatter-add, which would round the whole row again each time";
+        return write.table.ensure_plain(cannot);
+    }
+    let spec = write.table.spec();
+    let checked = spec.check_encodable(queue, write.values, 0, |_| true);
+    if checked.is_ok() || !write.options.padding {
+        return checked;
+    }
+    // The row of an id that is skipped may hold anything.
+    let ids = queue.cast_to_vec::<i64>(write.ids)?;
+    spec.check_encodable(queue, write.values, 0, |position| ids[position] >= 0)
+}
+
 impl<'a> PreparedWrite<'a> {
     /// The preparation of a collective write.
     pub fn new(call: &Collective, mut write: Write<'a>) -> Result<Self> {
@@ -105,10 +123,13 @@ impl<'a> PreparedWrite<'a> {
     fn check(write: Write<'a>, stores: Vec<Held>, writer: Writer) -> Result<Self> {
         let store = &stores[0];
         let queue = write.table.group.queue_for(&write.options);
-        store.check_arrays(&queue, write.ids, write.values, "values")?;
+        if write.shares.rows.is_null() {
+            store.check_arrays(&queue, write.ids, write.values, "values")?;
+        }
         ensure_writable(write.table, store)?;
         store.take_fault()?;
         ensure_not_captured(&queue)?;
+        check_encoding(&write, &queue)?;
         // The CPU takes host values, unless they go straight to rows on a GPU.
         let worker = match writer == Writer::Owner || store.on_host() {
             true => write.values.queue(&queue),
@@ -148,6 +169,7 @@ impl<'a> PreparedWrite<'a> {
             store: &self.stores[0],
             batch: &self.batch,
             values: self.write.values,
+            shares: self.write.shares,
             update: self.write.update,
             unique: self.write.unique,
         }
@@ -158,7 +180,7 @@ impl<'a> PreparedWrite<'a> {
         let batch = &self.batch;
         let format = store.spec.format;
         let updates = Updates {
-            rows: self.write.values.dense(format.dim),
+            rows: self.write.shares.of(self.write.values, format.dim),
             len: batch.len(),
             queue: batch.queue,
             combine: Combine::new(self.write.update, format),

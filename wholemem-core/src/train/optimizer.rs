@@ -3,9 +3,9 @@
 use super::method::BETA_POWERS;
 use super::{Method, Step};
 use crate::backend::Array;
-use crate::base::{DType, mix};
+use crate::base::{DType, check_batch, mix};
 use crate::group::{Collective, Group, JoinService, Operation, Options, Request};
-use crate::storage::Location;
+use crate::storage::{Location, Shares};
 use crate::table::{Normal, PreparedWrite, Table, TableBuilder, TableName, Write};
 use crate::{ErrorKind, Result};
 use serde::Serialize;
@@ -90,9 +90,31 @@ impl Optimizer {
         step: &Step,
         options: &Options,
     ) -> Result<()> {
-        self.0.own_steps.fetch_add(1, Relaxed);
-        self.0
-            .step(ids.into(), gradients.into(), Some(*step), options)
+        let gradients = Gradients::per_id(gradients.into());
+        self.0.step(ids.into(), gradients, Some(*step), options)
+    }
+
+    /// For the Python package: as [`Optimizer::step_with`], for ids that share gradients, as those
+    /// of a bag do. Id `i` gets the row `rows[i]` of `gradients`, times `factors[i]`. All of them lie
+    /// in the group's memory.
+    ///
+    /// # Safety
+    /// Each of `rows` is the index of a row of `gradients`.
+    #[doc(hidden)]
+    pub unsafe fn step_shared(
+        &self,
+        ids: Array,
+        gradients: Array,
+        rows: Array,
+        factors: Array,
+        step: &Step,
+        options: &Options,
+    ) -> Result<()> {
+        let gradients = Gradients {
+            values: gradients,
+            shares: Some((rows, factors)),
+        };
+        self.0.step(ids, gradients, Some(*step), options)
     }
 
     /// The table that it trains.
@@ -117,7 +139,46 @@ impl Optimizer {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Gradients<'a> {
+    values: Array<'a>,
+    /// The rows and factors of [`Optimizer::step_shared`].
+    shares: Option<(Array<'a>, Array<'a>)>,
+}
+
+impl<'a> Gradients<'a> {
+    fn per_id(values: Array<'a>) -> Self {
+        Self {
+            values,
+            shares: None,
+        }
+    }
+
+    fn check_shares(&self, table: &Table, ids: Array) -> Result<Shares> {
+        let Some((rows, factors)) = self.shares.filter(|_| ids.len() > 0) else {
+            return Ok(Shares::default());
+        };
+        let queue = table.group().queue();
+        ids.check_integers("ids", &queue)?;
+        check_batch(ids.len())?;
+        let fits = |array: Array, dtype| array.dtype == dtype && array.len() == ids.len();
+        let in_place = |array: &Array| array.gpu == table.group().gpu();
+        ensure!(
+            fits(rows, DType::I32)
+                && fits(factors, DType::F32)
+                && [self.values, rows, factors].iter().all(in_place),
+            InvalidInput,
+            "shared gradients need an int32 row and a float32 factor for each id, in the group's memory"
+        );
+        Ok(Shares {
+            rows: rows.bytes.cast(),
+            factors: factors.bytes.cast(),
+        })
+    }
+}
+
 fn check_trainable(table: &Table) -> Result<()> {
+    table.ensure_plain("cannot be trained, since rounding would undo small steps")?;
     ensure!(
         table.location() != Location::File,
         Unsupported,
@@ -199,7 +260,14 @@ impl Trainer {
     }
 
     /// A rank that only serves has no hyperparameters of its `own`.
-    fn step(&self, ids: Array, values: Array, own: Option<Step>, options: &Options) -> Result<()> {
+    fn step(
+        &self,
+        ids: Array,
+        gradients: Gradients,
+        own: Option<Step>,
+        options: &Options,
+    ) -> Result<()> {
+        self.own_steps.fetch_add(own.is_some().into(), Relaxed);
         let prepare = |call: &Collective| {
             if let Some(own) = own {
                 own.check()?;
@@ -214,7 +282,8 @@ impl Trainer {
                 update: step.update(self.method, mix(self.steps.load(Relaxed) + 1)),
                 unique: false,
                 ids,
-                values,
+                values: gradients.values,
+                shares: gradients.check_shares(&self.table, ids)?,
                 options: *options,
             };
             PreparedWrite::new(call, write)
@@ -248,7 +317,7 @@ impl Trainer {
 impl JoinService for Trainer {
     fn serve(self: Arc<Self>, _: &Group, _: &Request) -> Result<()> {
         let ids = Array::empty(DType::I64);
-        let gradients = Array::empty(DType::F32);
+        let gradients = Gradients::per_id(Array::empty(DType::F32));
         self.step(ids, gradients, None, &Options::default())
     }
 }

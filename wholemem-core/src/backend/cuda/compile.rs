@@ -83,7 +83,7 @@ fn compile(module: Module, source: &str, capability: i32) -> Result<Vec<u8>> {
 /// One GPU's loaded modules and functions, as the driver's handles.
 pub(super) struct Kernels {
     gpu: &'static Gpu,
-    capability: i32,
+    pub capability: i32,
     modules: Mutex<HashMap<Module, usize>>,
     functions: RwLock<HashMap<(Module, &'static str), usize>>,
 }
@@ -143,10 +143,10 @@ impl Kernels {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::cuda::{CopyVariant, ReduceVariant};
+    use crate::backend::cuda::{CopyVariant, PacketVariant, PoolVariant, ReduceVariant};
     use crate::backend::ops::Formula;
     use crate::base::DType::{self, BF16, F16, F32, U8};
-    use crate::base::{RowFormat, each};
+    use crate::base::{Encoding, RowFormat, each};
 
     fn copy(dim: usize, from: DType, to: DType, lanes: usize) -> Module {
         Module::CopyRows(CopyVariant::new(RowFormat::new(dim, from), to, lanes))
@@ -177,6 +177,28 @@ mod tests {
             modules.push(copy(1, F32, dtype, 1));
             modules.push(reduce(dtype, sum, 1, Formula::Store));
             modules.push(reduce(sum, dtype, lanes, Formula::Add));
+        }
+        for encoding in [
+            Encoding::Plain,
+            Encoding::Fp8,
+            Encoding::Int8,
+            Encoding::Int4,
+        ] {
+            let format = RowFormat::new(16, F16).encoded(encoding);
+            for (lanes, to) in [(1, F32), (2, F16), (4, F32), (8, BF16)] {
+                modules.push(Module::CopyRows(CopyVariant::new(format, to, lanes)));
+                modules.push(Module::Pool(PoolVariant {
+                    from: PacketVariant::new(format, lanes),
+                    to,
+                    team: (4 * lanes).max(8),
+                    packets: lanes.min(2),
+                    takes_max: lanes == 2,
+                    weighted: lanes == 4,
+                }));
+            }
+            for to in [Encoding::Fp8, Encoding::Int8, Encoding::Int4] {
+                modules.push(Module::Encode(PacketVariant::new(format, 1), to));
+            }
         }
         for formula in [
             Formula::Sgd,

@@ -2,7 +2,7 @@
 
 use super::StructLayout;
 use crate::backend::ops::{self, Formula};
-use crate::base::DType;
+use crate::base::{DType, Encoding, RowFormat};
 
 /// The text of `wholemem.cuh`, through which a CUDA kernel addresses a
 /// [`DeviceView`](crate::DeviceView).
@@ -16,17 +16,57 @@ pub(crate) enum Module {
     BuildGraph,
     Sample,
     CopyRows(CopyVariant),
+    /// With the encoding that it writes.
+    Encode(PacketVariant, Encoding),
+    Pool(PoolVariant),
     Reduce(ReduceVariant),
+}
+
+/// What `packet.cuh` is compiled for: how a kernel reads rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct PacketVariant {
+    dtype: DType,
+    encoding: Encoding,
+    /// Values in a packet, which is what one access moves.
+    lanes: usize,
+}
+
+impl PacketVariant {
+    pub fn new(format: RowFormat, lanes: usize) -> Self {
+        Self {
+            // Encoded rows are read alike, whatever their table's dtype.
+            dtype: format.raw().dtype,
+            encoding: format.encoding,
+            lanes,
+        }
+    }
+
+    fn defines(self) -> String {
+        define("FROM", self.dtype)
+            + &define("FROM_ENCODING", self.encoding)
+            + &define("LANES", self.lanes)
+    }
+}
+
+/// What `pool.cu` is compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct PoolVariant {
+    pub from: PacketVariant,
+    pub to: DType,
+    /// The threads that take a bag.
+    pub team: usize,
+    /// The packets of a row that each of them takes.
+    pub packets: usize,
+    pub takes_max: bool,
+    pub weighted: bool,
 }
 
 /// What `copy_rows.cu` is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct CopyVariant {
-    pub from: DType,
+    pub from: PacketVariant,
     pub to: DType,
     pub cast: bool,
-    /// Elements in a vector, which is what one access moves.
-    pub lanes: usize,
     /// Vectors that each thread has in flight.
     pub unroll: usize,
 }
@@ -58,11 +98,21 @@ impl Module {
         match self {
             Self::Routing | Self::BuildGraph | Self::Sample => Vec::new(),
             Self::CopyRows(variant) => vec![
-                define("FROM", variant.from),
+                variant.from.defines(),
                 define("TO", variant.to),
                 define("CAST", u8::from(variant.cast)),
-                define("LANES", variant.lanes),
                 define("UNROLL", variant.unroll),
+            ],
+            Self::Encode(from, to) => {
+                vec![from.defines(), define("TO_ENCODING", to)]
+            }
+            Self::Pool(variant) => vec![
+                variant.from.defines(),
+                define("TO", variant.to),
+                define("TEAM", variant.team),
+                define("PACKETS", variant.packets),
+                define("TAKES_MAX", variant.takes_max),
+                define("WEIGHTED", variant.weighted),
             ],
             Self::Reduce(variant) => vec![
                 define("FROM", variant.from),
@@ -81,7 +131,9 @@ impl Module {
                 "dedup.cu",
                 "cache.cu",
                 "route.cu",
-                "sort.cu"
+                "sort.cu",
+                "bags.cuh",
+                "parts.cu"
             ),
             Self::BuildGraph => sources!(
                 "teams.cuh",
@@ -100,7 +152,15 @@ impl Module {
                 "find_edges.cu",
                 "relabel.cu"
             ),
-            Self::CopyRows(_) => sources!("scalar.cuh", "copy_rows.cu"),
+            Self::CopyRows(_) => sources!("scalar.cuh", "loads.cuh", "packet.cuh", "copy_rows.cu"),
+            Self::Encode(..) => sources!("scalar.cuh", "loads.cuh", "packet.cuh", "encode.cu"),
+            Self::Pool(_) => sources!(
+                "scalar.cuh",
+                "loads.cuh",
+                "packet.cuh",
+                "bags.cuh",
+                "pool.cu"
+            ),
             Self::Reduce(_) => sources!("scalar.cuh", "reduce.cu"),
         }
     }
@@ -112,6 +172,8 @@ impl Module {
             Self::BuildGraph => ops::graph::BUILD_LAYOUTS,
             Self::Sample => ops::graph::SAMPLE_LAYOUTS,
             Self::CopyRows(_) => ops::COPY_ROWS_LAYOUTS,
+            Self::Encode(..) => ops::ENCODE_LAYOUTS,
+            Self::Pool(_) => ops::POOL_LAYOUTS,
             Self::Reduce(_) => ops::REDUCE_LAYOUTS,
         };
         ops::COMMON_LAYOUTS.iter().chain(own)
@@ -121,6 +183,7 @@ impl Module {
     pub(super) fn kernels(self) -> impl Iterator<Item = &'static str> {
         self.body()
             .lines()
+            .map(|line| line.trim_start_matches("LEAN_"))
             .filter_map(|line| line.strip_prefix("KERNEL ")?.split('(').next())
     }
 

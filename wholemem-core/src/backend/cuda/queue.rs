@@ -8,7 +8,7 @@ use crate::Result;
 use crate::backend::{BulkCopy, Staging};
 use parking_lot::Mutex;
 use std::sync::OnceLock;
-use wholemem_comm::cuda::{Gpu, Stream};
+use wholemem_comm::cuda::{Gpu, Stream, sys};
 use wholemem_comm::{cu, ensure};
 
 /// Threads per block, as in `common.cuh`.
@@ -61,6 +61,8 @@ pub(crate) struct Grid {
     /// There are `blocks` for each of this many batches.
     pub batches: usize,
     pub shared_bytes: usize,
+    /// Whether it may start once the kernel before it says so, and waits for that one by itself.
+    pub starts_early: bool,
 }
 
 impl Grid {
@@ -70,6 +72,7 @@ impl Grid {
             blocks: count.div_ceil(THREADS),
             batches: 1,
             shared_bytes: 0,
+            starts_early: false,
         }
     }
 
@@ -130,21 +133,38 @@ impl GpuQueue {
         let function = self.resources.kernels.function(module, name)?;
         let _context = self.stream.gpu().enter()?;
         let mut parameters = [std::ptr::from_ref(argument).cast_mut().cast()];
+        let mut early_start = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: Default::default(),
+            value: sys::CUlaunchAttributeValue {
+                programmaticStreamSerializationAllowed: 1,
+            },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks as u32,
+            gridDimY: grid.batches as u32,
+            gridDimZ: 1,
+            blockDimX: THREADS as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_bytes as u32,
+            hStream: self.stream.raw(),
+            attrs: &mut early_start,
+            numAttrs: grid.starts_early.into(),
+        };
         // SAFETY: the driver copies the argument. The spans in it are freed only behind the stream.
         unsafe {
-            cu!(cuLaunchKernel(
+            cu!(cuLaunchKernelEx(
+                &config,
                 function,
-                grid.blocks as u32,
-                grid.batches as u32,
-                1,
-                THREADS as u32,
-                1,
-                1,
-                grid.shared_bytes as u32,
-                self.stream.raw(),
                 parameters.as_mut_ptr(),
                 std::ptr::null_mut()
             ))
         }
+    }
+
+    /// Whether a launch may use [`Grid::starts_early`]. Not every driver can capture such a one.
+    pub fn can_start_early(&self) -> Result<bool> {
+        Ok(self.resources.kernels.capability >= 90 && !self.stream.is_capturing()?)
     }
 }

@@ -6,6 +6,8 @@ typedef long long i64;
 typedef unsigned int u32;
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+// For a kernel that is held to the registers with which 1,024 threads fit a multiprocessor.
+#define LEAN_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
 
 // Rust ends each module's source with these checks, for the structs that it shares; see layout.rs.
 #define CHECK_SIZE(type, size) \

@@ -1,5 +1,5 @@
-// Copies rows, with a cast; see copy_rows.rs.
-// Compiled for each FROM, TO, CAST, LANES (elements per vector) and UNROLL.
+// Copies rows, with a cast, and decodes them; see copy_rows.rs.
+// Compiled for each TO, CAST and UNROLL, and what packet.cuh needs.
 //
 // Threads cover the vectors of a tile regardless of row borders, so no lane idles at odd widths.
 // The block first finds each of its rows once, so the layout costs nothing per vector.
@@ -9,52 +9,40 @@ struct CopyRowsArgs {
   u64 count;
   u32 width;       // vectors per row
   u32 reciprocal;  // ceil(2^31 / width)
+  u32 from_bytes;
 };
 
 constexpr u32 TILE = THREADS * UNROLL;
-typedef Vector<FROM, LANES> Source;
 typedef Vector<TO, LANES> Target;
-typedef Bits<sizeof(Source)>::type Loaded;
 typedef Bits<sizeof(Target)>::type Stored;
 
-__device__ inline Stored cast(Loaded loaded) {
-#if CAST
-  Source source = reinterpret<Source>(loaded);
-  Target target;
-  for (u32 lane = 0; lane < LANES; lane++) target.lane[lane] = convert<TO>(source.lane[lane]);
-  return reinterpret<Stored>(target);
-#else
-  return loaded;
-#endif
-}
+template <typename T> __device__ constexpr bool is_bf16(T) { return false; }
+__device__ constexpr bool is_bf16(BF16) { return true; }
 
-// Marking a table's rows as the last to leave the L2 cache keeps hot ones there while the output
-// streams past.
-template <typename T>
-__device__ inline T load_to_keep(const T* at) { return __ldca(at); }
-#if __CUDA_ARCH__ >= 800
-__device__ inline u64 keep_policy() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-#define LOAD_TO_KEEP(T, operands, ...)               \
-  __device__ inline T load_to_keep(const T* at) {    \
-    T v;                                             \
-    asm volatile("ld.global.L2::cache_hint" operands \
-                 : __VA_ARGS__                       \
-                 : "l"(at), "l"(keep_policy()));     \
-    return v;                                        \
+template <Encoding ENCODING>
+__device__ inline Stored cast(PacketOf<ENCODING> packet) {
+  if constexpr (ENCODING != Plain && LANES > 1 && __CUDA_ARCH__ >= 800 && is_bf16(TO())) {
+    // Decoded values are never NaN, whose bits this instruction would not keep.
+    Vector<u32, LANES / 2 + LANES % 2> pairs;
+    for (u32 i = 0; i < LANES / 2; i++) {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+          : "=r"(pairs.lane[i])
+          : "f"(packet[2 * i + 1]), "f"(packet[2 * i]));
+    }
+    return reinterpret<Stored>(pairs);
+  } else if constexpr (CAST || ENCODING != Plain) {
+    Target target;
+    for (u32 lane = 0; lane < LANES; lane++) target.lane[lane] = convert<TO>(packet.exact(lane));
+    return reinterpret<Stored>(target);
+  } else {
+    return packet.loaded;
   }
-LOAD_TO_KEEP(u32, ".u32 %0, [%1], %2;", "=r"(v))
-LOAD_TO_KEEP(uint2, ".v2.u32 {%0, %1}, [%2], %3;", "=r"(v.x), "=r"(v.y))
-LOAD_TO_KEEP(uint4, ".v4.u32 {%0, %1, %2, %3}, [%4], %5;",
-             "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w))
-#endif
+}
 
 // A gather's targets lie back to back, which spares each vector half of its address work.
 template <bool GATHER>
 __device__ inline void copy_tiles(const CopyRowsArgs& op) {
+  constexpr Keep KEEP = GATHER ? ALL : NONE;
   // For each row of the tile, the address of its source in x, and of its target in y.
   extern __shared__ ulonglong2 addresses[];
   // Divides by the width. Vectors and rows count from the start of the tile's first row.
@@ -77,7 +65,7 @@ __device__ inline void copy_tiles(const CopyRowsArgs& op) {
     __syncthreads();
 
     // All of a thread's loads go out before its first store.
-    Loaded loaded[UNROLL];
+    Packet loaded[UNROLL];
     Stored* target[UNROLL];
     bool live[UNROLL];
 #pragma unroll
@@ -86,11 +74,10 @@ __device__ inline void copy_tiles(const CopyRowsArgs& op) {
       u32 row = row_of(vector);
       u32 column = vector - row * op.width;
       ulonglong2 pair = vector < end ? addresses[row] : make_ulonglong2(SKIP, SKIP);
-      const Loaded* source = (const Loaded*)pair.x + column;
       live[i] = pair.x != SKIP;
       target[i] = GATHER ? (Stored*)op.to.table.base + first + threadIdx.x + i * THREADS
                          : (Stored*)pair.y + column;
-      loaded[i] = pair.x <= ZEROS ? Loaded{} : GATHER ? load_to_keep(source) : __ldca(source);
+      loaded[i] = pair.x <= ZEROS ? Packet{} : Packet::load<KEEP>(pair.x, column, op.from_bytes);
     }
 #pragma unroll
     for (u32 i = 0; i < UNROLL; i++) {

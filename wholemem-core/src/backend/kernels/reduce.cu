@@ -15,6 +15,7 @@ struct Terms {
   RowMap rows;
   Span<const u32> labels;
   Span<const u32> order;
+  Span<const float> factors;
   u64 partials[2];
   u64 dim;
 
@@ -23,6 +24,9 @@ struct Terms {
     auto loaded = ((const Vector<FROM, LANES>*)rows.address(order[k]))[column];
     Sum sum;
     for (u32 lane = 0; lane < LANES; lane++) sum.lane[lane] = convert<SUM>(loaded.lane[lane]);
+    if (factors.data) {
+      for (SUM& value : sum.lane) value = convert<SUM>(convert<float>(value) * factors[order[k]]);
+    }
     return sum;
   }
 

@@ -8,6 +8,7 @@ struct Locate {
   Span<u32> bad;
   Span<u64> hits;
   Span<u64> fault;
+  Ids end;
 };
 
 KERNEL locate(const __grid_constant__ Locate op) {
@@ -17,7 +18,8 @@ KERNEL locate(const __grid_constant__ Locate op) {
   bool hit = false;
   if (i < op.ids.len()) {
     i64 id = op.ids[i];
-    if ((u64)id < op.table.rows) {
+    bool counts = !op.end.values || (i64)i < op.end[0];
+    if (counts && (u64)id < op.table.rows) {
       Place place = op.table.place(id);
       key = op.table.starts[place.owner] + place.local;
       u64 shard = op.addresses.data ? op.table.shards[place.owner] : 0;
@@ -27,7 +29,7 @@ KERNEL locate(const __grid_constant__ Locate op) {
         hit = address != SKIP;
       }
       if (address != SKIP) key = NO_KEY;
-    } else if (op.ids.forbids(id)) {
+    } else if (counts && op.ids.forbids(id)) {
       if (op.bad.data && i < op.bad[0]) atomicMin(op.bad.data, (u32)i);
       if (op.fault.data) report_fault(op.fault.data, id, i);
     }

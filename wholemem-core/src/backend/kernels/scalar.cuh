@@ -2,6 +2,7 @@
 // Inline PTX stands in for cuda_fp16.h, which NVRTC lacks without a toolkit.
 struct F16 { unsigned short bits; };
 struct BF16 { unsigned short bits; };
+struct F8E4M3 { unsigned char bits; };
 struct Bool { unsigned char bits; };
 typedef float F32;
 typedef double F64;
@@ -21,6 +22,14 @@ __device__ inline float widen(F16 x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
   return wide;
+}
+
+// With its bits in the places of a float's, only the exponent's bias is wrong; see float8.rs.
+__device__ inline float widen_finite(F8E4M3 x) {
+  return __uint_as_float((int)((u32)x.bits << 24) >> 4 & 0x87f00000) * 0x1p120f;
+}
+__device__ inline float widen(F8E4M3 x) {
+  return (x.bits & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000) : widen_finite(x);
 }
 
 // ... and is made from any of those three.
@@ -49,6 +58,16 @@ template <> struct Narrow<BF16> {
     u32 quiet_nan = bits >> 16 | 0x40;
     u32 nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     return {(unsigned short)(x != x ? quiet_nan : nearest_even)};
+  }
+};
+template <> struct Narrow<F8E4M3> {
+  template <typename W> static __device__ F8E4M3 from(W x) {
+    u32 sign = __float_as_uint((float)x) >> 24 & 0x80;
+    u32 bits = __float_as_uint((float)x) & 0x7fffffff;
+    float magnitude = __uint_as_float(bits);
+    u32 subnormal = __float_as_uint(magnitude + 0x1p14f) - __float_as_uint(0x1p14f);
+    u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    return {(unsigned char)(sign | min(magnitude < 0x1p-6f ? subnormal : normal, 0x7fu))};
   }
 };
 

@@ -3,6 +3,7 @@
 //! Floats round to nearest. A float becomes an integer by truncation to i64 (NaN gives 0), and
 //! integers wrap. Anything but zero is true.
 
+use super::float8::Float8;
 use super::racy;
 use crate::base::DType;
 use crate::memory::{HostSpan, HostSpanMut};
@@ -96,6 +97,14 @@ scalar! {
 }
 
 scalar! {
+    types: Float8;
+    from_float: |x| Float8::from_f32(x as f32);
+    from_integer: |x| Float8::from_f32(x as f32);
+    convert: |x| To::from_f32(x.to_f32());
+    plus: |a, b| Float8::from_f32(a.to_f32() + b.to_f32());
+}
+
+scalar! {
     types: Flag;
     from_float: |x| Flag(u8::from(x != 0.0));
     from_integer: |x| Flag(u8::from(x != 0));
@@ -116,7 +125,8 @@ macro_rules! with_scalar {
             I16 => i16,
             I32 => i32,
             I64 => i64,
-            Bool => $crate::backend::ops::cast::Flag
+            Bool => $crate::backend::ops::cast::Flag,
+            F8E4M3 => $crate::backend::ops::float8::Float8
         )
     };
     (@arms $dtype:expr, $alias:ident, $body:expr, $($variant:ident => $type:ty),+) => {

@@ -1,13 +1,20 @@
-//! Copies rows from anywhere to anywhere, with a cast. Every gather and scatter ends here.
+//! Copies rows from anywhere to anywhere, with a cast, decoding or encoding. Every gather and scatter ends here.
 
-use super::cast::RowCast;
+use super::cast::{RowCast, converter};
+use super::encode::Encode;
 use super::rows::{HostRowMap, RowMap, lanes_at};
+use super::values::RowValues;
+use super::vectors::Gatherer;
 use super::{Op, Rows, RowsMut, SKIP, ZEROS, racy};
 use crate::Result;
 use crate::backend::Queue;
-use crate::backend::cuda::{CopyVariant, GpuQueue, Grid, Module, THREADS, kernel_struct};
+use crate::backend::cuda::{
+    CopyVariant, GpuQueue, Grid, Module, PacketVariant, THREADS, kernel_struct,
+};
 use crate::base::{DType, RowFormat, in_pieces};
 use crate::memory::{HostSpan, HostSpanMut};
+use bytemuck::{cast_slice, cast_slice_mut};
+use std::iter::zip;
 use std::ops::Range;
 
 /// Bytes that one CPU task copies.
@@ -28,18 +35,29 @@ impl Queue {
         if count == 0 {
             return Ok(());
         }
+        if from.format().copies_as(to.format()) {
+            let (from, to) = (from.raw(), to.raw());
+            return self.run(&CopyRows { from, to, count });
+        }
+        if to.format().is_encoded() {
+            return self.run(&Encode { from, to, count });
+        }
         self.run(&CopyRows { from, to, count })
     }
 
     /// Loads the kernels that gather rows of `format`, which travel as `wire`. Loading may wait for
     /// running kernels, so it should not happen behind one that waits for a peer.
-    pub fn preload_gather(&self, format: RowFormat, wire: DType) -> Result<()> {
+    pub fn preload_gather(&self, format: RowFormat, wire: RowFormat) -> Result<()> {
         let Some(gpu) = self.gpu() else {
             return Ok(());
         };
         gpu.preload(Module::Routing)?;
-        let on_wire = format.cast(wire);
-        for (from, to) in [(format, format), (format, on_wire), (on_wire, format)] {
+        let gathered = format.cast(format.dtype);
+        for (from, to) in [
+            (format.raw(), wire.raw()),
+            (format, gathered),
+            (wire, gathered),
+        ] {
             let lanes = lanes_at(0, from).min(lanes_at(0, to));
             gpu.preload(Module::CopyRows(CopyVariant::new(from, to.dtype, lanes)))?;
         }
@@ -62,8 +80,9 @@ pub(super) struct CopyRowsArgs {
     width: u32,
     /// ceil(2^31 / width), with which the kernel divides.
     reciprocal: u32,
+    from_bytes: u32,
 }
-kernel_struct!(CopyRowsArgs: from, to, count, width, reciprocal);
+kernel_struct!(CopyRowsArgs: from, to, count, width, reciprocal, from_bytes);
 
 impl Op for CopyRows {
     fn on_cpu(&self) {
@@ -76,8 +95,14 @@ impl Op for CopyRows {
             to_bytes: to.bytes(),
         };
         let grain = (TASK_BYTES / to.bytes()).clamp(1, MAX_TASK_ROWS);
-        if from.dtype.copies_as(to.dtype) {
+        if from.is_encoded() {
+            in_pieces(self.count, grain, |rows| task.decode(rows, from, to.dtype));
+        } else if from.copies_as(to) {
             let streams = self.streams();
+            let gatherer = Gatherer::new(to.bytes(), streams);
+            if let Some(gatherer) = gatherer.filter(|_| self.to.shared().is_dense()) {
+                return in_pieces(self.count, grain, |rows| task.gather(rows, &gatherer));
+            }
             in_pieces(self.count, grain, |rows| task.copy_plain(rows, streams));
         } else {
             in_pieces(self.count, grain, |rows| {
@@ -102,6 +127,7 @@ impl Op for CopyRows {
             count: self.count as u64,
             width: width as u32,
             reciprocal: (1u32 << 31).div_ceil(width as u32),
+            from_bytes: self.from.format().bytes() as u32,
         };
         let tile_vectors = THREADS * variant.unroll;
         // A tile may begin and end inside a row. Each of its rows has a source and a target.
@@ -110,8 +136,8 @@ impl Op for CopyRows {
             blocks: (self.count * width)
                 .div_ceil(tile_vectors)
                 .min(queue.max_blocks),
-            batches: 1,
             shared_bytes: tile_rows * 2 * size_of::<u64>(),
+            ..Grid::blocks(0)
         };
         let kernel = if to.is_dense() {
             "gather_rows"
@@ -134,6 +160,14 @@ impl CopyRows {
 impl CopyVariant {
     /// The variant that moves rows of the format `from`, `lanes` elements at a time.
     pub fn new(from: RowFormat, to: DType, lanes: usize) -> Self {
+        if from.is_encoded() {
+            return Self {
+                from: PacketVariant::new(from, lanes),
+                to,
+                cast: true,
+                unroll: 4,
+            };
+        }
         let vector_bytes = lanes * from.dtype.size();
         // Narrow loads need more of them in flight, and short rows more to pay for finding them.
         let unroll = match vector_bytes {
@@ -144,18 +178,16 @@ impl CopyVariant {
         if from.dtype.copies_as(to) {
             // All types share the variants that move bytes.
             return Self {
-                from: DType::U8,
+                from: PacketVariant::new(from.cast(DType::U8), vector_bytes),
                 to: DType::U8,
                 cast: false,
-                lanes: vector_bytes,
                 unroll,
             };
         }
         Self {
-            from: from.dtype,
+            from: PacketVariant::new(from, lanes),
             to,
             cast: true,
-            lanes,
             unroll,
         }
     }
@@ -191,6 +223,32 @@ impl HostCopy {
         }
     }
 
+    /// For a dense target.
+    fn gather(&self, rows: Range<usize>, gatherer: &Gatherer) {
+        self.for_each_block(rows, |block, sources, later| {
+            let address = self.to.address(block.start);
+            if address == SKIP {
+                return;
+            }
+            // SAFETY: whole rows of a dense `RowsMut`, which outlives the operation.
+            let target = unsafe { HostSpanMut::from_raw(address, block.len() * self.to_bytes) };
+            // SAFETY: the addresses come from a `Rows` of the same size.
+            unsafe { gatherer.gather(sources, later, target) };
+        });
+    }
+
+    /// Decoded rows go to the caller's output, to working memory or to a table that nobody uses.
+    fn decode(&self, rows: Range<usize>, from: RowFormat, to: DType) {
+        let mut reader = RowValues::new(from);
+        let narrow = converter(DType::F32, to);
+        self.for_each_row(rows, |row, target| {
+            target.write(|target| match to {
+                DType::F32 => reader.read_into(row, cast_slice_mut(target)),
+                _ => narrow(cast_slice(reader.of(row)), target),
+            });
+        });
+    }
+
     fn cast_each(&self, rows: Range<usize>, mut cast: RowCast) {
         self.for_each_row(rows, |from, to| cast.run(from, to));
     }
@@ -209,26 +267,34 @@ impl HostCopy {
         as_one_row.for_each_row(rows.start..rows.start + 1, |from, to| cast.run(from, to));
     }
 
+    /// Calls `work` with each block of rows, their sources, and for each a source to prefetch.
+    #[inline(always)]
+    fn for_each_block(
+        &self,
+        rows: Range<usize>,
+        mut work: impl FnMut(Range<usize>, &[u64], &[u64]),
+    ) {
+        let ahead = (AHEAD_BYTES / self.from_bytes).clamp(1, MAX_AHEAD_ROWS);
+        let mut sources = [SKIP; BLOCK + MAX_AHEAD_ROWS];
+        for first in rows.clone().step_by(BLOCK) {
+            self.from
+                .list(first..rows.end.min(first + BLOCK + ahead), &mut sources);
+            let block = first..rows.end.min(first + BLOCK);
+            let len = block.len();
+            work(block, &sources[..len], &sources[ahead..][..len]);
+        }
+    }
+
     /// Calls `copy` with the source and target of each row, and prefetches the sources.
     #[inline(always)]
     fn for_each_row(self, rows: Range<usize>, mut copy: impl FnMut(HostSpan<u8>, HostSpanMut<u8>)) {
         let prefetch_bytes = self.from_bytes.min(AHEAD_BYTES);
-        let ahead = (AHEAD_BYTES / prefetch_bytes).min(MAX_AHEAD_ROWS);
-        let mut sources = [SKIP; BLOCK + MAX_AHEAD_ROWS];
-        for first in rows.clone().step_by(BLOCK) {
-            for (i, source) in (first..).zip(&mut sources[..BLOCK + ahead]) {
-                *source = if i < rows.end {
-                    self.from.address(i)
-                } else {
-                    SKIP
-                };
-            }
-            for k in 0..BLOCK.min(rows.end - first) {
-                if sources[k + ahead] > ZEROS {
-                    racy::prefetch(sources[k + ahead], prefetch_bytes);
+        self.for_each_block(rows, |block, sources, later| {
+            for (i, (&source, &later)) in block.zip(zip(sources, later)) {
+                if later > ZEROS {
+                    racy::prefetch(later, prefetch_bytes);
                 }
-                let source = sources[k];
-                let target = self.to.address(first + k);
+                let target = self.to.address(i);
                 if source == SKIP || target <= ZEROS || source == target {
                     continue;
                 }
@@ -238,12 +304,10 @@ impl HostCopy {
                     racy::fill(target, 0);
                 } else {
                     // SAFETY: a whole row, which outlives the operation.
-                    copy(
-                        unsafe { HostSpan::from_raw(source, self.from_bytes) },
-                        target,
-                    );
+                    let source = unsafe { HostSpan::from_raw(source, self.from_bytes) };
+                    copy(source, target);
                 }
             }
-        }
+        });
     }
 }

@@ -54,11 +54,12 @@ pub(super) struct Terms {
     rows: RowMap,
     labels: Span<u32>,
     order: Span<u32>,
+    factors: Span<f32>,
     /// The address of each level's sums. A block has one only if it lies within one run.
     partials: [u64; LEVELS],
     dim: usize,
 }
-kernel_struct!(Terms: rows, labels, order, partials, dim);
+kernel_struct!(Terms: rows, labels, order, factors, partials, dim);
 
 impl Grouped {
     /// Queues the partial sums of the rows `from`, in the type `sum`.
@@ -109,6 +110,7 @@ impl Grouped {
             rows: self.from.map(),
             labels: self.sorted.labels,
             order: self.sorted.order,
+            factors: self.from.factors(),
             partials: self.partials.0.map(SpanMut::address),
             dim: self.sum.dim,
         }
@@ -136,6 +138,7 @@ pub(super) struct Adder<S> {
     rows: HostRowMap,
     row_bytes: usize,
     order: HostSpan<u32>,
+    factors: HostSpan<f32>,
     partials: [HostSpanMut<S>; LEVELS],
 }
 
@@ -144,6 +147,17 @@ pub(super) struct Adder<S> {
 pub(super) fn add<S: Scalar>(sum: &mut [S], term: &[S]) {
     for (sum, &term) in sum.iter_mut().zip(term) {
         *sum = sum.plus(term);
+    }
+}
+
+/// As [`add`], with the term times an f32 `factor` if there is one.
+#[inline]
+fn add_times<S: Scalar>(sum: &mut [S], term: &[S], factor: Option<f32>) {
+    let Some(factor) = factor else {
+        return add(sum, term);
+    };
+    for (sum, &term) in sum.iter_mut().zip(term) {
+        *sum = sum.plus(S::from_f32(term.convert::<f32>() * factor));
     }
 }
 
@@ -158,6 +172,7 @@ impl<S: Scalar> Adder<S> {
             rows: grouped.from.on_host(),
             row_bytes: from.bytes(),
             order: grouped.sorted.order.on_host(),
+            factors: grouped.from.factors().on_host(),
             partials: grouped.partials.0.map(|level| level.cast().on_host()),
         }
     }
@@ -177,11 +192,15 @@ impl<S: Scalar> Adder<S> {
 
     fn add_row(&mut self, k: usize) {
         let row = self.row(k);
+        let factor = match self.factors.is_null() {
+            true => None,
+            false => Some(self.factors.get(self.order.get(k) as usize)),
+        };
         if let Some(widen) = self.widen {
             row.read(|row| widen(row, cast_slice_mut(&mut self.widened)));
-            add(&mut self.sum, &self.widened);
+            add_times(&mut self.sum, &self.widened, factor);
         } else {
-            row.read(|row| add(&mut self.sum, cast_slice(row)));
+            row.read(|row| add_times(&mut self.sum, cast_slice(row), factor));
         }
     }
 

@@ -36,6 +36,23 @@ impl Ids {
         self.on_host().get(i)
     }
 
+    /// All the bits that are set in any step from one to the next. They lie on the host.
+    pub fn bits_of_steps(&self) -> i64 {
+        // Without an early exit, this compiles to vector instructions. The sign of a number counts
+        // too, so that no step wraps unseen.
+        fn of<T: Copy + Into<i64>>(numbers: &[T]) -> i64 {
+            let steps = numbers.windows(2).map(|pair| {
+                let next: i64 = pair[1].into();
+                next.wrapping_sub(pair[0].into()) | (next & i64::MIN)
+            });
+            steps.fold(0, |bits, step| bits | step)
+        }
+        match self.on_host() {
+            HostIds::Narrow(numbers) => numbers.read(of),
+            HostIds::Wide(numbers) => numbers.read(of),
+        }
+    }
+
     /// Whether `id`, which is outside the table, is an error.
     #[inline]
     pub fn forbids(&self, id: i64) -> bool {
@@ -44,10 +61,13 @@ impl Ids {
 
     /// The position of the first id that a table of `rows` refuses. The ids lie on the host.
     pub fn first_bad(&self, rows: u64) -> Option<usize> {
-        let is_bad = |id: i64| id as u64 >= rows && self.forbids(id);
+        let last = rows as i64 - 1;
+        let below_is_bad = if self.padding == 0 { -1 } else { 0 };
+        // Negative for a bad id. Unlike comparisons, this has vector instructions on every CPU.
+        let sign = |id: i64| (last.wrapping_sub(id) & !id) | (id & below_is_bad);
         match self.on_host() {
-            HostIds::Narrow(ids) => first_where(ids, |id| is_bad(id.into())),
-            HostIds::Wide(ids) => first_where(ids, is_bad),
+            HostIds::Narrow(ids) => first_negative(ids, |id| sign(id.into())),
+            HostIds::Wide(ids) => first_negative(ids, sign),
         }
     }
 
@@ -61,17 +81,17 @@ impl Ids {
     }
 }
 
-/// The position of the first of `ids` that is bad, where usually none is.
-fn first_where<T: bytemuck::Pod>(
+/// The position of the first of `ids` whose `sign` is negative, where usually none is.
+fn first_negative<T: bytemuck::Pod>(
     ids: HostSpan<T>,
-    is_bad: impl Fn(T) -> bool + Sync,
+    sign: impl Fn(T) -> i64 + Sync,
 ) -> Option<usize> {
     let first = AtomicUsize::new(usize::MAX);
     in_pieces(ids.len(), 1 << 17, |mut piece| {
         // Without an early exit, this compiles to vector instructions.
-        let any_bad = |ids: &[T]| ids.iter().fold(false, |any, &id| any | is_bad(id));
+        let any_bad = |ids: &[T]| ids.iter().fold(0, |signs, &id| signs | sign(id)) < 0;
         if ids.slice(piece.clone()).read(any_bad)
-            && let Some(position) = piece.find(|&i| is_bad(ids.get(i)))
+            && let Some(position) = piece.find(|&i| sign(ids.get(i)) < 0)
         {
             first.fetch_min(position, Relaxed);
         }

@@ -3,15 +3,21 @@
 //! Each is a plain struct that both back ends read: the CPU's version stands beside it, and the
 //! kernel of the same name under `kernels` receives it by value.
 
+mod bags;
 mod cache;
 mod cast;
 mod copy_batch;
 mod copy_rows;
 mod dedup;
+mod encode;
+mod float8;
 pub(crate) mod graph;
 mod grouped;
 mod ids;
 mod op;
+mod parts;
+mod pool;
+mod pool_on_cpu;
 pub(super) mod racy;
 mod reduce;
 mod route;
@@ -21,14 +27,20 @@ mod table_map;
 #[cfg(test)]
 mod tests;
 mod update;
+mod values;
+mod vectors;
 
+pub(crate) use bags::Bounds;
 pub(crate) use cache::{CacheIndex, Policy, WAYS};
 pub(crate) use cast::convert_slice;
 pub(crate) use copy_batch::ByteCopy;
 pub(crate) use dedup::{DedupSpace, Distinct, DistinctSpace, Word};
+pub(super) use encode::first_unencodable;
 pub(crate) use grouped::{Grouped, Partials};
 pub(crate) use ids::Ids;
 pub(crate) use op::{NO_INDEX, NO_KEY, Op};
+pub(crate) use parts::{LabelParts, ListParts};
+pub(crate) use pool::Pool;
 pub(crate) use route::{Bucket, Locate, Segment};
 pub(crate) use rows::{Rows, RowsMut};
 pub(crate) use sort::{SortSpace, Sorted};
@@ -62,9 +74,17 @@ pub(super) const ROUTING_LAYOUTS: &[StructLayout] = &[
     route::Pick::LAYOUT,
     sort::SortPass::LAYOUT,
     sort::FindRuns::LAYOUT,
+    Bounds::LAYOUT,
+    LabelParts::LAYOUT,
+    ListParts::LAYOUT,
 ];
 
 pub(super) const COPY_ROWS_LAYOUTS: &[StructLayout] = &[copy_rows::CopyRowsArgs::LAYOUT];
+
+pub(super) const ENCODE_LAYOUTS: &[StructLayout] = &[encode::EncodeArgs::LAYOUT];
+
+pub(super) const POOL_LAYOUTS: &[StructLayout] =
+    &[Bounds::LAYOUT, pool::Pieces::LAYOUT, pool::PoolArgs::LAYOUT];
 
 pub(super) const REDUCE_LAYOUTS: &[StructLayout] = &[
     grouped::Terms::LAYOUT,

@@ -76,7 +76,7 @@ mod x86_64 {
     use std::arch::asm;
     use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _mm_sfence};
 
-    const LINE: usize = 64;
+    pub const LINE: usize = 64;
 
     /// Loads `$from + $offset` into a register of the class `$class`, and stores that at
     /// `$to + $offset`. `$register` names the part of the register that is moved.
@@ -100,10 +100,31 @@ mod x86_64 {
     pub fn prefetch(address: u64, len: usize) {
         let mut line = address & !(LINE as u64 - 1);
         while line < address + len as u64 {
-            // SAFETY: a prefetch never faults.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(line as *const i8) };
+            prefetch_line(line);
             line += LINE as u64;
         }
+    }
+
+    #[inline(always)]
+    pub fn prefetch_line(address: u64) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address as *const i8) };
+    }
+
+    /// The first eight bytes.
+    #[inline(always)]
+    pub fn read_u64(from: HostSpan<u8>) -> u64 {
+        let word;
+        // SAFETY: the access stays inside the span.
+        unsafe {
+            asm!(
+                "mov {word}, [{from}]",
+                from = in(reg) from.first(8).address(),
+                word = out(reg) word,
+                options(nostack, preserves_flags, readonly),
+            )
+        };
+        word
     }
 
     /// Copies 4, 8, 16, 32 or 64 bytes without a call.
@@ -211,6 +232,13 @@ mod portable {
     use crate::memory::{HostSpan, HostSpanMut};
 
     pub fn prefetch(_address: u64, _len: usize) {}
+
+    #[inline(always)]
+    pub fn read_u64(from: HostSpan<u8>) -> u64 {
+        let mut bytes = [0; 8];
+        super::load(from, &mut bytes);
+        u64::from_ne_bytes(bytes)
+    }
 
     #[inline(always)]
     pub fn fixed<const BYTES: usize>(from: HostSpan<u8>, to: HostSpanMut<u8>) {

@@ -27,8 +27,10 @@ pub(crate) struct Locate {
     pub hits: SpanMut<u64>,
     /// As in [`super::Rows::by_id`].
     pub fault: SpanMut<u64>,
+    /// If present, one number that only a GPU knows: the position from which ids count as padding.
+    pub end: Ids,
 }
-kernel_struct!(Locate: ids, table, cache, keys, addresses, bad, hits, fault);
+kernel_struct!(Locate: ids, table, cache, keys, addresses, bad, hits, fault, end);
 
 impl Locate {
     fn locate_on_cpu(&self, positions: Range<usize>) {
@@ -158,7 +160,7 @@ impl HostSegment {
         } else {
             self.slots.get(offset).into()
         };
-        self.base + row * stride
+        self.base.wrapping_add(row * stride)
     }
 }
 

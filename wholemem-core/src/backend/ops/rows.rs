@@ -6,6 +6,8 @@ use super::{Ids, NO_INDEX, NO_KEY, SKIP, TableMap, ZEROS};
 use crate::backend::cuda::kernel_struct;
 use crate::base::{DType, RowFormat};
 use crate::memory::{HostSpan, Span, SpanMut};
+use std::iter::zip;
+use std::ops::Range;
 
 /// The format of a list of keys or other 64-bit words.
 const WORD: RowFormat = RowFormat::new(1, DType::I64);
@@ -46,6 +48,8 @@ pub(crate) struct Rows {
     format: RowFormat,
     /// Whether the rows are known to lie on a device. Only dense rows come with that knowledge.
     on_device: bool,
+    /// See [`Rows::times`].
+    factors: Span<f32>,
 }
 
 /// A sequence of rows to be written.
@@ -62,6 +66,7 @@ impl Rows {
             },
             format,
             on_device: false,
+            factors: Span::default(),
         }
     }
 
@@ -108,8 +113,28 @@ impl Rows {
         self
     }
 
+    /// For rows that will be summed by key: each counts as itself times its factor.
+    pub fn times(self, factors: Span<f32>) -> Self {
+        Self { factors, ..self }
+    }
+
+    pub(super) fn factors(&self) -> Span<f32> {
+        self.factors
+    }
+
+    /// The same rows, where encoded ones are just bytes.
+    pub(super) fn raw(mut self) -> Self {
+        self.format = self.format.raw();
+        self
+    }
+
     pub fn format(&self) -> RowFormat {
         self.format
+    }
+
+    /// Where dense rows begin.
+    pub(super) fn dense_address(&self) -> u64 {
+        self.map.table.base
     }
 
     pub(super) fn map(&self) -> RowMap {
@@ -145,6 +170,10 @@ impl Rows {
 
 /// The most elements that one aligned access can move, in rows that are aligned like `address`.
 pub(super) fn lanes_at(address: u64, format: RowFormat) -> usize {
+    if format.is_encoded() {
+        // Such rows are always aligned for the codes of eight values.
+        return 1 << (format.dim | 8).trailing_zeros();
+    }
     let alignment = 1 << (address as usize | format.bytes() | VECTOR_BYTES).trailing_zeros();
     (alignment / format.dtype.size()).max(1)
 }
@@ -201,6 +230,10 @@ impl RowsMut {
         self
     }
 
+    pub(super) fn raw(self) -> Self {
+        Self(self.0.raw())
+    }
+
     pub fn format(&self) -> RowFormat {
         self.0.format
     }
@@ -246,6 +279,33 @@ impl HostRowMap {
                 key => self.table.address_of_key(key),
             },
             Kind::ByAddress => self.list.get(i),
+        }
+    }
+
+    /// Writes the address of each of `rows` to the start of `out`, and `SKIP` to the rest.
+    #[inline]
+    pub fn list(&self, rows: Range<usize>, out: &mut [u64]) {
+        let (out, rest) = out.split_at_mut(rows.len());
+        rest.fill(SKIP);
+        let table = &self.table;
+        let is_plain = self.via.is_null() && !self.skips_all;
+        if !(is_plain && self.kind == Kind::ById && table.shards.is_null()) {
+            return zip(out, rows).for_each(|(out, i)| *out = self.address(i));
+        }
+        // The usual case has a loop without branches.
+        let address = |id: i64| match (id as u64) < table.rows {
+            true => table
+                .base
+                .wrapping_add((id as u64).wrapping_mul(table.row_bytes)),
+            false => ZEROS,
+        };
+        match self.ids {
+            HostIds::Narrow(ids) => ids.slice(rows).read(|ids| {
+                zip(out, ids).for_each(|(out, &id)| *out = address(id.into()));
+            }),
+            HostIds::Wide(ids) => ids.slice(rows).read(|ids| {
+                zip(out, ids).for_each(|(out, &id)| *out = address(id));
+            }),
         }
     }
 

@@ -90,7 +90,7 @@ impl Owners<'_> {
         let spec = self.graph.relations[edge_type].tables.offsets.spec();
         let format = replies.rows(&drawer).format();
         exchange::check_capacity(call.group(), &spec.island, format.bytes())?;
-        queue.preload_gather(format, format.dtype)?;
+        queue.preload_gather(format, format)?;
 
         let first_key = |&node: &u64| drawer.format.first_key(node);
         let starts: Vec<u64> = spec.shards.starts.iter().map(first_key).collect();

@@ -3,7 +3,7 @@
 //! The names and the order of the fields in these structs are part of the stored format.
 
 use super::folder::is_ours;
-use crate::base::{DType, Extent, Partition, RowFormat, Shards, check_shape};
+use crate::base::{DType, Encoding, Extent, Partition, RowFormat, Shards, check_shape};
 use crate::io::files::at;
 use crate::train::Method;
 use crate::{ErrorKind, Result};
@@ -15,7 +15,8 @@ use wholemem_comm::{Context, MAX_RANKS, ensure};
 
 pub(crate) const NAME: &str = "wholemem.json";
 const FORMAT: &str = "wholemem checkpoint";
-const VERSION: u64 = 1;
+/// The latest version. It adds encodings and float8 to version 1.
+const VERSION: u64 = 2;
 const MAX_BYTES: u64 = 32 << 20;
 const DAMAGED: &str = "the manifest is damaged";
 /// A block is read and checked as a whole, so its size bounds the memory of a load.
@@ -60,6 +61,8 @@ pub(super) struct SavedOptimizer {
 pub(super) struct Entry {
     pub shape: Vec<u64>,
     pub dtype: DType,
+    #[serde(default, skip_serializing_if = "Encoding::is_plain")]
+    pub encoding: Encoding,
     pub partition: Partition,
     pub block_rows: usize,
     /// In the order of the ranks that wrote them.
@@ -73,17 +76,39 @@ pub(super) struct Shard {
     pub checksums: Vec<String>,
 }
 
+/// The shape in which a shard's file holds `rows` of a table. Encoded rows are bytes there.
+pub(super) fn shard_shape(table_shape: &[u64], format: RowFormat, rows: usize) -> Vec<u64> {
+    if format.is_encoded() {
+        return vec![rows as u64, format.bytes() as u64];
+    }
+    [&[rows as u64], &table_shape[1..]].concat()
+}
+
 impl Entry {
+    pub fn format(&self) -> Result<RowFormat> {
+        let Extent { dim, .. } = check_shape(&self.shape, self.dtype.size())?;
+        Ok(RowFormat::new(dim, self.dtype).encoded(self.encoding))
+    }
+
+    /// The first version that can hold it.
+    fn version(&self) -> u64 {
+        if self.encoding.is_plain() && self.dtype != DType::F8E4M3 {
+            1
+        } else {
+            2
+        }
+    }
+
     /// Checks the entry, and works out which shard holds which row.
     pub fn shards(&self) -> Result<Shards> {
-        let Extent { rows, dim } = check_shape(&self.shape, self.dtype.size())?;
+        let row_bytes = self.format()?.bytes();
+        let rows = self.shape[0];
         let ranks = self.shards.len();
         ensure!(
             (1..=MAX_RANKS).contains(&ranks),
             Io,
             "it lists {ranks} shards"
         );
-        let row_bytes = RowFormat::new(dim, self.dtype).bytes();
         let max_block_rows = BLOCK_BYTES / row_bytes;
         ensure!(
             (1..=max_block_rows).contains(&self.block_rows),
@@ -117,7 +142,7 @@ impl Manifest {
     pub fn into_text(self) -> Result<Vec<u8>> {
         let envelope = Envelope {
             format: FORMAT.to_owned(),
-            version: VERSION,
+            version: self.tables.values().map(Entry::version).max().unwrap_or(1),
             checksum: self.checksum()?,
             content: self,
         };
@@ -226,6 +251,7 @@ mod tests {
         Entry {
             shape: random_numbers(random, dimensions),
             dtype: DType::ALL[random.usize(..DType::ALL.len())],
+            encoding: [Encoding::Plain, Encoding::Int4][random.usize(..2)],
             partition,
             block_rows: random_number(random) as usize,
             shards,

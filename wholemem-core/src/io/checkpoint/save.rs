@@ -1,7 +1,7 @@
 //! Saving: every rank writes its shards, and rank 0 the manifest.
 
 use super::folder::{Folder, shard_name};
-use super::manifest::{BLOCK_BYTES, Entry, Manifest, SavedOptimizer, Shard, checksum};
+use super::manifest::{BLOCK_BYTES, Entry, Manifest, SavedOptimizer, Shard, checksum, shard_shape};
 use super::{Checkpoint, Direction};
 use crate::Result;
 use crate::backend::{HostBuffer, WINDOW_BYTES};
@@ -83,7 +83,7 @@ fn save_table(call: &Collective, store: &Arc<Store>, folder: &Path, name: String
     let mut checksums = Vec::new();
     let write_window = |window: std::ops::Range<usize>| {
         let bytes = store
-            .own_rows_on_host(&queue, window.clone(), &mut buffer)?
+            .own_rows_on_host(&queue, window.clone(), spec.format, &mut buffer)?
             .bytes;
         let blocks = windows(window.len(), block_rows).collect();
         checksums.extend(each(blocks, |block| {
@@ -107,6 +107,7 @@ fn save_table(call: &Collective, store: &Arc<Store>, folder: &Path, name: String
     Ok(Entry {
         shape: spec.shape.clone(),
         dtype: spec.format.dtype,
+        encoding: spec.format.encoding,
         partition: spec.partition.clone(),
         block_rows,
         shards: call.all_gather(&shard)?,
@@ -122,8 +123,8 @@ struct ShardFile {
 
 impl ShardFile {
     fn create(path: PathBuf, spec: &Spec, rows: usize) -> Result<Self> {
-        let shape = [&[rows as u64], &spec.shape[1..]].concat();
-        let header = safetensors_header(&shape, spec.format.dtype)?;
+        let shape = shard_shape(&spec.shape, spec.format, rows);
+        let header = safetensors_header(&shape, spec.format.raw().dtype)?;
         let file = at(&path, File::create_new(&path))?;
         at(&path, file.write_all_at(&header, 0))?;
         Ok(Self {

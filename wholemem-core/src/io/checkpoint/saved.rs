@@ -2,11 +2,11 @@
 //! they were partitioned.
 
 use super::Snapshot;
-use super::manifest::{self, BLOCK_BYTES, Entry, checksum};
+use super::manifest::{self, BLOCK_BYTES, Entry, checksum, shard_shape};
 use crate::Result;
 use crate::backend::ops::NO_KEY;
 use crate::backend::{Array, Fit, HostBuffer, Output, Queue, WINDOW_BYTES};
-use crate::base::{DType, RowFormat, Shards, each, windows};
+use crate::base::{DType, Encoding, RowFormat, Shards, each, windows};
 use crate::group::Collective;
 use crate::io::files::{Files, Lock, Part, at};
 use crate::storage::{Spec, Staged, Store};
@@ -26,6 +26,7 @@ const IN_PLACE_BLOCKS: usize = 32;
 /// One table of a checkpoint, whose files are all there.
 pub(super) struct Saved {
     entry: Entry,
+    format: RowFormat,
     shards: Shards,
     files: Vec<SavedShard>,
     name: String,
@@ -83,17 +84,19 @@ impl Saved {
             ));
         };
         let shards = entry.shards()?;
+        let format = entry.format()?;
         let mut files = Vec::new();
         for (rank, shard) in entry.shards.iter().enumerate() {
-            let shape = [&[shards.count(rank) as u64], &entry.shape[1..]].concat();
+            let shape = shard_shape(&entry.shape, format, shards.count(rank));
             files.push(SavedShard::open(
                 folder.join(&shard.file),
                 &shape,
-                entry.dtype,
+                format.raw().dtype,
             )?);
         }
         Ok(Self {
             entry,
+            format,
             shards,
             files,
             name: name.into(),
@@ -116,7 +119,7 @@ impl Saved {
             call,
             saved: self,
             spec: table.spec(),
-            format: table.spec().format.cast(self.entry.dtype),
+            format: self.format,
             store,
         }
     }
@@ -190,6 +193,10 @@ impl Content for Saved {
         self.entry.dtype
     }
 
+    fn encoding(&self) -> Encoding {
+        self.entry.encoding
+    }
+
     fn origin(&self) -> Origin {
         let name = self.name.clone();
         Origin::Checkpoint { name }
@@ -237,7 +244,7 @@ impl Pass<'_> {
         let own = block.own.as_ref()?;
         let shard = self.store?.own_shard().ok()?;
         let whole = own.in_block.len() == block.rows.len();
-        let as_it_is = shard.gpu.is_none() && self.format.dtype.copies_as(shard.dtype);
+        let as_it_is = shard.gpu.is_none() && self.format.copies_as(self.spec.format);
         (whole && as_it_is).then(|| shard.rows(own.in_shard.clone(), self.format.dim))
     }
 
@@ -251,7 +258,7 @@ impl Pass<'_> {
             Some(outs) => outs,
             None => {
                 let rows: usize = blocks.iter().map(|block| block.rows.len()).sum();
-                let all = buffer.take(rows * dim, self.format.dtype)?;
+                let all = buffer.take_rows(rows, self.format)?;
                 let mut outs = Vec::new();
                 let mut start = 0;
                 for block in blocks {
@@ -263,8 +270,9 @@ impl Pass<'_> {
         };
         let reads: Vec<_> = blocks.iter().zip(outs).collect();
         let Self { saved, spec, .. } = *self;
+        let host = self.call.group().queue().host();
         each(reads.clone(), |(block, out)| {
-            read_block(saved, spec, block, out)
+            read_block(&host, saved, spec, block, out)
         })?;
         if let Some(store) = self.store
             && buffered
@@ -304,7 +312,7 @@ impl Pass<'_> {
 
     fn deal(&self, queue: &Queue, store: &Store, keys: &[u64], rows: Array) -> Result<()> {
         let scratch = self.call.group().scratch();
-        let staged = Staged::new(scratch, queue, rows.len(), rows.dtype)?;
+        let staged = Staged::for_rows(scratch, queue, keys.len(), self.format)?;
         queue.upload(rows.bytes, staged.out.bytes)?;
         let (_scratch, list) = scratch.borrow(queue, |carver| carver.take(keys.len()))?;
         let to = store.own_rows(queue.put(keys, list)?)?;
@@ -313,10 +321,16 @@ impl Pass<'_> {
 }
 
 /// Reads `block` into host memory, and checks its checksum and that its values fit the table.
-fn read_block(saved: &Saved, spec: &Spec, block: &SavedBlock, out: Output) -> Result<()> {
+fn read_block(
+    host: &Queue,
+    saved: &Saved,
+    spec: &Spec,
+    block: &SavedBlock,
+    out: Output,
+) -> Result<()> {
     let SavedShard { path, offset } = &saved.files[block.shard];
     let rows = &block.rows;
-    let position = offset + (rows.start * spec.format.cast(out.dtype).bytes()) as u64;
+    let position = offset + (rows.start * saved.format.bytes()) as u64;
     let expected = &saved.entry.shards[block.shard].checksums[rows.start / saved.entry.block_rows];
     let file = at(path, File::open(path))?;
     out.bytes.on_host().write(|bytes| {
@@ -329,7 +343,7 @@ fn read_block(saved: &Saved, spec: &Spec, block: &SavedBlock, out: Output) -> Re
         );
         Ok(())
     })?;
-    let Some(misfit) = Fit::Whole.first_misfit(out.shared(), spec.format.dtype) else {
+    let Some(misfit) = Fit::Whole.first_misfit_in(host, out.shared(), spec.format)? else {
         return Ok(());
     };
     let id = saved.id(block, misfit.index / spec.format.dim);

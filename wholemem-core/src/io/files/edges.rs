@@ -4,7 +4,7 @@ use super::file_set::FileSetReader;
 use super::{FileSet, Files, Part, hash_of};
 use crate::Result;
 use crate::backend::{Array, HostBuffer};
-use crate::base::{DType, Partition, Shards};
+use crate::base::{DType, Partition, RowFormat, Shards};
 use crate::graph::{EdgeArrays, EdgeReader, EdgeSource, Edges, StoredEdges};
 use crate::group::Group;
 use std::ops::Range;
@@ -168,7 +168,7 @@ impl<'a> Columns<'a> {
     fn new(set: &'a FileSet, dtype: DType) -> Self {
         Self {
             set,
-            reader: set.reader(dtype),
+            reader: set.reader(RowFormat::new(1, dtype)),
             buffer: HostBuffer::default(),
         }
     }

@@ -4,7 +4,7 @@ use super::at;
 use super::plain::NPY_TYPES;
 use super::replace::Replacement;
 use crate::backend::{HostBuffer, WINDOW_BYTES};
-use crate::base::{Partition, Shards, windows};
+use crate::base::{Partition, RowFormat, Shards, windows};
 use crate::group::{Collective, Operation};
 use crate::storage::Store;
 use crate::table::{Access, Table, TableName};
@@ -169,6 +169,12 @@ fn whole_extents(bytes: Range<u64>) -> Range<u64> {
 }
 
 impl Writer<'_> {
+    /// That of the rows in the files, which are decoded.
+    fn format(&self) -> RowFormat {
+        let stored = self.store.spec.format;
+        stored.cast(stored.dtype)
+    }
+
     fn open(&self, index: usize) -> Result<OpenTarget> {
         let path = self.targets[index].path.display();
         match OpenOptions::new()
@@ -196,7 +202,7 @@ impl Writer<'_> {
     /// Where the row `id` starts in the file `index`.
     fn position(&self, index: usize, id: u64) -> u64 {
         let target = &self.targets[index];
-        let row_bytes = self.store.spec.format.bytes() as u64;
+        let row_bytes = self.format().bytes() as u64;
         target.header.len() as u64 + (id - target.ids.start) * row_bytes
     }
 
@@ -239,7 +245,7 @@ impl Writer<'_> {
     /// Writes what falls `within` these bytes of the files, and makes it durable. Collective.
     fn write(&self, within: &[Range<u64>]) -> Result<()> {
         let spec = &self.store.spec;
-        let row_bytes = spec.format.bytes();
+        let row_bytes = self.format().bytes();
         let rows = match within {
             [] => 0,
             _ => spec.shards.count(spec.rank()),
@@ -272,7 +278,10 @@ impl Writer<'_> {
             return Ok(());
         }
         let queue = self.call.group().queue();
-        let window = self.store.own_rows_on_host(&queue, rows, buffer)?.bytes;
+        let window = self
+            .store
+            .own_rows_on_host(&queue, rows, self.format(), buffer)?
+            .bytes;
         for stretch in stretches {
             self.close(open.take_if(|open| open.index != stretch.target))?;
             let file = match open {

@@ -3,7 +3,7 @@
 use super::part::{Part, PartReader};
 use crate::Result;
 use crate::backend::{Array, Fit, Output};
-use crate::base::DType;
+use crate::base::{DType, RowFormat};
 use std::ops::Range;
 use twox_hash::XxHash3_64;
 use wholemem_comm::ensure;
@@ -80,14 +80,14 @@ impl FileSet {
         self.starts.partition_point(|&start| start <= id) - 1
     }
 
-    /// Checks that `values`, which are the rows of `ids`, fit `dtype`.
+    /// Checks that `values`, which are the rows of `ids`, fit `format`.
     pub(super) fn check_fit(
         &self,
         values: Array,
         mut ids: impl Iterator<Item = u64>,
-        dtype: DType,
+        format: RowFormat,
     ) -> Result<()> {
-        let Some(misfit) = Fit::Whole.first_misfit(values, dtype) else {
+        let Some(misfit) = Fit::Whole.first_misfit_of_rows(values, format) else {
             return Ok(());
         };
         let id = ids.nth(misfit.index / self.parts[0].dim()).unwrap_or(0);
@@ -122,11 +122,11 @@ impl FileSet {
         by_part
     }
 
-    /// A reader of rows that are to become `dtype`.
-    pub(super) fn reader(&self, dtype: DType) -> FileSetReader<'_> {
+    /// A reader of rows that are to have `format`.
+    pub(super) fn reader(&self, format: RowFormat) -> FileSetReader<'_> {
         FileSetReader {
             set: self,
-            dtype,
+            format,
             current: None,
         }
     }
@@ -169,7 +169,7 @@ fn check_alike(parts: &[Part]) -> Result<()> {
 /// Reads rows in the order of their ids, with one part open at a time.
 pub(super) struct FileSetReader<'a> {
     set: &'a FileSet,
-    dtype: DType,
+    format: RowFormat,
     current: Option<OpenPart<'a>>,
 }
 
@@ -213,7 +213,7 @@ impl<'a> FileSetReader<'a> {
                 .into_iter()
                 .flatten()
                 .map(|row| set.starts[index] + row);
-            set.check_fit(rows.shared(), ids, self.dtype)?;
+            set.check_fit(rows.shared(), ids, self.format)?;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use super::open::OpenFiles;
 use super::{FileSet, Files, Part};
 use crate::Result;
 use crate::backend::{Fit, Output};
-use crate::base::DType;
+use crate::base::{DType, RowFormat};
 use crate::group::{Collective, Group, Operation};
 use crate::storage::{FileTier, Spec};
 use crate::table::{
@@ -76,7 +76,7 @@ impl<'a> OwnRows<'a> {
     fn new(table: &'a Table, set: &'a FileSet) -> Self {
         Self {
             spec: table.spec(),
-            reader: set.reader(table.dtype()),
+            reader: set.reader(table.spec().format),
         }
     }
 }
@@ -188,7 +188,7 @@ fn load(table: &Table, files: &Files, purpose: Purpose) -> Result<()> {
         .collective(&describe(None), prepare, |call, set| {
             call.try_all(|| set.check_names())?;
             verify_checksums(call, &set)?;
-            if may_hold_bad_rows(&set, table.dtype()) {
+            if may_hold_bad_rows(&set, table.spec().format) {
                 check_rows(call, table, set.dtype(), OwnRows::new(table, &set))?;
             }
             match purpose {
@@ -213,11 +213,12 @@ fn open_for(table: &Table, files: &Files) -> Result<FileSet> {
     Ok(set)
 }
 
-/// Whether some content of the files would make a load as `dtype` fail.
-fn may_hold_bad_rows(set: &FileSet, dtype: DType) -> bool {
+/// Whether some content of the files would make a load as `format` fail.
+fn may_hold_bad_rows(set: &FileSet, format: RowFormat) -> bool {
     let read_as_it_is = |part: &Part| {
         part.plain()
             .is_some_and(|plain| plain.unsigned_bytes != Some(8))
     };
-    Fit::Whole.can_fail(set.dtype(), dtype) || !set.parts.iter().all(read_as_it_is)
+    Fit::Whole.rows_can_fail(format.cast(set.dtype()), format)
+        || !set.parts.iter().all(read_as_it_is)
 }

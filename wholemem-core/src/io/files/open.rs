@@ -112,7 +112,7 @@ impl OpenFiles {
     }
 
     fn stage(&self, queue: &Queue, rows: usize, format: RowFormat) -> Result<Staged<'static>> {
-        Staged::new(&self.scratch, queue, rows * format.dim, format.dtype)
+        Staged::for_rows(&self.scratch, queue, rows, format)
     }
 
     /// Copies the rows of `ids`, and reads each distinct one once.
@@ -127,7 +127,7 @@ impl OpenFiles {
         self.read_ids(&distinct, read.out.bytes)?;
         let mut rows = read.out.shared();
         self.set
-            .check_fit(rows, distinct.iter().copied(), self.format.dtype)?;
+            .check_fit(rows, distinct.iter().copied(), self.format)?;
         let moved;
         if queue.is_gpu() || self.stored != self.format {
             moved = self.stage(queue, distinct.len(), self.format)?;
@@ -193,11 +193,11 @@ impl FileTier for OpenFiles {
         let dim = self.format.dim;
         let mut stored_buffer = HostBuffer::default();
         let mut cast_buffer = HostBuffer::default();
-        let mut reader = self.set.reader(self.format.dtype);
+        let mut reader = self.set.reader(self.format);
         let widest = self.format.cast(DType::F64);
         for window in windows(rows.len(), WINDOW_BYTES / widest.bytes()) {
             let stored = stored_buffer.take(window.len() * dim, self.stored.dtype)?;
-            let cast = cast_buffer.take(window.len() * dim, self.format.dtype)?;
+            let cast = cast_buffer.take_rows(window.len(), self.format)?;
             let in_shard = rows.start + window.start..rows.start + window.end;
             reader.read(self.shards.runs(self.rank, in_shard), stored)?;
             queue.transfer(stored.shared(), cast, dim)?;

@@ -41,7 +41,7 @@ impl LocalRead<'_> {
     pub fn fill_batch<'b>(&self, queue: &Queue, ids: &'b [i64]) -> Result<(Batch<'b>, Staged<'b>)> {
         let store = self.store;
         let format = store.spec.format;
-        let unused = Staged::new(&store.scratch, queue, ids.len() * format.dim, format.dtype)?;
+        let unused = Staged::for_rows(&store.scratch, queue, ids.len(), format)?;
         let batch = Batch::new(store, queue, *queue, ids.into(), false)?;
         Ok((batch, unused))
     }

@@ -15,8 +15,9 @@ use wholemem_comm::{Context, ensure, error};
 /// The limit that numpy has too.
 const MAX_HEADER_BYTES: u64 = 10_012;
 
-/// numpy's type codes, in the order of [`DType::ALL`]. It has none for bfloat16.
-pub(crate) const NPY_TYPES: [&str; 10] = ["f2", "", "f4", "f8", "i1", "u1", "i2", "i4", "i8", "b1"];
+/// numpy's type codes, in the order of [`DType::ALL`]. It has none for bfloat16 and float8.
+pub(crate) const NPY_TYPES: [&str; 11] =
+    ["f2", "", "f4", "f8", "i1", "u1", "i2", "i4", "i8", "b1", ""];
 
 pub(in crate::io::files) fn open(file: &Arc<File>, file_len: u64) -> Result<Header> {
     check_magic(&read_up_to(file, 0, SAMPLE_BYTES)?)?;

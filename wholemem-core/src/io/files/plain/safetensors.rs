@@ -18,9 +18,9 @@ const MAX_JSON_BYTES: u64 = 16 << 20;
 const PAGE_BYTES: usize = 4096;
 
 /// The format's types, in the order of [`DType::ALL`].
-const SAFETENSORS_TYPES: [Dtype; 10] = {
+const SAFETENSORS_TYPES: [Dtype; 11] = {
     use Dtype::*;
-    [F16, BF16, F32, F64, I8, U8, I16, I32, I64, BOOL]
+    [F16, BF16, F32, F64, I8, U8, I16, I32, I64, BOOL, F8_E4M3]
 };
 
 /// Opens the `selected` tensor, or else the only one.

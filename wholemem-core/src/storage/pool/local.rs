@@ -1,0 +1,76 @@
+//! Pools rows that this rank reaches by itself.
+
+use crate::Result;
+use crate::backend::Queue;
+use crate::backend::ops::{Locate, Pool, Rows, RowsMut};
+use crate::base::{Pooling, RowFormat};
+use crate::memory::{Span, SpanMut};
+use crate::storage::bags::BagList;
+use crate::storage::distinct_read::Landing;
+use crate::storage::{BagBatch, LocalRead};
+
+impl LocalRead<'_> {
+    /// Pools into `to`, in the batch's memory. A kernel that meets a bad id leaves it as a fault.
+    pub fn pool(&self, bags: &BagBatch, pooling: Pooling, to: RowsMut) -> Result<()> {
+        let fault = self.store.fault;
+        self.pool_list(
+            &bags.batch.queue,
+            bags.list,
+            pooling,
+            to,
+            self.store.spec.format,
+            fault,
+        )
+    }
+
+    /// As [`LocalRead::pool`], for a batch that the caller checks.
+    pub fn pool_checked(&self, bags: &BagBatch, pooling: Pooling, to: RowsMut) -> Result<()> {
+        let fault = SpanMut::default();
+        self.pool_list(
+            &bags.batch.queue,
+            bags.list,
+            pooling,
+            to,
+            self.store.spec.format,
+            fault,
+        )
+    }
+
+    /// Pools the rows as they would be in the format `seen_as`.
+    pub(super) fn pool_list(
+        &self,
+        queue: &Queue,
+        bags: BagList,
+        pooling: Pooling,
+        to: RowsMut,
+        seen_as: RowFormat,
+        fault: SpanMut<u64>,
+    ) -> Result<()> {
+        let store = self.store;
+        let format = store.spec.format;
+        let pool = |rows: Rows| {
+            let pool = Pool {
+                rows,
+                bounds: bags.bounds,
+                pooling,
+                weights: bags.weights,
+                divisors: Span::default(),
+                to,
+            };
+            queue.pool(&store.scratch, pool)
+        };
+        store.uses.before_read(queue)?;
+        if seen_as == format && self.reads_row_by_row(queue, bags.ids.len() * format.bytes())? {
+            pool(Rows::by_id(store.map(queue), bags.ids, fault, format))?;
+        } else {
+            let request = Locate {
+                ids: bags.ids,
+                end: bags.end,
+                fault,
+                ..Locate::default()
+            };
+            self.read_distinct(queue, request, Landing::Apart(seen_as), pool)?;
+        }
+        store.uses.after_read(queue, store)
+    }
+}
