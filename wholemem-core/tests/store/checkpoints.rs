@@ -176,11 +176,11 @@ fn damage_is_named_and_changes_nothing(device: Device) {
     };
     let later_version = Damage::Replace {
         old: "\"version\":1",
-        new: "\"version\":2",
+        new: "\"version\":3",
     };
     check(&manifest, Damage::Truncate(90), Io, "damaged");
     check(&manifest, other_dtype, Io, "damaged");
-    check(&manifest, later_version, Unsupported, "version 2");
+    check(&manifest, later_version, Unsupported, "version 3");
 }
 
 /// Checks that the checkpoint loads neither into a new table nor into an existing one.

@@ -39,6 +39,9 @@ fn exercise(table: &Table, rounds: u64) -> Result<()> {
         table.scatter(&all, &vec![round as f32; 12_000])?;
         let mut rows = table.prefetch::<f32>(&zipf(round, 3000, 2000))?.wait()?;
         rows.extend(table.gather::<f32>(&all)?);
+        // Large bags are pooled at their owners, and single ids are fetched.
+        let size = [1000, 1][round as usize % 2];
+        rows.extend(table.pool::<f32>(Bags::of_size(&all, size), Pooling::Max)?);
         assert!(
             rows.iter().all(|&value| value == round as f32),
             "a wrong row"

@@ -3,6 +3,7 @@
 
 mod caches;
 mod checkpoints;
+mod encodings;
 mod exits;
 mod faults;
 mod files;
@@ -12,6 +13,7 @@ mod in_step;
 mod kernels;
 mod model;
 mod optimizers;
+mod pools;
 mod shards;
 mod support;
 mod threads;
@@ -33,9 +35,11 @@ type OnEachRank = &'static [(&'static str, fn(&Group))];
 /// Bodies that form their own groups.
 type Whole = &'static [(&'static str, fn(Device))];
 
-const ON_EACH_RANK: [OnEachRank; 9] = [
+const ON_EACH_RANK: [OnEachRank; 11] = [
     shards::ON_EACH_RANK,
     gathers::ON_EACH_RANK,
+    pools::ON_EACH_RANK,
+    encodings::ON_EACH_RANK,
     caches::ON_EACH_RANK,
     optimizers::ON_EACH_RANK,
     files::ON_EACH_RANK,
@@ -45,10 +49,12 @@ const ON_EACH_RANK: [OnEachRank; 9] = [
     // Last, since one group runs them all under mpirun, and an uneven join changes its later steps.
     model::ON_EACH_RANK,
 ];
-const WHOLE: [Whole; 15] = [
+const WHOLE: [Whole; 17] = [
     in_step::WHOLE,
     model::WHOLE,
     gathers::WHOLE,
+    pools::WHOLE,
+    encodings::WHOLE,
     caches::WHOLE,
     optimizers::WHOLE,
     checkpoints::WHOLE,

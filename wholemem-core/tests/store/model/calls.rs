@@ -1,6 +1,7 @@
-//! Random gathers and writes, in which one rank may make a mistake.
+//! Random gathers, pools and writes, in which one rank may make a mistake.
 
 use super::Model;
+use crate::pools::reference::Input;
 use crate::support::*;
 use std::collections::HashSet;
 use wholemem_core::*;
@@ -47,10 +48,65 @@ struct Batch {
 
 impl Model {
     pub fn call(&mut self) {
-        if self.random.u8(..5) < 2 {
-            self.write();
-        } else {
-            self.gather();
+        match self.random.u8(..6) {
+            0 | 1 => self.write(),
+            2 => self.pool(),
+            _ => self.gather(),
+        }
+    }
+
+    fn pool(&mut self) {
+        let pooling = self.random.choice([Pooling::Sum, Pooling::Mean]).unwrap();
+        let size = self.random.choice([1, 8, 200]).unwrap();
+        let prefetches = self.random.bool();
+        let fault = self.draw_fault();
+        let fault = fault.filter(|_| !self.table.layout().is_one_sided());
+        let mut all = Vec::new();
+        for _ in 0..self.group.size() {
+            let ids = self.draw_ids(true);
+            all.push(Input::divide(ids, size, false, &mut self.random));
+        }
+        if !self.works() {
+            return;
+        }
+        let input = all.swap_remove(self.group.rank());
+        let table = &self.table;
+        let options = Options::default().padding(true);
+        let mut rows = vec![0f32; input.ids.len() * table.dim()];
+        table.gather_with(&input.ids, &mut rows, &options).unwrap();
+        self.check_rows(&input.ids, &rows);
+
+        let batch = Batch {
+            ids: input.ids.clone(),
+            rows: vec![f32::NAN; input.count() * table.dim()],
+        };
+        let outcome = self.attempt(batch, fault, |Batch { ids, mut rows }| {
+            let mut offsets = input.offsets.clone();
+            // A bad id comes with a row for a bag of its own.
+            if ids.len() > input.ids.len() {
+                offsets.push(ids.len() as i64);
+            }
+            let input = Input {
+                ids,
+                offsets,
+                weights: None,
+            };
+            if !prefetches {
+                table.pool_with(input.bags(), pooling, &mut rows, &options)?;
+                return Ok(rows);
+            }
+            let out = DeviceBuffer::from_slice(&self.group, &rows)?;
+            table
+                .prefetch_pool(input, Input::bags, pooling, out, &options)?
+                .wait()?
+                .to_vec()
+        });
+        match fault {
+            Some(fault) => Self::check_failure(outcome, fault),
+            None => assert!(
+                outcome.unwrap() == input.expected(table, &rows, pooling),
+                "{table:?}"
+            ),
         }
     }
 
