@@ -5,7 +5,7 @@ use wholemem_core::DType::{self, *};
 use wholemem_core::{Array, ArrayMut, Options};
 
 /// A dtype's code is its index here. `_dtype.py` uses the same order.
-pub const DTYPES: [DType; 10] = [F16, BF16, F32, F64, I8, U8, I16, I32, I64, Bool];
+pub const DTYPES: [DType; 11] = [F16, BF16, F32, F64, I8, U8, I16, I32, I64, Bool, F8E4M3];
 
 /// A dtype that Python passes as its code.
 #[derive(Clone, Copy)]

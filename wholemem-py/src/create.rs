@@ -7,7 +7,7 @@ use crate::table::Table;
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use std::path::PathBuf;
-use wholemem_core::{Cache, DType, Layout, Location, Partition, TableBuilder};
+use wholemem_core::{Cache, DType, Encoding, Layout, Location, Partition, TableBuilder};
 
 #[pyclass(frozen)]
 pub struct Files(pub wholemem_core::Files);
@@ -60,6 +60,7 @@ impl Files {
 #[pyo3(from_item_all)]
 struct Settings {
     dtype: Option<Code>,
+    encoding: Option<String>,
     layout: String,
     location: Option<String>,
     counts: Option<Vec<u64>>,
@@ -107,6 +108,7 @@ impl CacheSettings {
 pub struct Plan {
     pub group: wholemem_core::Group,
     dtype: Option<DType>,
+    encoding: Option<Encoding>,
     pub layout: Layout,
     pub location: Option<Location>,
     pub partition: Option<Partition>,
@@ -119,6 +121,9 @@ impl Plan {
         let mut builder = source.layout(self.layout);
         if let Some(dtype) = self.dtype {
             builder = builder.dtype(dtype);
+        }
+        if let Some(encoding) = self.encoding {
+            builder = builder.encoding(encoding);
         }
         if let Some(location) = self.location {
             builder = builder.location(location);
@@ -144,6 +149,7 @@ impl Plan {
         Ok(Self {
             group: group.0.clone(),
             dtype: settings.dtype.map(|code| code.0),
+            encoding: settings.encoding.as_deref().map(parse).transpose()?,
             layout: parse(&settings.layout)?,
             location: settings.location.as_deref().map(parse).transpose()?,
             partition: settings.partition(),

@@ -19,6 +19,7 @@ fn type_code(dtype: DType) -> DLDataTypeCode {
         DType::F16 | DType::F32 | DType::F64 => DLDataTypeCode::FLOAT,
         DType::BF16 => DLDataTypeCode::BFLOAT,
         DType::I8 | DType::I16 | DType::I32 | DType::I64 => DLDataTypeCode::INT,
+        DType::F8E4M3 => DLDataTypeCode::FLOAT8_E4M3FN,
         DType::Bool => DLDataTypeCode::BOOL,
         _ => DLDataTypeCode::UINT,
     }
@@ -131,9 +132,13 @@ impl View {
     }
 
     /// For torch, which has no read-only tensors. Pinned host rows may pass as those of the GPU
-    /// `gpu`.
+    /// `gpu`. float8 passes as bytes, since older versions of torch cannot import it.
     fn for_torch(&self, gpu: Option<usize>) -> Self {
         Self {
+            dtype: match self.dtype {
+                DType::F8E4M3 => DType::U8,
+                other => other,
+            },
             gpu: self.gpu.or(gpu),
             omit_read_only_flag: true,
             ..self.clone()

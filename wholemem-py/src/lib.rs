@@ -9,6 +9,7 @@ mod dlpack;
 mod exit;
 mod graph;
 mod group;
+mod pool;
 mod progress;
 mod sample;
 mod table;

@@ -6,13 +6,14 @@ use crate::call::{detached, exception, parse};
 use crate::create::Files;
 use crate::dlpack::View;
 use crate::group::Group;
+use crate::pool::RawPool;
 use parking_lot::Mutex;
 use pyo3::buffer::PyBuffer;
 
 use pyo3::prelude::*;
 
 use std::path::PathBuf;
-use wholemem_core::{ArrayMut, Partition};
+use wholemem_core::{ArrayMut, Options, Partition};
 
 #[pyclass(frozen)]
 pub struct Table(pub wholemem_core::Table);
@@ -27,6 +28,14 @@ impl Table {
             self.0.layout().to_string(),
             self.0.location().to_string(),
         )
+    }
+
+    fn encoding(&self) -> String {
+        self.0.encoding().to_string()
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.0.row_bytes()
     }
 
     /// The explicit counts, and the size of the round-robin blocks.
@@ -130,14 +139,54 @@ impl Table {
         multiprocessors: Option<usize>,
     ) -> PyResult<Prefetch> {
         let (ids, out) = raw;
-        let mut options = options(stream, padding);
-        if let Some(count) = multiprocessors {
-            options = options.multiprocessors(count);
-        }
+        let options = narrowed(options(stream, padding), multiprocessors);
         let pending = detached(arrays.py(), || self.0.prefetch_with(ids, out, &options))?;
-        Ok(Prefetch {
-            pending: Mutex::new(Some(pending)),
-            _arrays: arrays.unbind(),
+        Ok(Prefetch::new(pending, arrays))
+    }
+
+    fn pool(
+        &self,
+        py: Python,
+        pool: RawPool,
+        mut out: Raw,
+        stream: usize,
+        padding: bool,
+    ) -> PyResult<()> {
+        let options = options(stream, padding);
+        detached(py, || {
+            self.0
+                .pool_with(pool.bags(), pool.pooling(), &mut out, &options)
+        })
+    }
+
+    /// `arrays` owns the memory of `raw`: the bags and the output.
+    fn prefetch_pool(
+        &self,
+        arrays: Bound<PyAny>,
+        raw: (RawPool, Raw),
+        stream: usize,
+        padding: bool,
+        multiprocessors: Option<usize>,
+    ) -> PyResult<Prefetch> {
+        let (pool, out) = raw;
+        let options = narrowed(options(stream, padding), multiprocessors);
+        let pending = detached(arrays.py(), || {
+            self.0
+                .prefetch_pool(pool, RawPool::bags, pool.pooling(), out, &options)
+        })?;
+        Ok(Prefetch::new(pending, arrays))
+    }
+
+    fn check_encodable(
+        &self,
+        py: Python,
+        values: Raw,
+        first: usize,
+        stream: usize,
+    ) -> PyResult<()> {
+        detached(py, || {
+            self.0
+                .check_encodable((&values).into(), first, &options(stream, false))
         })
     }
 
@@ -219,6 +268,13 @@ impl Table {
     }
 }
 
+fn narrowed(options: Options, multiprocessors: Option<usize>) -> Options {
+    match multiprocessors {
+        Some(count) => options.multiprocessors(count),
+        None => options,
+    }
+}
+
 /// Python's `Flags`, as a tuple since that is the quickest to read: add, padding, unique,
 /// one-sided.
 #[derive(FromPyObject)]
@@ -245,6 +301,15 @@ pub fn gather_many(
 pub struct Prefetch {
     pending: Mutex<Option<wholemem_core::Prefetch<Raw>>>,
     _arrays: Py<PyAny>,
+}
+
+impl Prefetch {
+    fn new(pending: wholemem_core::Prefetch<Raw>, arrays: Bound<PyAny>) -> Self {
+        Self {
+            pending: Mutex::new(Some(pending)),
+            _arrays: arrays.unbind(),
+        }
+    }
 }
 
 #[pymethods]

@@ -48,18 +48,31 @@ impl Optimizer {
         detached(py, || wholemem_core::Optimizer::new(&table.0, method)).map(Self)
     }
 
-    /// Negative ids are skipped.
+    /// Negative ids are skipped. `shares` are the rows and factors of ids that share gradients.
     fn step(
         &self,
         py: Python,
         ids: Raw,
         gradients: Raw,
+        shares: Option<(Raw, Raw)>,
         stream: usize,
         given: Step,
     ) -> PyResult<()> {
-        detached(py, || {
-            self.0
-                .step_with(&ids, &gradients, &given.into(), &options(stream, true))
+        let step = given.into();
+        let options = options(stream, true);
+        let Some((rows, factors)) = &shares else {
+            return detached(py, || self.0.step_with(&ids, &gradients, &step, &options));
+        };
+        // SAFETY: `_step.py` gives only the indices of rows that it has.
+        detached(py, || unsafe {
+            self.0.step_shared(
+                (&ids).into(),
+                (&gradients).into(),
+                rows.into(),
+                factors.into(),
+                &step,
+                &options,
+            )
         })
     }
 

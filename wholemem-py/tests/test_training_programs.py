@@ -3,9 +3,11 @@
 WHOLEMEM_TEST_PROGRAMS sets their number.
 """
 
+import functools
 import os
 import random
 import warnings
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -24,24 +26,30 @@ ALPHA = 0.99
 LEVELS = ["", "towers", "towers.0", "towers.0.user", "towers.1", "towers.1.0", "head"]
 
 
+class Bags(NamedTuple):
+    ragged: bool
+    weights: str | None
+
+
 class Dense(nn.Module):
     """torch's embedding, beside a parameter whose gradient shows which rows have one."""
 
-    def __init__(self, start, padding_idx):
+    def __init__(self, start, padding_idx, mode=None):
         super().__init__()
-        self.rows = nn.Embedding.from_pretrained(
-            start.clone(), freeze=False, padding_idx=padding_idx
-        )
-        self.uses = nn.Embedding.from_pretrained(
-            start[:, :1] * 0, freeze=False, padding_idx=padding_idx
-        )
+        settings = {"freeze": False, "padding_idx": padding_idx}
+        if mode is None:
+            self.rows = nn.Embedding.from_pretrained(start.clone(), **settings)
+            self.uses = nn.Embedding.from_pretrained(start[:, :1] * 0, **settings)
+        else:
+            self.rows = nn.EmbeddingBag.from_pretrained(start.clone(), mode=mode, **settings)
+            self.uses = nn.EmbeddingBag.from_pretrained(start[:, :1] * 0, mode="sum", **settings)
         self.states = {name: start * 0 for name in ("m", "v", "t")}
 
-    def forward(self, ids):
-        zeros = self.uses(ids)
+    def forward(self, *ids, **weights):
+        zeros = self.uses(*ids)
         if zeros.requires_grad:
             zeros.register_hook(torch.ones_like)
-        return self.rows(ids) + zeros
+        return self.rows(*ids, **weights) + zeros
 
     def is_finite(self):
         return self.rows.weight.grad is None or self.rows.weight.grad.isfinite().all()
@@ -70,8 +78,9 @@ class Dense(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, user, item):
+    def __init__(self, user, item, mode):
         super().__init__()
+        self.mode = mode
         torch.manual_seed(0)
         self.towers = nn.ModuleList([nn.Module(), nn.Sequential()])
         self.head = nn.Linear(DIM, 2)
@@ -83,8 +92,28 @@ class Model(nn.Module):
     def embeddings(self):
         return self.towers[0].user, self.towers[1][0]
 
-    def forward(self, form, ids):
-        user, item = self.embeddings()
+    def item(self, ids, bags):
+        """A row for each id. Where items are pooled, that of a bag of it and its neighbours."""
+        item = self.embeddings()[1]
+        if self.mode is None:
+            return item(ids)
+        members = torch.stack([ids.flatten().roll(shift) for shift in range(3)], 1)
+        weights = None
+        if self.mode == "sum" and bags.weights == "fixed":
+            weights = members / ROWS - 0.4
+        elif self.mode == "sum" and bags.weights == "trained":
+            weights = self.position.flatten()[members]
+        if not bags.ragged:
+            return item(members, per_sample_weights=weights).view(*ids.shape, DIM)
+        sizes = ids.flatten() % 4
+        kept = torch.arange(3, device=ids.device) < sizes[:, None]
+        weights = None if weights is None else weights[kept]
+        rows = item(members[kept], sizes.cumsum(0) - sizes, per_sample_weights=weights)
+        return rows.view(*ids.shape, DIM)
+
+    def forward(self, form, ids, bags):
+        user = self.embeddings()[0]
+        item = functools.partial(self.item, bags=bags)
         if form == "broadcast":
             return user(ids[:1]) + self.position.unsqueeze(0)
         if form == "sum":
@@ -104,15 +133,18 @@ class Program:
         self.generator = torch.Generator().manual_seed(seed)
         self.kind = group.device.partition(":")[0]
         starts = torch.randn(2, ROWS, DIM, generator=self.generator).to(group.device)
-        paddings = [self.draw.choice([None, 0]), None]
+        paddings = [self.draw.choice([None, 0]), self.draw.choice([None, None, 5])]
+        mode = self.draw.choice([None, None, "sum", "sum", "mean", "max"])
         tables = [
             wm.Table.from_array(start, **self.draw.choice(placements(group))) for start in starts
         ]
-        pairs = zip(tables, paddings, strict=True)
-        self.ours = Model(
-            *(wm.torch.Embedding.from_table(table, padding_idx=row) for table, row in pairs)
-        )
-        self.dense = Model(*map(Dense, starts, paddings)).to(group.device)
+        user = wm.torch.Embedding.from_table(tables[0], padding_idx=paddings[0])
+        if mode is None:
+            item = wm.torch.Embedding.from_table(tables[1], padding_idx=paddings[1])
+        else:
+            item = wm.torch.EmbeddingBag.from_table(tables[1], mode, padding_idx=paddings[1])
+        self.ours = Model(user, item, mode)
+        self.dense = Model(*map(Dense, starts, paddings, [None, mode]), mode).to(group.device)
         self.ours.to(group.device)
 
         self.method = self.draw.choice(["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"])
@@ -137,6 +169,7 @@ class Program:
 
     def batch(self, poisoned=False):
         form = self.draw.choice(["broadcast", "sum", "twice", "head"])
+        bags = Bags(self.draw.random() < 0.5, self.draw.choice([None, "fixed", "trained"]))
         autocast = self.draw.random() < 0.3
         passes = self.draw.choice([1, 1, 2])
         frozen_midway = self.draw.choice(LEVELS) if self.draw.random() < 0.1 else None
@@ -146,9 +179,11 @@ class Program:
         for model, ranks in ((self.ours, [self.group.rank]), (self.dense, range(self.group.size))):
             with torch.autocast(self.kind, torch.bfloat16, autocast):
                 if model is self.ours:
-                    outputs = {rank: model(form, self.buffer(model, ids[rank])) for rank in ranks}
+                    outputs = {
+                        rank: model(form, self.buffer(model, ids[rank]), bags) for rank in ranks
+                    }
                 else:
-                    outputs = {rank: model(form, ids[rank].to(self.kind)) for rank in ranks}
+                    outputs = {rank: model(form, ids[rank].to(self.kind), bags) for rank in ranks}
             if frozen_midway is not None:
                 model.get_submodule(frozen_midway).requires_grad_(False)
             for rank, output in outputs.items():

@@ -1,5 +1,6 @@
 """Reading and writing a table's rows by id."""
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,6 +28,10 @@ class Access:
     """`(rows,)` or `(rows, columns)`."""
     dtype: DType
     """The name of the elements' type, which equals numpy's and torch's dtype too."""
+    encoding: str | None
+    """How the rows are stored: "fp8", "int8" or "int4", or None if they are plain."""
+    row_bytes: int
+    """What a row takes in memory and in a cache."""
     layout: str
     location: str
     group: Group
@@ -35,6 +40,9 @@ class Access:
         shape, dtype, layout, location = native.describe()
         self.shape = tuple(shape)
         self.dtype = DTYPES[dtype]
+        encoding = native.encoding()
+        self.encoding = None if encoding == "plain" else encoding
+        self.row_bytes = native.row_bytes()
         self.layout = layout
         self.location = location
         self.group = group
@@ -64,8 +72,10 @@ class Access:
         rows = library.empty(like, shape + self._row_shape, dtype, self._gpu)
         return library_of(rows).hold(rows)
 
-    def _output_for(self, out: Any, shape: tuple[int, ...], dtype: Any, index: Held | None) -> Held:
-        """The caller's `out`, if a gather can write it while it reads the table and `index`.
+    def _output_for(
+        self, out: Any, shape: tuple[int, ...], dtype: Any, inputs: Iterable[Held]
+    ) -> Held:
+        """The caller's `out`, if a gather can write it while it reads the table and `inputs`.
 
         Otherwise a new array, whose rows the gather then copies to `out`.
         """
@@ -73,8 +83,8 @@ class Access:
         dtype = check_out(library, out, (*shape, *self._row_shape), dtype)
         if library.is_compact(out):
             output = library.hold(out)
-            overlaps_ids = index is not None and index.overlaps(output)
-            if not overlaps_ids and not self._contains_address(output.address):
+            overlaps_input = any(each.overlaps(output) for each in inputs)
+            if not overlaps_input and not self._contains_address(output.address):
                 library.note_write(out)
                 return output
         if self.group.size > 1 and self._contains_address(library.address(out)):
@@ -88,8 +98,8 @@ class Access:
         """The rows of `ids`, in the shape `ids.shape + (columns,)`.
 
         Collective, except on mapped layouts. torch ids give a tensor on the group's device, CuPy
-        and JAX ids an array of theirs, and all others a numpy array, in which bfloat16 becomes
-        float32.
+        and JAX ids an array of theirs, and all others a numpy array, in which bfloat16 and float8
+        become float32. Encoded rows are decoded.
 
         Args:
             ids: Integers in any shape, a slice, or a mask over all rows.
@@ -105,8 +115,10 @@ class Access:
             rows = self._gather_slice(ids, out, dtype, padding)
         else:
             rows = self._gather_ids(ids, out, dtype, padding)
-        if out is None:
-            return rows
+        return rows if out is None else self._deliver(rows, out)
+
+    def _deliver(self, rows: Any, out: Any) -> Any:
+        """Gives the caller's `out` the `rows`, which are in the array that `_output_for` chose."""
         if library_of(out).needs_wait:
             self._native.synchronize()
         if rows is not out:
@@ -124,7 +136,7 @@ class Access:
                     self._find_shortcut(library)
                 output = self._new_output(library, ids, index.shape, dtype)
             else:
-                output = self._output_for(out, index.shape, dtype, index)
+                output = self._output_for(out, index.shape, dtype, [index])
             padding = bool(padding)
             stream = current_stream(self._gpu)
         self._native.gather(index.raw, output.raw, stream, padding)
@@ -150,7 +162,7 @@ class Access:
             if out is None:
                 output = self._new_output(Library(), None, (len(run),), dtype)
             else:
-                output = self._output_for(out, (len(run),), dtype, None)
+                output = self._output_for(out, (len(run),), dtype, [])
             starts = np.array([run.start])
             ends = np.array([run.stop])
             stream = current_stream(self._gpu)

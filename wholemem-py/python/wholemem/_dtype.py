@@ -26,6 +26,7 @@ _ELEMENTS = (
     _Element("int32", "i32", 4),
     _Element("int64", "i64", 8),
     _Element("bool", "bool", 1),
+    _Element("float8_e4m3fn", "f8e4m3", 1),
 )
 _NAMES = [element.name for element in _ELEMENTS]
 _LONG_NAMES = {element.short_name: element.name for element in _ELEMENTS}
@@ -65,6 +66,8 @@ def _name(spec: Any) -> str:
 
 
 DTYPES = {name: DType(name) for name in _NAMES}
+NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn")
+"""The types that become float32 in a library that lacks them."""
 
 
 def as_dtype(spec: Any) -> DType:

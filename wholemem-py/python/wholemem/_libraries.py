@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _native
-from ._dtype import DTYPES, DType, as_dtype
+from ._dtype import NOT_IN_NUMPY, DType, as_dtype
 from ._errors import InvalidInputError, OutOfRangeError, UnsupportedError
 
 Raw = tuple[int, int, int, int | None]
@@ -92,7 +92,7 @@ class Library:
         return Held(array, self.address(array), array.size, self.dtype(array), None, array.shape)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType, gpu: int | None) -> Any:
-        return np.empty(shape, "float32" if dtype is DTYPES["bfloat16"] else str(dtype))
+        return np.empty(shape, "float32" if str(dtype) in NOT_IN_NUMPY else str(dtype))
 
     def is_writable(self, array: Any) -> bool:
         return isinstance(array, np.ndarray) and array.flags.writeable and array.dtype.isnative
@@ -173,7 +173,7 @@ class Foreign(Library):
         if not hasattr(module, "empty_like"):
             return super().empty(like, shape, dtype, gpu)
         name = str(dtype)
-        if name == "bfloat16" and not hasattr(module, "bfloat16"):
+        if name in NOT_IN_NUMPY and not hasattr(module, name):
             name = "float32"
         out = module.empty_like(like.reshape(-1), dtype=name, shape=shape)
         if out.dtype != name:

@@ -1,4 +1,4 @@
-"""A gather that is under way."""
+"""A gather or pool that is under way."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ from ._libraries import current_stream
 
 
 class Prefetch:
-    """A gather that is under way."""
+    """A gather or pool that is under way."""
 
     def __init__(
         self, rows: Any, flight: _native.Prefetch | None, ids: Any, gpu: int | None
     ) -> None:
         self._rows = rows
         self._pending = flight
-        self._ids = ids
+        self._inputs = ids if isinstance(ids, tuple) else (ids,)
         self._gpu = gpu
         # The stream in which the arrays were allocated, and the one that has waited for the rows.
         self._allocated_in = current_stream(gpu)
@@ -41,5 +41,5 @@ class Prefetch:
         if self._gpu is not None and (stream != self._ready_in or stream != self._allocated_in):
             from ._tensors import follow_stream
 
-            follow_stream(self._gpu, self._ready_in, (self._rows, self._ids))
+            follow_stream(self._gpu, self._ready_in, (self._rows, *self._inputs))
         return self._rows

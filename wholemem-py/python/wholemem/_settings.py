@@ -55,6 +55,7 @@ class Settings(TypedDict, total=False):
     """The keyword arguments of every constructor, which `Table` explains."""
 
     dtype: Any
+    encoding: str | None
     layout: str
     location: str | None
     partition: Partition
@@ -117,9 +118,11 @@ def plan(group: Group, settings: Settings) -> _native.Plan:
         raise InvalidInputError(
             f"a partition is None, each rank's count or a RoundRobin, not {partition!r}"
         )
+    encoding = settings.get("encoding")
     location = settings.get("location")
     checked = {
         "dtype": _dtype_code(settings.get("dtype")),
+        "encoding": None if encoding is None else str(encoding),
         "layout": str(settings.get("layout") or "auto"),
         "location": None if location is None else str(location),
         "counts": counts,

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from . import _native
-from ._arguments import hold_values
+from ._arguments import hold_array
 from ._errors import InvalidInputError, UnsupportedError
-from ._libraries import current_stream, library_of
+from ._libraries import current_stream
 from ._table import Table
 from ._tensors import follow_stream
 
@@ -26,16 +26,32 @@ _NOT_OFFERED = (
 )
 
 
+class Shares(NamedTuple):
+    """How ids share the rows of a gradient, as those of a bag do."""
+
+    rows: torch.Tensor
+    """For each id, the index of its row, as int32."""
+    factors: torch.Tensor
+    """For each id, what its row is multiplied by, as float32."""
+
+
 class _Lookup(NamedTuple):
     ids: torch.Tensor
     rows: torch.Tensor
-    """The gradient of each id."""
+    """The gradient of each id, unless they are shared."""
+    shares: Shares | None
     stream: int
-    """The stream in which both are ready."""
+    """The stream in which all are ready."""
+
+    def as_shares(self) -> Shares:
+        if self.shares is not None:
+            return self.shares
+        rows = torch.arange(len(self.ids), dtype=torch.int32, device=self.rows.device)
+        return Shares(rows, torch.ones_like(rows, dtype=torch.float32))
 
 
 class Gradients:
-    """The gradients of one table since its last step: each lookup's ids, with a row for each."""
+    """The gradients of one table since its last step: each lookup's ids, and their rows."""
 
     def __init__(self, table: Table, padding_idx: int | None = None) -> None:
         self._row_shape = table.shape[1:]
@@ -46,15 +62,15 @@ class Gradients:
     def __bool__(self) -> bool:
         return bool(self._lookups)
 
-    def add(self, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    def add(self, ids: torch.Tensor, rows: torch.Tensor, shares: Shares | None = None) -> None:
         """Keeps copies: loaders reuse their ids, and autograd hands one buffer to many inputs."""
         ids = ids.to(rows.device, torch.int64, copy=True, memory_format=torch.contiguous_format)
         ids = ids.view(-1)
         if self._padding_idx is not None:
             ids.masked_fill_(ids == self._padding_idx, -1)
         rows = rows.detach().clone(memory_format=torch.contiguous_format)
-        rows = rows.view(len(ids), *self._row_shape)
-        self._lookups.append(_Lookup(ids, rows, current_stream(self._gpu)))
+        rows = rows.view(len(ids if shares is None else rows), *self._row_shape)
+        self._lookups.append(_Lookup(ids, rows, shares, current_stream(self._gpu)))
 
     def clear(self) -> None:
         self._lookups = []
@@ -65,7 +81,8 @@ class Gradients:
         stream = current_stream(self._gpu)
         for position, lookup in enumerate(self._lookups):
             if lookup.stream != stream:
-                follow_stream(self._gpu, lookup.stream, (lookup.ids, lookup.rows))
+                arrays = (lookup.ids, lookup.rows, *(lookup.shares or ()))
+                follow_stream(self._gpu, lookup.stream, arrays)
                 self._lookups[position] = lookup._replace(stream=stream)
 
     def as_float32(self) -> list[torch.Tensor]:
@@ -75,19 +92,36 @@ class Gradients:
         if self._padding_idx is not None:
             for lookup in self._lookups:
                 is_padding = lookup.ids < 0
+                if lookup.shares is not None:
+                    uses = lookup.shares.rows.new_zeros(len(lookup.rows))
+                    is_padding = uses.index_add_(0, lookup.shares.rows, (~is_padding).int()) == 0
                 lookup.rows.masked_fill_(is_padding[:, None] if self._row_shape else is_padding, 0)
         return [lookup.rows for lookup in self._lookups]
 
-    def concatenated(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """All ids, and their rows."""
+    def concatenated(self) -> _Lookup:
+        """All lookups as one."""
         self._move_to_current_stream()
+        stream = current_stream(self._gpu)
         if not self._lookups:
-            return torch.empty(0, dtype=torch.int64), torch.empty(0)
+            nothing = torch.empty((0, *self._row_shape))
+            return _Lookup(torch.empty(0, dtype=torch.int64), nothing, None, stream)
         if len(self._lookups) == 1:
-            return self._lookups[0].ids, self._lookups[0].rows
+            return self._lookups[0]
         ids = torch.cat([lookup.ids for lookup in self._lookups])
         rows = torch.cat([lookup.rows for lookup in self._lookups])
-        return ids, rows
+        any_shared = any(lookup.shares is not None for lookup in self._lookups)
+        return _Lookup(ids, rows, self._concatenated_shares() if any_shared else None, stream)
+
+    def _concatenated_shares(self) -> Shares:
+        rows = []
+        factors = []
+        first = 0
+        for lookup in self._lookups:
+            shares = lookup.as_shares()
+            rows.append(shares.rows + first)
+            factors.append(shares.factors)
+            first += len(lookup.rows)
+        return Shares(torch.cat(rows), torch.cat(factors))
 
 
 def check_method(method: Any) -> None:
@@ -118,9 +152,13 @@ def step(
 ) -> None:
     """Applies `gradients`, and clears them. Collective, also on a rank that has none."""
     with table.group._entry:
-        ids, rows = gradients.concatenated()
-        index = library_of(ids).hold(ids)
-        values = hold_values(rows, index.shape, table.shape[1:])
-        stream = current_stream(table._gpu)
-    native.step(index.raw, values.raw, stream, numbers)
+        lookup = gradients.concatenated()
+        index = hold_array(lookup.ids)
+        values = hold_array(lookup.rows)
+        shares = None
+        if lookup.shares is not None:
+            rows = hold_array(lookup.shares.rows)
+            factors = hold_array(lookup.shares.factors)
+            shares = (rows.raw, factors.raw)
+    native.step(index.raw, values.raw, shares, lookup.stream, numbers)
     gradients.clear()

@@ -11,7 +11,6 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _native
-from ._access import Access
 from ._arguments import PathLike, as_path, as_shape, as_text, hold_array, natural
 from ._blocks import array_blocks, infer_dtype, is_dask_array, row_blocks, write_blocks
 from ._collective import NO_PEERS, block
@@ -20,6 +19,7 @@ from ._files import as_files
 from ._group import Group
 from ._init import default_entry
 from ._libraries import Library, current_stream
+from ._pooling import Pooling
 from ._settings import Partition, RoundRobin, Settings, group_of, plan
 from ._views import revoke_views, view_as_array
 from ._workers import reduce_for_worker
@@ -27,7 +27,7 @@ from ._workers import reduce_for_worker
 _BLOCK_BYTES = 32 << 20
 
 
-class Table(Access):
+class Table(Pooling):
     """A 1-D or 2-D table whose rows are spread over the ranks of a group. It starts as zeros.
 
     Every constructor is collective, and takes these keywords.
@@ -35,6 +35,8 @@ class Table(Access):
     Args:
         dtype: "float32" by default, or else the source's, which is cast to any other. A value
             beyond its range is an error, and so is a NaN for an integer type.
+        encoding: "fp8", "int8" or "int4": float rows are stored in that many bits a value, and
+            `dtype` is what they decode to. A copy keeps its source's, unless it is given "plain".
         layout: "auto", "continuous", "chunked", "distributed" or "hierarchy".
         location: "device", "host" or "managed". By default, the GPU if the group has one.
         partition: None for even shares, each rank's number of rows, or a `RoundRobin`.
@@ -293,8 +295,9 @@ class Table(Access):
         self._native.close()
 
     def __repr__(self) -> str:
+        encoding = "" if self.encoding is None else f", encoding={self.encoding!r}"
         return (
-            f"Table({self.shape}, dtype={self.dtype!r}, layout={self.layout!r}, "
+            f"Table({self.shape}, dtype={self.dtype!r}{encoding}, layout={self.layout!r}, "
             f"location={self.location!r})"
         )
 

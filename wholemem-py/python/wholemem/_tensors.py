@@ -117,7 +117,7 @@ class Torch(Library):
         return array.expand(shape)
 
     def to_numpy(self, array: Any) -> Any:
-        if array.dtype is torch.bfloat16:
+        if array.dtype in (torch.bfloat16, torch.float8_e4m3fn):
             array = array.float()
         return array.numpy(force=True)
 
@@ -138,4 +138,4 @@ def tensor_of(view: _native.View, dtype: DType, gpu: int | None = None) -> torch
     """The rows of `view`, with no copy. With `gpu`, pinned host rows pass as that GPU's."""
     if 0 in view.shape:
         return Torch().empty(None, tuple(view.shape), dtype, gpu if view.gpu is None else view.gpu)
-    return torch.from_dlpack(view.for_torch(gpu))
+    return torch.from_dlpack(view.for_torch(gpu)).view(TORCH_DTYPES[str(dtype)])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _native
-from ._dtype import DType
+from ._dtype import NOT_IN_NUMPY, DType
 from ._errors import InvalidInputError, UnsupportedError
 
 _OUTSIDE_EDIT = (
@@ -87,7 +87,7 @@ def view_as_array(view: _native.View, dtype: DType, kind: str | None, cached: bo
 
 
 def _fits_numpy(view: _native.View, dtype: DType) -> bool:
-    return view.gpu is None and dtype != "bfloat16"
+    return view.gpu is None and str(dtype) not in NOT_IN_NUMPY
 
 
 def _default_kind(view: _native.View, dtype: DType) -> str:
@@ -99,7 +99,7 @@ def _default_kind(view: _native.View, dtype: DType) -> str:
 def _as_numpy(view: _native.View, dtype: DType, guard: Guard | None) -> np.ndarray[Any, Any]:
     if not _fits_numpy(view, dtype):
         raise UnsupportedError(
-            "numpy sees neither GPU memory nor bfloat16: `local_blocks` gives copies"
+            "numpy sees no GPU memory, bfloat16 or float8: `local_blocks` gives copies"
         )
     if 0 in view.shape:
         return np.empty(view.shape, str(dtype))

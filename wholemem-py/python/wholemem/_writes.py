@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ._arguments import as_array, as_ids, hold_values
+from ._arguments import as_array, as_ids, hold_array, hold_values
 from ._collective import NO_PEERS, Entry
 from ._dtype import DTYPES
 from ._errors import OutOfRangeError
@@ -149,7 +149,19 @@ class _Write:
         self._values = self._unaliased(self._values)
         if not self._broadcasts():
             self._values = self._values.reshape(-1, *self.table._row_shape)
+        if self.table.encoding is not None:
+            self._check_encodable()
         return pieces
+
+    def _check_encodable(self) -> None:
+        """A piece that is refused would leave those before it written."""
+        table = self.table
+        values = self._values
+        if self._broadcasts():
+            values = library_of(values).broadcast(values, (1, *table._row_shape))
+        for first in range(0, len(values), table._piece_rows):
+            held = hold_array(values[first : first + table._piece_rows])
+            table._native.check_encodable(held.raw, first, self._stream)
 
     def _ids_in_pieces(self) -> Pieces:
         if isinstance(self._ids, range):

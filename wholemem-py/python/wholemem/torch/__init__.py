@@ -1,7 +1,8 @@
 """Trainable embeddings for torch, and their sparse optimizers."""
 
 from ._embedding import Embedding
+from ._embedding_bag import EmbeddingBag
 from ._methods import SGD, Adagrad, Adam, AdamW, RMSprop
 from ._optim import Optimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Embedding", "Optimizer", "RMSprop"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Embedding", "EmbeddingBag", "Optimizer", "RMSprop"]

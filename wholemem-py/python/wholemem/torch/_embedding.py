@@ -13,7 +13,7 @@ from .._errors import InvalidInputError
 from .._init import warn_if_outgrown
 from .._libraries import library_of
 from .._settings import Settings
-from .._step import Gradients
+from .._step import Gradients, Shares
 from .._table import Table
 from .._tensors import TORCH_DTYPES
 from ._anchor import CLIPPING_ADVICE, Anchor
@@ -57,19 +57,23 @@ def _dense_parameters(root: torch.nn.Module) -> list[torch.nn.Parameter]:
     return found
 
 
-class _Lookup(torch.autograd.Function):
+class Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, anchor: torch.Tensor, ids: torch.Tensor, embedding: "Embedding"
+        ctx: Any,
+        anchor: torch.Tensor,
+        ids: torch.Tensor,
+        embedding: "Embedding",
+        dtype: torch.dtype | None,
     ) -> torch.Tensor:
         ctx.save_for_backward(ids)
         ctx.embedding = embedding
-        return embedding.table.gather(ids)
+        return embedding.table.gather(ids, dtype=dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[None, ...]:
         ctx.embedding._receive(ctx.saved_tensors[0], gradients)
-        return None, None, None
+        return (None,) * 4
 
 
 class Embedding(torch.nn.Module):
@@ -132,11 +136,14 @@ class Embedding(torch.nn.Module):
     def forward(self, ids: Any) -> torch.Tensor:
         """The rows of `ids`, as `Table.gather` gives them."""
         with self.table._gather_entry:
-            warn_if_outgrown(self.table.group)
-            if self._walked is not None:
-                self._compare_with_walked()
+            self._before_lookup()
             ids = self._as_tensor(ids)
-        return _Lookup.apply(self._anchor.tensor, ids, self)
+        return Lookup.apply(self._anchor.tensor, ids, self, None)
+
+    def _before_lookup(self) -> None:
+        warn_if_outgrown(self.table.group)
+        if self._walked is not None:
+            self._compare_with_walked()
 
     def _as_tensor(self, ids: Any) -> torch.Tensor:
         """`ids` as a tensor that autograd can save. A mask becomes its ids."""
@@ -195,11 +202,13 @@ class Embedding(torch.nn.Module):
         if trained and self._anchor.gradients and all(each.grad is None for each in trained):
             self._warn_once("zeroing")
 
-    def _receive(self, ids: torch.Tensor, gradients: torch.Tensor) -> None:
+    def _receive(
+        self, ids: torch.Tensor, gradients: torch.Tensor, shares: Shares | None = None
+    ) -> None:
         if not self._anchor.tensor.requires_grad:
             return
         if self._optimizers:
-            self._anchor.gradients.add(ids, gradients)
+            self._anchor.gradients.add(ids, gradients, shares)
         else:
             self._warn_once("optimizer")
 
