@@ -12,6 +12,7 @@ over_nccl() {
 
 {
     python3 benches/python/one_gpu.py
+    python3 benches/python/pooling.py
     python3 benches/python/sampling.py
     python3 benches/python/epoch.py
     python3 benches/python/fork.py

@@ -1,4 +1,4 @@
-//! The flags of `gather`, `scatter` and `step`, and the cases that they list.
+//! The flags of `gather`, `pool`, `scatter` and `step`, and the cases that they list.
 
 use crate::cluster::Cluster;
 use crate::measure::Case;
@@ -7,7 +7,11 @@ use crate::workload::Workload;
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use std::num::NonZeroUsize;
-use wholemem_core::{Cache, DType, Group, Layout, Location, Method, Table, TableBuilder};
+use wholemem_core::{
+    Cache, DType, Encoding, Group, Layout, Location, Method, Pooling, Table, TableBuilder,
+};
+
+const DEFAULT_BAG: usize = 8;
 
 const COLUMNS: &[&str] = &[
     "layout",
@@ -16,9 +20,12 @@ const COLUMNS: &[&str] = &[
     "location",
     "ids",
     "dim",
+    "encoding",
+    "bag",
     "median_ms",
     "gb_per_s",
     "rows_crossing_nodes",
+    "bytes_over_cheaper_way",
     "graph_share",
     "hidden_share",
     "interface_bytes",
@@ -29,6 +36,7 @@ const COLUMNS: &[&str] = &[
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
     Gather,
+    Pool,
     Scatter,
     Step,
 }
@@ -86,6 +94,15 @@ pub struct Cases {
     dim: Vec<u64>,
     #[arg(long, default_value = "f32")]
     dtype: DType,
+    /// plain, fp8, int8 or int4; one or several, with commas
+    #[arg(long, default_value = "plain", value_delimiter = ',')]
+    encoding: Vec<Encoding>,
+    /// For pool: the ids in a bag; one or several, with commas [default: 8]
+    #[arg(long, value_delimiter = ',')]
+    bag: Vec<NonZeroUsize>,
+    /// For pool: sum, mean or max [default: sum]
+    #[arg(long)]
+    pub mode: Option<Pooling>,
     /// uniform, zipf, graph, graph:EDGES.csv or replay:FOLDER; give it again for more cases
     #[arg(long, default_value = "zipf")]
     ids: Vec<String>,
@@ -98,13 +115,13 @@ pub struct Cases {
     pub warmup: usize,
     /// A cache of this share of the rows
     #[arg(long)]
-    cache: Option<f64>,
+    pub cache: Option<f64>,
     /// Tells the cache which rows are hot, where it would learn
     #[arg(long, requires = "cache")]
     hotness: bool,
     /// f32 rows cross islands as this type: f16 or bf16
     #[arg(long)]
-    wire: Option<DType>,
+    pub wire: Option<DType>,
     /// For step: sgd, adam, adamw, adagrad or rmsprop
     #[arg(long, default_value = "sgd")]
     pub optimizer: Method,
@@ -135,6 +152,14 @@ impl Cases {
             operation != Operation::Step || self.dtype == DType::F32,
             "steps are verified in f32 only"
         );
+        ensure!(
+            operation == Operation::Pool || (self.bag.is_empty() && self.mode.is_none()),
+            "--bag and --mode go with pool"
+        );
+        ensure!(
+            operation != Operation::Pool || !self.overlap,
+            "--overlap goes with gather"
+        );
         let mut workloads = Vec::new();
         for name in &self.ids {
             workloads.push(Workload::new(name, self.rows, self.batch)?);
@@ -155,21 +180,41 @@ impl Cases {
         let mut report = Report::new(group, self.json);
         for workload in workloads {
             for &dim in &self.dim {
-                for layout in self.layouts() {
-                    let table = self.build_table(group, layout, workload, dim)?;
-                    let case = Case {
-                        flags: self,
-                        operation,
-                        workload,
-                        table: &table,
-                        dedup: layout.dedups(),
-                    };
-                    report.add(case.measure()?)?;
+                for (layout, encoding) in self.tables() {
+                    let table = self.build_table(group, layout, encoding, workload, dim)?;
+                    for bag in self.bags() {
+                        let case = Case {
+                            flags: self,
+                            operation,
+                            workload,
+                            table: &table,
+                            dedup: layout.dedups(),
+                            bag,
+                        };
+                        report.add(case.measure()?)?;
+                    }
                     table.close()?;
                 }
             }
         }
         report.finish(COLUMNS)
+    }
+
+    /// Each layout with each encoding.
+    fn tables(&self) -> impl Iterator<Item = (LayoutChoice, Encoding)> {
+        let encodings = |layout| {
+            self.encoding
+                .iter()
+                .map(move |&encoding| (layout, encoding))
+        };
+        self.layouts().flat_map(encodings)
+    }
+
+    fn bags(&self) -> Vec<usize> {
+        if self.bag.is_empty() {
+            return vec![DEFAULT_BAG];
+        }
+        self.bag.iter().map(|size| size.get()).collect()
     }
 
     /// The values of `--layout`, with `--no-dedup` applied.
@@ -184,12 +229,15 @@ impl Cases {
         &self,
         group: &Group,
         layout: LayoutChoice,
+        encoding: Encoding,
         workload: &Workload,
         dim: u64,
     ) -> Result<Table> {
         let mut builder = TableBuilder::new(&[workload.rows, dim], self.dtype);
-        builder = layout.apply(builder);
-        builder = builder.wire(self.wire.unwrap_or(self.dtype));
+        builder = layout.apply(builder).encoding(encoding);
+        if let Some(wire) = self.wire {
+            builder = builder.wire(wire);
+        }
         if let Some(location) = self.location {
             builder = builder.location(location);
         }

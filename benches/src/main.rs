@@ -9,6 +9,7 @@ mod graph;
 mod info;
 mod links;
 mod measure;
+mod pooling;
 mod project;
 mod reference;
 mod report;
@@ -35,6 +36,8 @@ struct Arguments {
 enum Command {
     /// Times gathers, and verifies every row
     Gather(Cases),
+    /// Times pools, and verifies every bag
+    Pool(Cases),
     /// Times scatters, and verifies the rows
     Scatter(Cases),
     /// Times optimizer steps, and verifies the rows
@@ -55,6 +58,7 @@ fn run(command: Option<Command>) -> Result<()> {
     match command {
         None => demo::run(),
         Some(Command::Gather(cases)) => run_cases(&cases, Operation::Gather),
+        Some(Command::Pool(cases)) => run_cases(&cases, Operation::Pool),
         Some(Command::Scatter(cases)) => run_cases(&cases, Operation::Scatter),
         Some(Command::Step(cases)) => run_cases(&cases, Operation::Step),
         Some(Command::Sample(cases)) => cases.run(),

@@ -2,6 +2,7 @@
 
 use crate::case::{Cases, Operation};
 use crate::cluster::all_gather;
+use crate::pooling::{self, Ways};
 use crate::reference::{LR, ReferenceOptimizer};
 use crate::report::{Row, progress, rounded};
 use crate::samples::{Sample, Samples};
@@ -11,7 +12,9 @@ use crate::workload::Workload;
 use anyhow::{Context, Result};
 use serde_json::json;
 use std::time::Duration;
-use wholemem_core::{DType, DeviceBuffer, Optimizer, Options, Step, Table, bf16, f16};
+use wholemem_core::{
+    Bags, DType, DeviceBuffer, Encoding, Optimizer, Options, Pooling, Step, Table, bf16, f16,
+};
 
 /// One combination of the flags, with its table.
 pub struct Case<'a> {
@@ -20,6 +23,8 @@ pub struct Case<'a> {
     pub workload: &'a Workload,
     pub table: &'a Table,
     pub dedup: bool,
+    /// The ids in each bag of a pool.
+    pub bag: usize,
 }
 
 impl Case<'_> {
@@ -49,6 +54,9 @@ impl Case<'_> {
         if self.flags.stages && table.group().rank() == 0 {
             row["stages"] = stages::take(self.flags.iters.get());
         }
+        if self.operation == Operation::Pool {
+            self.describe_pool(&mut row, &samples)?;
+        }
         if self.flags.overlap && self.operation == Operation::Gather {
             // With its pause, a prefetch takes as long as one gather if all of it is hidden, and as
             // long as two if none is.
@@ -66,6 +74,7 @@ impl Case<'_> {
     fn time_operation<T: Value>(&self) -> Result<Samples> {
         match self.operation {
             Operation::Gather => self.iterate(0, |ids, _| self.gather::<T>(ids)),
+            Operation::Pool => self.iterate(0, |ids, _| self.pool(ids)),
             Operation::Scatter => {
                 self.iterate(0, |ids, iteration| self.scatter::<T>(ids, iteration + 1))
             }
@@ -131,8 +140,60 @@ impl Case<'_> {
         let device_ids = DeviceBuffer::from_slice(table.group(), ids)?;
         let mut output = self.output_for::<T>(ids)?;
         let mut sample = self.time(ids, || table.gather_into(&device_ids, &mut output))?;
-        sample.verified = values::are_rows_of(&output.to_vec()?, ids, table.dim(), 0);
+        sample.verified = values::are_rows_in(table, &output.to_vec()?, ids, 0);
         Ok(sample)
+    }
+
+    fn mode(&self) -> Pooling {
+        self.flags.mode.unwrap_or(Pooling::Sum)
+    }
+
+    fn pool(&self, ids: &[i64]) -> Result<Sample> {
+        let table = self.table;
+        let group = table.group();
+        let starts = (0..ids.len()).step_by(self.bag);
+        let offsets: Vec<i64> = starts.chain([ids.len()]).map(|at| at as i64).collect();
+        let unwritten = vec![f32::NAN; (offsets.len() - 1) * table.dim()];
+        let mut output = DeviceBuffer::from_slice(group, &unwritten)?;
+        let device_ids = DeviceBuffer::from_slice(group, ids)?;
+        let device_offsets = DeviceBuffer::from_slice(group, &offsets)?;
+        let bags = Bags::new(&device_ids, &device_offsets);
+        let options = Options::default();
+        let mut sample = self.time(ids, || {
+            table.pool_with(bags, self.mode(), &mut output, &options)
+        })?;
+        sample.verified = pooling::are_pooled(table, &output.to_vec()?, ids, self.bag, self.mode());
+        Ok(sample)
+    }
+
+    fn describe_pool(&self, row: &mut Row, samples: &Samples) -> Result<()> {
+        let table = self.table;
+        let group = table.group();
+        row["bag"] = self.bag.into();
+        row["mode"] = self.mode().to_string().into();
+        if group.rank() > 0 || group.nodes().len() == 1 || self.flags.cache.is_some() {
+            return Ok(());
+        }
+        let wire_bytes = match self.flags.wire {
+            Some(wire) => table.dim() * wire.size(),
+            None => table.row_bytes(),
+        };
+        let mut cheaper = 0;
+        for iteration in self.flags.warmup..self.iterations() {
+            let ids = (0..group.size()).map(|rank| self.workload.ids(rank, iteration));
+            let ways = Ways::count(
+                table,
+                &ids.collect::<Result<Vec<_>>>()?,
+                self.bag,
+                wire_bytes,
+            )?;
+            row["bytes_if_fetched"] = ways.fetched.into();
+            row["bytes_if_pooled_at_owners"] = ways.at_owners.into();
+            cheaper += ways.fetched.min(ways.at_owners);
+        }
+        let sent = samples.total(|sample| sample.bytes_sent + sample.id_bytes_sent);
+        row["bytes_over_cheaper_way"] = rounded(sent as f64 / cheaper as f64).into();
+        Ok(())
     }
 
     /// Starts a prefetch, pauses, and then waits for it.
@@ -148,7 +209,7 @@ impl Case<'_> {
             Ok(())
         })?;
         let rows = filled.context("no rows came")?.to_vec()?;
-        sample.verified = values::are_rows_of(&rows, ids, table.dim(), 0);
+        sample.verified = values::are_rows_in(table, &rows, ids, 0);
         Ok(sample)
     }
 
@@ -158,7 +219,7 @@ impl Case<'_> {
         let device_ids = DeviceBuffer::from_slice(table.group(), ids)?;
         let rows = DeviceBuffer::from_slice(table.group(), &values::rows::<T>(ids, dim, version))?;
         let mut sample = self.time(ids, || table.scatter(&device_ids, &rows))?;
-        sample.verified = values::are_rows_of(&table.gather::<T>(ids)?, ids, dim, version);
+        sample.verified = values::are_rows_in(table, &table.gather::<T>(ids)?, ids, version);
         Ok(sample)
     }
 
@@ -214,9 +275,13 @@ impl Case<'_> {
             "gb_per_s": rounded(ids_per_rank * row_bytes as f64 / ms / 1e6),
             "rows_crossing_nodes": samples.per_call(|sample| sample.rows_sent),
             "bytes_crossing_nodes": samples.per_call(|sample| sample.bytes_sent),
+            "id_bytes_crossing_nodes": samples.per_call(|sample| sample.id_bytes_sent),
             "cache_hits": samples.per_call(|sample| sample.cache_hits),
             "allocations": samples.total(|sample| sample.allocations),
         });
+        if table.encoding() != Encoding::Plain {
+            row["encoding"] = table.encoding().to_string().into();
+        }
         if self.workload.is_graph() {
             row["graph_share"] = rounded(ids_per_rank / table.rows() as f64).into();
         }

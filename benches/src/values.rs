@@ -3,7 +3,7 @@
 use anyhow::Result;
 use indicatif::ProgressBar;
 use rayon::prelude::*;
-use wholemem_core::{DType, Element, Table, bf16, f16};
+use wholemem_core::{DType, Element, Encoding, Table, bf16, f16};
 
 /// About how many elements [`fill`] writes in one step.
 pub const FILL_ELEMENTS: usize = 4 << 20;
@@ -16,6 +16,7 @@ pub fn hash(x: u64) -> u64 {
 /// An element type that holds the numbers below 128.
 pub trait Value: Element + PartialEq {
     fn of(small: u8) -> Self;
+    fn wide(self) -> f64;
 }
 
 macro_rules! impl_value_by_from {
@@ -24,21 +25,43 @@ macro_rules! impl_value_by_from {
             fn of(small: u8) -> Self {
                 Self::from(small)
             }
+
+            fn wide(self) -> f64 {
+                self.into()
+            }
         }
     )+};
 }
 
-impl_value_by_from!(f16, bf16, f32, f64, u8, i16, i32, i64);
+impl_value_by_from!(f16, bf16, f32, f64, u8, i16, i32);
+
+impl Value for i64 {
+    fn of(small: u8) -> Self {
+        small.into()
+    }
+
+    fn wide(self) -> f64 {
+        self as f64
+    }
+}
 
 impl Value for i8 {
     fn of(small: u8) -> Self {
         small as i8
+    }
+
+    fn wide(self) -> f64 {
+        self.into()
     }
 }
 
 impl Value for bool {
     fn of(small: u8) -> Self {
         small % 2 == 1
+    }
+
+    fn wide(self) -> f64 {
+        self.into()
     }
 }
 
@@ -61,10 +84,24 @@ pub fn rows<T: Value>(ids: &[i64], dim: usize, version: usize) -> Vec<T> {
     rows
 }
 
-/// Whether `rows` are those of `ids` after `version` writes.
-pub fn are_rows_of<T: Value>(rows: &[T], ids: &[i64], dim: usize, version: usize) -> bool {
-    all_elements(rows, ids, dim, |value, id, column| {
-        value == element(id, column, version)
+/// The most by which `table` may change one of these values as it stores and gives it.
+pub fn max_error(table: &Table) -> f64 {
+    // Decoding to bf16 rounds by a quarter more.
+    let decoding = 0.26;
+    match table.encoding() {
+        Encoding::Plain if table.dtype() == DType::F8E4M3 => 4.0,
+        Encoding::Plain => 0.0,
+        Encoding::Int8 => 127.0 / 510.0 + decoding,
+        Encoding::Int4 => 127.0 / 30.0 + decoding,
+        _ => 127.0 / 28.0 + decoding,
+    }
+}
+
+/// Whether `rows` are those of `ids` after `version` writes, as nearly as `table` holds them.
+pub fn are_rows_in<T: Value>(table: &Table, rows: &[T], ids: &[i64], version: usize) -> bool {
+    let error = max_error(table);
+    all_elements(rows, ids, table.dim(), |value, id, column| {
+        (value.wide() - element::<T>(id, column, version).wide()).abs() <= error
     })
 }
 

@@ -49,6 +49,32 @@ fn each_layout_sends_fewer_rows_than_the_one_before() {
 }
 
 #[test]
+fn a_pool_sends_the_bytes_of_the_cheaper_way() {
+    let cases = "--layout distributed,hierarchy --bag 1,300 --encoding plain,int4 --mode mean";
+    let mut fetches = Vec::new();
+    for row in report(&format!("pool {SMALL} {cases}")) {
+        assert_eq!(row["verified"], true);
+        assert_eq!(row["bytes_over_cheaper_way"], 1.0);
+        fetches.push(row["bytes_if_fetched"].as_u64() < row["bytes_if_pooled_at_owners"].as_u64());
+    }
+    assert_eq!(fetches, [true, false].repeat(4));
+}
+
+#[test]
+fn encoded_rows_are_verified_and_cross_in_fewer_bytes() {
+    for operation in ["gather", "scatter"] {
+        let rows = report(&format!(
+            "{operation} {SMALL} --encoding plain,fp8,int8,int4"
+        ));
+        let count = |row: &Value, field: &str| row[field].as_f64().unwrap();
+        let row_bytes =
+            |row| count(row, "bytes_crossing_nodes") / count(row, "rows_crossing_nodes");
+        let row_bytes: Vec<f64> = rows.iter().map(|row| row_bytes(row).round()).collect();
+        assert_eq!(row_bytes, [24.0, 16.0, 16.0, 16.0]);
+    }
+}
+
+#[test]
 fn edge_lists_read_alike_however_they_were_saved() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("edges.csv");
