@@ -81,6 +81,11 @@ def test_what_an_encoded_table_cannot_do_is_refused(group):
             call()
     assert embedding.requires_grad_(False)(ALL.view(6, 10)).shape == (6, 21)
 
+    with pytest.raises(wm.UnsupportedError, match="cannot be trained"):
+        wm.torch.SGD(embedding, lr=0.1)
+    model = torch.nn.ModuleList([embedding, wm.torch.EmbeddingBag(10, 4)])
+    assert len(wm.torch.SGD(model, lr=0.1).param_groups[0]["params"]) == 1
+
 
 def test_a_scatter_in_pieces_is_refused_whole(group):
     table = wm.Table((1_500_000, 2), encoding="int8")
@@ -90,9 +95,12 @@ def test_a_scatter_in_pieces_is_refused_whole(group):
         table[:] = values
     assert not table[:].any()
 
+    wide = wm.Table((400_000, 64), encoding="int8")
+    wide.scatter(np.full(300_000, -1), np.nan, padding=True)
+
 
 def test_a_feature_store_encodes_only_rows_of_floats(group):
-    store = wm.pyg.FeatureStore(encoding="int4")
+    store = wm.pyg.FeatureStore(encoding="int4", wire="bfloat16")
     attributes = {"x": X, "y": ALL, "target": X[:, 0]}
     for name, values in attributes.items():
         store[None, name, None] = values

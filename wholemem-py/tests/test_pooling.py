@@ -151,6 +151,30 @@ def test_a_bag_trains_as_torch_s(group, mode):
         assert_close(ours.table[:], theirs.weight.data)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_bag_takes_empty_narrow_and_nested_input(group, mode):
+    module = wm.torch.EmbeddingBag.from_table(wm.Table.from_array(X), mode)
+    optimizer = wm.torch.SGD(module, lr=1)
+    for empty in [(IDS[:0], torch.tensor([0, 0])), (IDS[:0].view(2, 0),)]:
+        rows = module(*empty)
+        assert_close(rows, torch.zeros(2, 6))
+        rows.sum().backward()
+        optimizer.step()
+    assert_close(module.table[:], X)
+
+    many = IDS.repeat(40)
+    assert_close(module(many, OFFSETS.to(torch.uint8)), module(many, OFFSETS))
+    assert_close(module(torch.nested.nested_tensor_from_jagged(IDS, OFFSETS)), expected(mode))
+
+
+def test_a_maximum_keeps_a_nan_in_training_too(group):
+    module = wm.torch.EmbeddingBag.from_table(
+        wm.Table.from_array(torch.tensor([1, torch.nan])), "max"
+    )
+    rows = module(torch.tensor([[0, 1], [1, 0], [0, 0]]))
+    assert rows.isnan().tolist() == [True, True, False]
+
+
 def test_backward_keeps_a_row_for_each_bag(group):
     module = wm.torch.EmbeddingBag(1000, 8, seed=0)
     assert (module.mode, module.include_last_offset) == ("mean", False)

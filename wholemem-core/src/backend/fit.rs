@@ -160,7 +160,7 @@ impl Fit {
         Misfit::unencodable(values, to, |_| true)
     }
 
-    /// As [`Fit::first_misfit_of_rows`], for rows that may be encoded, or lie on the GPU of `queue`.
+    /// As [`Fit::first_misfit_of_rows`], for rows that may be encoded or on `queue`'s GPU.
     pub fn first_misfit_in(
         self,
         queue: &Queue,

@@ -31,7 +31,7 @@ impl HostBuffer {
 }
 
 impl Queue {
-    /// Copies rows of `dim` elements, with a cast, decoding or encoding. Host memory is free again on return.
+    /// Copies rows of `dim` elements, into the format of `to`. Host memory is free again on return.
     pub fn transfer(&self, from: Array, to: Output, dim: usize) -> Result<()> {
         let casts = !from.format(dim).copies_as(to.format(dim));
         if from.gpu.is_some() == to.gpu.is_some() {

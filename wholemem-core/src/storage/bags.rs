@@ -4,7 +4,7 @@ use super::{Batch, Staged, Store};
 use crate::backend::ops::{Bounds, Ids};
 use crate::backend::{Array, Queue};
 use crate::base::{DType, check_batch};
-use crate::memory::Span;
+use crate::memory::{Span, SpanMut};
 use crate::{Error, Result};
 use wholemem_comm::{ensure, error};
 
@@ -161,17 +161,17 @@ fn check_offsets(offsets: Array, len: usize) -> Result<Checked> {
     })
 }
 
-/// What becomes of offsets that lie on a GPU.
+/// How ids and offsets that lie on a GPU are checked.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum GpuOffsets {
-    /// The host waits for them, and checks them.
+pub(crate) enum GpuChecks {
+    /// The host waits for the offsets and checks them. The caller has the ids checked.
     Awaited,
     /// The kernel checks them, and leaves a bad one as a fault.
     Deferred,
 }
 
 /// Bags in the memory of a queue.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct BagList {
     pub(super) ids: Ids,
     pub(super) bounds: Bounds,
@@ -179,6 +179,8 @@ pub(crate) struct BagList {
     pub(super) weights: Span<f32>,
     /// The last offset, where only a GPU knows it.
     pub(super) end: Ids,
+    /// Where a kernel leaves a bad id. Absent where the ids are checked by other means.
+    pub(super) fault: SpanMut<u64>,
 }
 
 /// The bags of one call.
@@ -195,7 +197,7 @@ impl<'a> BagBatch<'a> {
         queue: &Queue,
         bags: Bags<'a>,
         padding: bool,
-        gpu_offsets: GpuOffsets,
+        checks: GpuChecks,
     ) -> Result<Self> {
         bags.check(queue)?;
         let mut copies = Vec::new();
@@ -213,7 +215,7 @@ impl<'a> BagBatch<'a> {
             Division::Offsets(offsets) => {
                 let mut longest = len;
                 let all_on_gpu = offsets.gpu.is_some() && bags.ids.gpu.is_some();
-                if all_on_gpu && gpu_offsets == GpuOffsets::Deferred {
+                if all_on_gpu && checks == GpuChecks::Deferred {
                     end = as_ids(offsets.rows(offsets.len() - 1..offsets.len(), 1));
                 } else {
                     let checked =
@@ -238,6 +240,10 @@ impl<'a> BagBatch<'a> {
                 bounds,
                 weights,
                 end,
+                fault: match checks {
+                    GpuChecks::Awaited => SpanMut::default(),
+                    GpuChecks::Deferred => store.fault,
+                },
             },
             batch,
             _copies: copies,

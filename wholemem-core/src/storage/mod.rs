@@ -16,7 +16,7 @@ mod uses;
 mod write;
 
 pub use bags::Bags;
-pub(crate) use bags::{BagBatch, GpuOffsets};
+pub(crate) use bags::{BagBatch, GpuChecks};
 pub(crate) use batch::Batch;
 pub use cache::Cache;
 pub(crate) use cache::{CacheTerms, HotRows};

@@ -74,7 +74,7 @@ impl RowReader {
     ) -> Result<Self> {
         let ids = Ids::new(keys.bytes(), DType::I64, false);
         let mut reader = Self::of_ids(store, cache, queue, ids, out, call_number)?;
-        // Where no blocks are dealt, an id is a key.
+        // The ids are keys already, so the round-robin mapping is turned off.
         reader.near.block = 0;
         Ok(reader)
     }

@@ -288,7 +288,7 @@ impl Store {
         let of_id = self.take_from(self.fault);
         match (of_offset, of_id) {
             (Some((offset, position)), _) => {
-                let rule = "is out of order: offsets rise from 0, and end within the ids";
+                let rule = "is not allowed: offsets rise from 0, and end within the ids";
                 Err(bad_offset(offset, position, rule))
             }
             (None, Some((id, position))) => Err(bad_id(id, position, self.spec.rows())),

@@ -12,9 +12,7 @@ use crate::base::{Element, Pooling};
 use crate::exchange::Waiting;
 use crate::group::{Collective, Operation, Options, Request};
 use crate::memory::zeroed;
-use crate::storage::{
-    AccessPath, BagBatch, Bags, GpuOffsets, LocalRead, PoolAcross, Staged, Store,
-};
+use crate::storage::{AccessPath, BagBatch, Bags, GpuChecks, LocalRead, PoolAcross, Staged, Store};
 use serde::Serialize;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -62,7 +60,7 @@ impl Table {
         O: 'static,
         for<'a> &'a mut O: Into<ArrayMut<'a>>,
     {
-        // The boxes stay where they are until the work has ended, and are leaked if the prefetch is.
+        // The boxes stay in place until the work has ended, and are leaked if the prefetch is.
         let inputs = Box::new(inputs);
         let mut out = Box::new(out);
         let ArrayMut(target) = (&mut *out).into();
@@ -94,7 +92,7 @@ impl Job {
         store: &Store,
         queue: &Queue,
         padding: bool,
-        offsets: GpuOffsets,
+        checks: GpuChecks,
     ) -> Result<BagBatch<'static>> {
         let Self { bags, pooling, out } = *self;
         ensure!(
@@ -123,7 +121,7 @@ impl Job {
             Unsupported,
             "a pool in a CUDA graph needs its output on the GPU"
         );
-        let bags = BagBatch::new(store, queue, bags, padding, offsets)?;
+        let bags = BagBatch::new(store, queue, bags, padding, checks)?;
         let requested = &store.counters.requested;
         requested.fetch_add(bags.batch.len() as u64, Relaxed);
         Ok(bags)
@@ -136,7 +134,7 @@ impl Job {
             queue,
             ..
         } = alone;
-        let bags = self.check(store, queue, alone.padding, GpuOffsets::Deferred)?;
+        let bags = self.check(store, queue, alone.padding, GpuChecks::Deferred)?;
         let cache = table.usable_cache(store);
         let read = LocalRead { store, cache };
         read.fill_cache(queue)?;
@@ -217,7 +215,7 @@ impl Together<'_> {
             return PoolAcross::start(self.call, store, cache, bags, pooling, to, waiting)
                 .map(Some);
         }
-        let pool = |_| LocalRead { store, cache }.pool_checked(bags, pooling, to);
+        let pool = |_| LocalRead { store, cache }.pool(bags, pooling, to);
         bags.batch.agree_then(self.call, store, pool)?;
         Ok(None)
     }
@@ -241,7 +239,7 @@ fn pool_now(
             &together.stores[0],
             &queue,
             options.padding,
-            GpuOffsets::Awaited,
+            GpuChecks::Awaited,
         )?;
         let staged = Staged::for_output(table.group.scratch(), &queue, job.out)?;
         if let Some(rest) = together.start(&bags, pooling, staged.out, Waiting::AtOnce)? {
@@ -279,7 +277,7 @@ fn start(table: &Table, job: Job, options: &Options) -> Result<Progress> {
             &together.stores[0],
             &queue,
             options.padding,
-            GpuOffsets::Awaited,
+            GpuChecks::Awaited,
         )?;
         match together.start(&bags, job.pooling, job.out, Waiting::Later)? {
             Some(rest) => {

@@ -13,8 +13,8 @@ use crate::memory::zeroed;
 use crate::storage::AccessPath;
 use std::sync::Arc;
 
-/// A gather or pool that is under way. It gives the rows as of the call that started it. Dropping it waits
-/// for it.
+/// A gather or pool that is under way. It gives the rows as of the call that started it.
+/// Dropping it waits for it.
 #[must_use = "call `wait` for the rows"]
 pub struct Prefetch<O> {
     /// Dropped first, since the work uses the arrays.

@@ -1,5 +1,6 @@
 //! Sparse optimizers: only the rows that got a gradient change.
 
+mod gradients;
 mod method;
 mod optimizer;
 

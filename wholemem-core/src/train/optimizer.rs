@@ -1,11 +1,12 @@
 //! An optimizer of one table, and its steps.
 
+use super::gradients::Gradients;
 use super::method::BETA_POWERS;
 use super::{Method, Step};
 use crate::backend::Array;
-use crate::base::{DType, check_batch, mix};
+use crate::base::{DType, mix};
 use crate::group::{Collective, Group, JoinService, Operation, Options, Request};
-use crate::storage::{Location, Shares};
+use crate::storage::Location;
 use crate::table::{Normal, PreparedWrite, Table, TableBuilder, TableName, Write};
 use crate::{ErrorKind, Result};
 use serde::Serialize;
@@ -95,8 +96,8 @@ impl Optimizer {
     }
 
     /// For the Python package: as [`Optimizer::step_with`], for ids that share gradients, as those
-    /// of a bag do. Id `i` gets the row `rows[i]` of `gradients`, times `factors[i]`. All of them lie
-    /// in the group's memory.
+    /// of a bag do. Id `i` gets the row `rows[i]` of `gradients`, times `factors[i]`. Those three
+    /// lie in the group's memory.
     ///
     /// # Safety
     /// Each of `rows` is the index of a row of `gradients`.
@@ -110,10 +111,7 @@ impl Optimizer {
         step: &Step,
         options: &Options,
     ) -> Result<()> {
-        let gradients = Gradients {
-            values: gradients,
-            shares: Some((rows, factors)),
-        };
+        let gradients = Gradients::shared(gradients, rows, factors);
         self.0.step(ids, gradients, Some(*step), options)
     }
 
@@ -139,46 +137,8 @@ impl Optimizer {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Gradients<'a> {
-    values: Array<'a>,
-    /// The rows and factors of [`Optimizer::step_shared`].
-    shares: Option<(Array<'a>, Array<'a>)>,
-}
-
-impl<'a> Gradients<'a> {
-    fn per_id(values: Array<'a>) -> Self {
-        Self {
-            values,
-            shares: None,
-        }
-    }
-
-    fn check_shares(&self, table: &Table, ids: Array) -> Result<Shares> {
-        let Some((rows, factors)) = self.shares.filter(|_| ids.len() > 0) else {
-            return Ok(Shares::default());
-        };
-        let queue = table.group().queue();
-        ids.check_integers("ids", &queue)?;
-        check_batch(ids.len())?;
-        let fits = |array: Array, dtype| array.dtype == dtype && array.len() == ids.len();
-        let in_place = |array: &Array| array.gpu == table.group().gpu();
-        ensure!(
-            fits(rows, DType::I32)
-                && fits(factors, DType::F32)
-                && [self.values, rows, factors].iter().all(in_place),
-            InvalidInput,
-            "shared gradients need an int32 row and a float32 factor for each id, in the group's memory"
-        );
-        Ok(Shares {
-            rows: rows.bytes.cast(),
-            factors: factors.bytes.cast(),
-        })
-    }
-}
-
 fn check_trainable(table: &Table) -> Result<()> {
-    table.ensure_plain("cannot be trained, since rounding would undo small steps")?;
+    table.ensure_plain("cannot be trained, since rounding would undo small steps: freeze it")?;
     ensure!(
         table.location() != Location::File,
         Unsupported,
@@ -283,7 +243,7 @@ impl Trainer {
                 unique: false,
                 ids,
                 values: gradients.values,
-                shares: gradients.check_shares(&self.table, ids)?,
+                shares: gradients.shares(call.group(), ids)?,
                 options: *options,
             };
             PreparedWrite::new(call, write)
@@ -317,7 +277,6 @@ impl Trainer {
 impl JoinService for Trainer {
     fn serve(self: Arc<Self>, _: &Group, _: &Request) -> Result<()> {
         let ids = Array::empty(DType::I64);
-        let gradients = Gradients::per_id(Array::empty(DType::F32));
-        self.step(ids, gradients, None, &Options::default())
+        self.step(ids, Gradients::none(), None, &Options::default())
     }
 }

@@ -58,10 +58,11 @@ def _hold_offsets(offsets: Any, copy: bool) -> Held:
     library = library_of(offsets)
     array = library.convert(offsets)
     dtype = library.dtype(array)
-    if len(array.shape) != 1 or array.shape[0] == 0:
+    if len(array.shape) != 1:
+        raise InvalidInputError(f"the offsets are one list, not of shape {tuple(array.shape)}")
+    if array.shape[0] == 0:
         raise InvalidInputError(
-            "the offsets are one list, with one entry more than there are bags, "
-            f"not an array of shape {tuple(array.shape)}"
+            "the offsets are empty, but have one entry more than there are bags"
         )
     if dtype is not DTYPES["int64"] and dtype is not DTYPES["int32"]:
         if "int" not in dtype:

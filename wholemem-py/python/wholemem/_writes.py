@@ -149,18 +149,26 @@ class _Write:
         self._values = self._unaliased(self._values)
         if not self._broadcasts():
             self._values = self._values.reshape(-1, *self.table._row_shape)
-        if self.table.encoding is not None:
-            self._check_encodable()
+        if self.table.encoding is not None and pieces.stop > 0:
+            self._check_encodable(has_padding=pieces.start < 0)
         return pieces
 
-    def _check_encodable(self) -> None:
+    def _check_encodable(self, has_padding: bool) -> None:
         """A piece that is refused would leave those before it written."""
         table = self.table
         values = self._values
+        is_skipped = None
         if self._broadcasts():
             values = library_of(values).broadcast(values, (1, *table._row_shape))
+        elif has_padding:
+            ids = as_ids(self._library, self._ids, len(table))
+            is_skipped = library_of(ids).to_numpy(ids).reshape(-1) < 0
         for first in range(0, len(values), table._piece_rows):
-            held = hold_array(values[first : first + table._piece_rows])
+            rows = values[first : first + table._piece_rows]
+            if is_skipped is not None:
+                rows = library_of(rows).to_numpy(rows).copy()
+                rows[is_skipped[first : first + len(rows)]] = 0
+            held = hold_array(rows)
             table._native.check_encodable(held.raw, first, self._stream)
 
     def _ids_in_pieces(self) -> Pieces:

@@ -153,8 +153,8 @@ class FeatureStore(torch_geometric.data.FeatureStore):
     whole attribute, whatever its index.
 
     Each keyword applies to the attributes that it fits: a float `dtype` to floats and an integer
-    one to integers, if their values are in its range; `wire` to float32; `encoding` to rows of
-    floats; and a cache's hotness or a partition's counts to attributes of that many rows.
+    one to integers, if their values are in its range; `encoding` to rows of floats; `wire` to plain
+    float32; and a cache's hotness or a partition's counts to attributes of that many rows.
     """
 
     def __init__(self, **settings: Unpack[Settings]) -> None:
@@ -173,10 +173,10 @@ class FeatureStore(torch_geometric.data.FeatureStore):
             fits = _kind(wanted) == _kind(own) and _fits(values, wanted)
         any_misfit = self._group._native.max("put an attribute", not fits)
         settings["dtype"] = own if any_misfit else wanted
-        if settings["dtype"] != "float32":
-            settings["wire"] = None
         if "float" not in settings["dtype"] or values.dim() < 2:
             settings["encoding"] = None
+        if settings["dtype"] != "float32" or settings.get("encoding") not in (None, "plain"):
+            settings["wire"] = None
         return settings
 
     def _put_tensor(self, tensor: Any, attr: TensorAttr) -> bool:

@@ -1,4 +1,5 @@
-//! Copies rows from anywhere to anywhere, with a cast, decoding or encoding. Every gather and scatter ends here.
+//! Copies rows from anywhere to anywhere, and casts, decodes or encodes them. Every gather and
+//! scatter ends here.
 
 use super::cast::{RowCast, converter};
 use super::encode::Encode;

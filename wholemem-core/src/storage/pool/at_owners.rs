@@ -188,12 +188,14 @@ impl AtOwners {
         // A transfer that is aborted lets the stream run on, over ids that never came.
         queue.mark()?.reached(&self.call)?;
 
+        // Pooling may load a kernel, which must not happen behind a transfer that waits for a peer.
         self.pool_theirs(store, pooling)?;
+        self.pool_own(store, parts, pooling)?;
         let row_bytes = result_format(store).bytes();
         let back = of_parts.reversed();
         back.swap(work.their_results.shared(), work.results, row_bytes)?;
         back.count(traffic, row_bytes);
-        self.pool_own(store, parts, pooling)
+        Ok(())
     }
 
     /// Waits for the replies, and gives the result of every part.
@@ -239,7 +241,7 @@ impl AtOwners {
             } else {
                 Span::default()
             },
-            end: Ids::default(),
+            ..BagList::default()
         };
         self.pool(store, bags, pooling, work.their_results, store.spec.wire)
     }
@@ -263,7 +265,7 @@ impl AtOwners {
                 true => parts.weights.slice(positions.clone()),
                 false => Span::default(),
             },
-            end: Ids::default(),
+            ..BagList::default()
         };
         // A fetch would round the rows that do not lie near, too.
         let seen_as = match store.is_near(rank) {
@@ -287,6 +289,6 @@ impl AtOwners {
     ) -> Result<()> {
         let to = RowsMut::dense(results, result_format(store));
         let read = LocalRead { store, cache: None };
-        read.pool_list(&self.queue, bags, pooling, to, seen_as, SpanMut::default())
+        read.pool_list(&self.queue, bags, pooling, to, seen_as)
     }
 }

@@ -4,36 +4,17 @@ use crate::Result;
 use crate::backend::Queue;
 use crate::backend::ops::{Locate, Pool, Rows, RowsMut};
 use crate::base::{Pooling, RowFormat};
-use crate::memory::{Span, SpanMut};
+use crate::memory::Span;
 use crate::storage::bags::BagList;
 use crate::storage::distinct_read::Landing;
 use crate::storage::{BagBatch, LocalRead};
 
 impl LocalRead<'_> {
-    /// Pools into `to`, in the batch's memory. A kernel that meets a bad id leaves it as a fault.
+    /// Pools into `to`, in the batch's memory. A kernel that meets a bad id leaves it as a fault,
+    /// unless the caller waits for the batch and checks it.
     pub fn pool(&self, bags: &BagBatch, pooling: Pooling, to: RowsMut) -> Result<()> {
-        let fault = self.store.fault;
-        self.pool_list(
-            &bags.batch.queue,
-            bags.list,
-            pooling,
-            to,
-            self.store.spec.format,
-            fault,
-        )
-    }
-
-    /// As [`LocalRead::pool`], for a batch that the caller checks.
-    pub fn pool_checked(&self, bags: &BagBatch, pooling: Pooling, to: RowsMut) -> Result<()> {
-        let fault = SpanMut::default();
-        self.pool_list(
-            &bags.batch.queue,
-            bags.list,
-            pooling,
-            to,
-            self.store.spec.format,
-            fault,
-        )
+        let format = self.store.spec.format;
+        self.pool_list(&bags.batch.queue, bags.list, pooling, to, format)
     }
 
     /// Pools the rows as they would be in the format `seen_as`.
@@ -44,7 +25,6 @@ impl LocalRead<'_> {
         pooling: Pooling,
         to: RowsMut,
         seen_as: RowFormat,
-        fault: SpanMut<u64>,
     ) -> Result<()> {
         let store = self.store;
         let format = store.spec.format;
@@ -61,12 +41,12 @@ impl LocalRead<'_> {
         };
         store.uses.before_read(queue)?;
         if seen_as == format && self.reads_row_by_row(queue, bags.ids.len() * format.bytes())? {
-            pool(Rows::by_id(store.map(queue), bags.ids, fault, format))?;
+            pool(Rows::by_id(store.map(queue), bags.ids, bags.fault, format))?;
         } else {
             let request = Locate {
                 ids: bags.ids,
                 end: bags.end,
-                fault,
+                fault: bags.fault,
                 ..Locate::default()
             };
             self.read_distinct(queue, request, Landing::Apart(seen_as), pool)?;

@@ -112,6 +112,11 @@ class Embedding(torch.nn.Module):
     @classmethod
     def from_table(cls, table: Table, *, padding_idx: int | None = None) -> Self:
         """Trains `table` itself, from the rows that it has."""
+        if not isinstance(table, Table):
+            raise InvalidInputError(
+                f"`table` must be a wholemem table, not {type(table).__name__}: "
+                "make one with `wholemem.Table.from_array`"
+            )
         embedding = cls.__new__(cls)
         embedding._adopt(table, padding_idx)
         return embedding

@@ -112,7 +112,8 @@ class EmbeddingBag(Embedding):
         """One row for each bag.
 
         Args:
-            input: Ids in the shape `(bags, ids in a bag)`, or one list that `offsets` divides.
+            input: Ids in the shape `(bags, ids in a bag)`, a jagged nested tensor, or one list
+                that `offsets` divides.
             offsets: Where each bag starts.
             per_sample_weights: A factor for each id, in a sum. They get their gradient.
         """
@@ -126,16 +127,15 @@ class EmbeddingBag(Embedding):
         return _Pool.apply(self._anchor.tensor, self, *bags)
 
     def _as_bags(self, ids: Any, offsets: Any, weights: Any) -> _Bags:
-        ids = self._as_tensor(ids)
+        if _is_jagged(ids) and offsets is None:
+            offsets = ids.offsets()
+            ids = ids.values()
+            weights = weights.values() if _is_jagged(weights) else weights
+        else:
+            ids = self._as_tensor(ids)
+            offsets = None if offsets is None else self._with_end(_as_tensor(offsets), ids.numel())
         if ids.dim() > 2:
             raise InvalidInputError(f"the input has 1 or 2 dimensions, not {ids.dim()}")
-        if offsets is not None:
-            offsets = _as_tensor(offsets)
-            if not self.include_last_offset and offsets.dim() == 1:
-                if len(offsets) == 0:
-                    offsets = offsets.new_zeros(1, dtype=torch.int64)
-                else:
-                    offsets = torch.cat([offsets, offsets.new_full((1,), ids.numel())])
         if weights is not None:
             if self.mode != "sum":
                 raise InvalidInputError(f"only a sum takes weights, not a {self.mode}")
@@ -145,6 +145,14 @@ class EmbeddingBag(Embedding):
             ids = ids.long().masked_fill(ids < 0, _OUT_OF_RANGE)
             ids.masked_fill_(ids == self.padding_idx, -1)
         return _Bags(ids, offsets, weights)
+
+    def _with_end(self, offsets: torch.Tensor, count: int) -> torch.Tensor:
+        """`offsets`, followed by the end of the last bag."""
+        if self.include_last_offset or offsets.dim() != 1:
+            return offsets
+        if len(offsets) == 0:
+            return offsets.new_zeros(1, dtype=torch.int64)
+        return torch.cat([offsets, offsets.new_full((1,), count, dtype=torch.int64)])
 
     def _receive_pooled(self, bags: _Bags, gradients: torch.Tensor) -> None:
         count = bags.number()
@@ -187,10 +195,19 @@ class EmbeddingBag(Embedding):
         pooled = torch.nn.functional.embedding_bag(
             inverse, rows, starts, mode=self.mode, per_sample_weights=weights
         )
+        if self.mode == "max" and rows.isnan().any():
+            # torch's maximum may drop a NaN, which a sum of only those keeps.
+            nans = rows.detach().where(rows.isnan(), 0)
+            pooled = pooled + torch.nn.functional.embedding_bag(inverse, nans, starts, mode="sum")
         return pooled.view(count, *table.shape[1:]).to(TORCH_DTYPES[pooled_dtype(table.dtype)])
 
     def extra_repr(self) -> str:
         return f"{self.table!r}, mode={self.mode!r}"
+
+
+def _is_jagged(data: Any) -> bool:
+    """Whether `data` is a nested tensor whose parts lie back to back."""
+    return getattr(data, "layout", None) is torch.jagged and data.lengths() is None
 
 
 def _as_tensor(data: Any) -> torch.Tensor:
@@ -203,7 +220,7 @@ def _check_offsets(offsets: torch.Tensor, count: int) -> None:
     is_bad[0] = offsets[0] != 0
     for position in is_bad.nonzero()[:1, 0].tolist():
         raise OutOfRangeError(
-            f"offset {int(offsets[position])} at position {position} is out of order: "
+            f"offset {int(offsets[position])} at position {position} is not allowed: "
             "offsets rise from 0, and end within the ids"
         )
 

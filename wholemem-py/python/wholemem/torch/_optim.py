@@ -44,7 +44,14 @@ def _find_embeddings(modules: list[Any]) -> dict[Embedding, str]:
         for name, submodule in module.named_modules():
             if isinstance(submodule, Embedding):
                 found.setdefault(submodule, name)
-    return found
+    trainable = {each: name for each, name in found.items() if not _is_fixed(each)}
+    # If that leaves none, the refusal of the first says why.
+    return trainable or found
+
+
+def _is_fixed(embedding: Embedding) -> bool:
+    """Whether it is frozen, and could never be trained."""
+    return embedding.table.encoding is not None and not embedding._anchor.tensor.requires_grad
 
 
 def _entry_of(embeddings: Iterable[Embedding]) -> Entry:
