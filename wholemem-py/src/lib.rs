@@ -10,6 +10,7 @@ mod exit;
 mod graph;
 mod group;
 mod pool;
+mod prefetch;
 mod progress;
 mod sample;
 mod table;
@@ -27,8 +28,9 @@ mod _native {
         exit::{any_poisoned, prepare_exit},
         graph::Graph,
         group::{Group, allocations, gpu_count},
+        prefetch::Prefetch,
         sample::{Sampling, append_unique, draw_positions},
-        table::{Prefetch, Table, gather_many},
+        table::{Table, gather_many},
         train::{Checkpoint, Optimizer, Snapshot, check_step},
         waiters::Waiters,
     };

@@ -7,7 +7,7 @@ use crate::create::Files;
 use crate::dlpack::View;
 use crate::group::Group;
 use crate::pool::RawPool;
-use parking_lot::Mutex;
+use crate::prefetch::Prefetch;
 use pyo3::buffer::PyBuffer;
 
 use pyo3::prelude::*;
@@ -295,40 +295,4 @@ pub fn gather_many(
         let targets = tables.into_iter().zip(outs).collect();
         wholemem_core::Table::gather_many(&ids, targets, &options(stream, padding))
     })
-}
-
-#[pyclass(frozen)]
-pub struct Prefetch {
-    pending: Mutex<Option<wholemem_core::Prefetch<Raw>>>,
-    _arrays: Py<PyAny>,
-}
-
-impl Prefetch {
-    fn new(pending: wholemem_core::Prefetch<Raw>, arrays: Bound<PyAny>) -> Self {
-        Self {
-            pending: Mutex::new(Some(pending)),
-            _arrays: arrays.unbind(),
-        }
-    }
-}
-
-#[pymethods]
-impl Prefetch {
-    fn wait(&self, py: Python, stream: usize) -> PyResult<()> {
-        detached(py, || {
-            if let Some(pending) = self.pending.lock().take() {
-                pending.wait_with(&options(stream, false))?;
-            }
-            Ok(())
-        })
-    }
-}
-
-impl Drop for Prefetch {
-    /// The gather may need the GIL to end.
-    fn drop(&mut self) {
-        if let Some(pending) = self.pending.get_mut().take() {
-            Python::try_attach(|py| crate::exit::detach(py, || drop(pending)));
-        }
-    }
 }

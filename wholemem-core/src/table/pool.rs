@@ -199,6 +199,10 @@ impl Together<'_> {
         })
     }
 
+    fn check(&self, job: &Job, queue: &Queue, padding: bool) -> Result<BagBatch<'static>> {
+        job.check(&self.stores[0], queue, padding, GpuChecks::Awaited)
+    }
+
     /// Starts to pool into `out`, in the queue's memory. Gives what is left to do, if anything has
     /// to travel.
     fn start(
@@ -235,12 +239,7 @@ fn pool_now(
     }
     let staged = Together::run(table, pooling, queue, |together| {
         let job = job()?;
-        let bags = job.check(
-            &together.stores[0],
-            &queue,
-            options.padding,
-            GpuChecks::Awaited,
-        )?;
+        let bags = together.check(&job, &queue, options.padding)?;
         let staged = Staged::for_output(table.group.scratch(), &queue, job.out)?;
         if let Some(rest) = together.start(&bags, pooling, staged.out, Waiting::AtOnce)? {
             rest.finish()?;
@@ -273,12 +272,7 @@ fn start(table: &Table, job: Job, options: &Options) -> Result<Progress> {
     Together::run(table, job.pooling, queue, |together| {
         ensure_not_captured(&caller)?;
         queue.follow(&caller.mark()?)?;
-        let bags = job.check(
-            &together.stores[0],
-            &queue,
-            options.padding,
-            GpuChecks::Awaited,
-        )?;
+        let bags = together.check(&job, &queue, options.padding)?;
         match together.start(&bags, job.pooling, job.out, Waiting::Later)? {
             Some(rest) => {
                 prefetch::finish_on_thread(together.call, together.stores, queue, || rest.finish())
