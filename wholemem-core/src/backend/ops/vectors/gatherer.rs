@@ -10,7 +10,8 @@ use std::arch::x86_64::__m256;
 
 const VECTOR: u64 = 32;
 const LINE: u64 = racy::LINE as u64;
-/// Rows below this size end before the processor prefetches their output by itself.
+/// Below this size, rows are not worth streaming. A Xeon then gains by prefetching their output,
+/// and an EPYC without AVX-512 loses.
 const SHORT_ROW: u64 = 256;
 /// How far the prefetching of their output runs ahead.
 const OUTPUT_AHEAD: u64 = 512;
@@ -18,19 +19,24 @@ const OUTPUT_AHEAD: u64 = 512;
 /// Exists only where the processor has the instructions, and they are the fastest way.
 pub struct Gatherer {
     row_bytes: u64,
+    prefetches_output: bool,
 }
 
 impl Gatherer {
     /// `streams` says whether the output is large enough to be written past the cache.
     pub fn new(row_bytes: usize, streams: bool) -> Option<Self> {
         let row_bytes = row_bytes as u64;
+        let has_avx512 = is_x86_feature_detected!("avx512f");
         // Streaming pays for long rows, and for shorter ones where one store fills a line.
-        let limit = match streams && is_x86_feature_detected!("avx512f") {
+        let limit = match streams && has_avx512 {
             true => SHORT_ROW,
             false => 2048,
         };
         let suits = LINE < row_bytes && row_bytes < limit;
-        (suits && is_x86_feature_detected!("avx")).then_some(Self { row_bytes })
+        (suits && is_x86_feature_detected!("avx")).then_some(Self {
+            row_bytes,
+            prefetches_output: has_avx512 && row_bytes < SHORT_ROW,
+        })
     }
 
     /// Copies the rows at `sources` to `to`, back to back, and prefetches those at `later`.
@@ -40,21 +46,25 @@ impl Gatherer {
     pub unsafe fn gather(&self, sources: &[u64], later: &[u64], to: HostSpanMut<u8>) {
         assert_eq!(to.len() as u64, sources.len() as u64 * self.row_bytes);
         // SAFETY: the processor has the instructions, and the caller vouches for the rows.
-        unsafe { gather(sources, later, to, self.row_bytes) }
+        unsafe { gather(self, sources, later, to) }
     }
 }
 
 /// # Safety
 /// As for [`Gatherer::gather`]. `to` holds the rows, each of which is longer than a vector.
 #[target_feature(enable = "avx")]
-unsafe fn gather(sources: &[u64], later: &[u64], to: HostSpanMut<u8>, row_bytes: u64) {
+unsafe fn gather(gatherer: &Gatherer, sources: &[u64], later: &[u64], to: HostSpanMut<u8>) {
+    let Gatherer {
+        row_bytes,
+        prefetches_output,
+    } = *gatherer;
     for (k, (&source, &later)) in sources.iter().zip(later).enumerate() {
         let row = to.slice(k * row_bytes as usize..(k + 1) * row_bytes as usize);
         let target = row.address();
         let mut at = 0;
         while at < row_bytes {
             racy::prefetch_line(later + at);
-            if row_bytes < SHORT_ROW {
+            if prefetches_output {
                 racy::prefetch_line(target + OUTPUT_AHEAD + at);
             }
             at += LINE;
