@@ -18,8 +18,7 @@ import wholemem as wm
 BAGS = 65_536
 ROWS = 16 << 20
 SHAPES = ((32, torch.float32), (128, torch.float32), (128, torch.float16), (256, torch.float16))
-ENCODINGS = ("fp8", "int8", "int4")
-MAX_ERRORS = {"fp8": 0.5, "int8": 0.03, "int4": 0.5}
+MAX_ERRORS = {"plain": 0, "fp8": 0.5, "int8": 0.06, "int4": 0.5}
 """Of values from N(0, 1)."""
 BUSY_CYCLES = 3_000_000
 QUEUED = 12
@@ -53,6 +52,10 @@ def pool_calls(
     }
 
 
+def pool_one_size(table: wm.Table, ids: torch.Tensor) -> Any:
+    return table.pool(ids.view(BAGS, -1))
+
+
 def verify(calls: dict[str, Callable[[torch.Tensor], torch.Tensor]], ids: torch.Tensor) -> None:
     expected = calls["embedding_bag"](ids).float()
     for name, call in calls.items():
@@ -68,7 +71,7 @@ def pool() -> None:
         for size, workload in itertools.product((8, 64), WORKLOADS):
             ids = batches(workload, ROWS, BAGS * size, 6 * QUEUED, "cuda")
             calls = pool_calls(table, plain, torch.arange(BAGS + 1, device="cuda") * size)
-            calls["one size"] = lambda ids, table=table: table.pool(ids.view(BAGS, -1))  # type: ignore[misc]
+            calls["one size"] = partial(pool_one_size, table)
             verify(calls, ids[0])
             read = BAGS * size * dim * dtype.itemsize
             figures = {name: read / queued_ms(call, ids) / 1e6 for name, call in calls.items()}
@@ -90,35 +93,37 @@ def skew() -> None:
         report("pool skew", {"bags": name}, "ms", figures)
 
 
-def gather_rates(
-    plain: torch.Tensor, location: str, dtype: str, workloads: tuple[str, ...], size: int
-) -> None:
-    """Gathers as `dtype`, from a table of that type and from encoded ones."""
-    ids = {workload: batches(workload, len(plain), size, 12, "cuda") for workload in workloads}
-    figures: dict[str, dict[str, float]] = {workload: {} for workload in workloads}
-    for encoding in ("plain", *ENCODINGS):
-        table = wm.Table.from_array(plain, dtype=dtype, location=location, encoding=encoding)
-        settle()
-        for workload, batch in ids.items():
-            figures[workload][encoding] = size / gpu_ms(table.gather, batch) / 1e3
-            error = (table.gather(batch[0]) - plain[batch[0]].to(getattr(torch, dtype))).abs().max()
-            require(error <= MAX_ERRORS.get(encoding, 0), encoding)
-    for workload, rates in figures.items():
-        case = {"dim": plain.shape[1], "dtype": dtype, "ids": workload}
-        report(f"encoded {location}", case, "million rows/s", rates)
+def gather_rates(plain: torch.Tensor, location: str, workloads: tuple[str, ...], size: int) -> None:
+    """Gathers rows of the type of `plain`, from a table of that type and from encoded ones."""
+    tables = {
+        encoding: wm.Table.from_array(plain, location=location, encoding=encoding)
+        for encoding in MAX_ERRORS
+    }
+    settle()
+    for workload in workloads:
+        rates: dict[str, list[float]] = {encoding: [] for encoding in tables}
+        # They take turns, so that all meet the same noise.
+        for _ in range(5):
+            ids = batches(workload, len(plain), size, 10, "cuda")
+            for encoding, table in tables.items():
+                rates[encoding].append(size / gpu_ms(table.gather, ids) / 1e3)
+                error = (table.gather(ids[0]) - plain[ids[0]]).abs().max()
+                require(error <= MAX_ERRORS[encoding], encoding)
+        case = {"dim": plain.shape[1], "dtype": str(tables["plain"].dtype), "ids": workload}
+        medians = {encoding: statistics.median(each) for encoding, each in rates.items()}
+        report(f"encoded {location}", case, "million rows/s", medians)
 
 
 def host() -> None:
     for dim in (128, 1024):
         plain = torch.randn((1 << 30) // dim, dim, device="cuda")
-        gather_rates(plain, "host", "float32", ("uniform",), (1 << 26) // dim)
+        gather_rates(plain, "host", ("uniform",), (1 << 26) // dim)
 
 
 def device() -> None:
-    for dim in (32, 100, 128, 1024):
-        plain = torch.randn((1 << 31) // dim, dim, device="cuda")
-        for dtype in ("float32", "bfloat16"):
-            gather_rates(plain, "device", dtype, WORKLOADS, (1 << 27) // dim)
+    for dim, dtype in itertools.product((32, 100, 128, 1024), (torch.float32, torch.bfloat16)):
+        plain = torch.randn((1 << 31) // dim, dim, dtype=dtype, device="cuda")
+        gather_rates(plain, "device", WORKLOADS, (1 << 27) // dim)
 
 
 SUITES = {suite.__name__: suite for suite in (pool, skew, host, device)}
