@@ -49,7 +49,9 @@ pub use io::Snapshot;
 pub use io::{Checkpoint, Files};
 pub use memory::{Allocations, allocations};
 pub use storage::{Bags, Cache, Layout, Location};
-pub use table::{DeviceView, Edit, Prefetch, Stats, Table, TableBuilder, View};
+#[doc(hidden)]
+pub use table::{BatchOutputs, read_array};
+pub use table::{DeviceView, Edit, Lookahead, Prefetch, Stats, Table, TableBuilder, View};
 pub use train::{Method, Optimizer, Step};
 pub use wholemem_comm::{Device, Error, ErrorKind, Result};
 

@@ -3,7 +3,7 @@
 use crate::array::Raw;
 use crate::call::detached;
 use crate::create::{Files, Plan};
-use crate::sample::{Batch, Sampling, sample};
+use crate::sample::{Batch, Sampling, sample, sample_for_loader};
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -153,6 +153,21 @@ impl Graph {
         stream: usize,
     ) -> PyResult<()> {
         sample(self, batches, sampling, allocate, stream)
+    }
+
+    /// Each batch comes with its seed.
+    fn sample_for_loader(
+        &self,
+        batches: Vec<(Batch, u64)>,
+        sampling: &Sampling,
+        allocate: Bound<PyAny>,
+        stream: usize,
+    ) -> PyResult<()> {
+        sample_for_loader(self, batches, sampling, allocate, stream)
+    }
+
+    fn needs_peers(&self) -> bool {
+        self.0.needs_peers()
     }
 
     fn degrees(&self, py: Python, edge_type: EdgeType, out: PyBuffer<i64>) -> PyResult<()> {

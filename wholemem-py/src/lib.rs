@@ -9,6 +9,7 @@ mod dlpack;
 mod exit;
 mod graph;
 mod group;
+mod lookahead;
 mod pool;
 mod prefetch;
 mod progress;
@@ -28,6 +29,7 @@ mod _native {
         exit::{any_poisoned, prepare_exit},
         graph::Graph,
         group::{Group, allocations, gpu_count},
+        lookahead::{Lookahead, read_array},
         prefetch::Prefetch,
         sample::{Sampling, append_unique, draw_positions},
         table::{Table, gather_many},

@@ -127,6 +127,24 @@ pub fn sample(
     })
 }
 
+pub fn sample_for_loader(
+    graph: &Graph,
+    batches: Vec<(Batch, u64)>,
+    sampling: &Sampling,
+    allocate: Bound<PyAny>,
+    stream: usize,
+) -> PyResult<()> {
+    let mut seeded = Vec::new();
+    for (batch, seed) in &batches {
+        seeded.push(batch.seeds().seed(*seed));
+    }
+    with_sink(allocate, |sink| {
+        graph
+            .0
+            .sample_for_loader(&seeded, &sampling.0, sink, &options(stream, false))
+    })
+}
+
 /// The numbers of the lists, where each begins, where the last ends, and the weights.
 #[derive(FromPyObject)]
 pub struct Lists(Raw, Raw, u64, Option<Raw>);

@@ -51,6 +51,23 @@ impl Table {
         self.0.is_cached()
     }
 
+    fn needs_peers(&self) -> bool {
+        self.0.needs_peers()
+    }
+
+    fn has_slow_rows(&self) -> bool {
+        self.0.has_slow_rows()
+    }
+
+    fn cache_is_learning(&self, py: Python) -> PyResult<bool> {
+        detached(py, || self.0.cache_is_learning())
+    }
+
+    fn warm_cache(&self, py: Python, hotness: PyBuffer<f32>) -> PyResult<()> {
+        let hotness = hotness.to_vec(py)?;
+        detached(py, || self.0.warm_cache(&hotness))
+    }
+
     fn local_rows(&self) -> usize {
         self.0.local_rows()
     }

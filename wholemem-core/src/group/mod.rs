@@ -69,6 +69,7 @@ struct Resources {
     queue: Queue,
     transfer_stream: Option<OwnedStream>,
     prefetch_stream: Option<OwnedStream>,
+    ahead_stream: Option<OwnedStream>,
     /// Where kernels report a batch's bounds for each rank, its end, and its first bad id.
     report: HostWords,
 }
@@ -82,6 +83,7 @@ impl Resources {
             queue,
             transfer_stream: gpu.map(OwnedStream::new).transpose()?,
             prefetch_stream: gpu.map(OwnedStream::new).transpose()?,
+            ahead_stream: gpu.map(OwnedStream::new).transpose()?,
             report: HostWords::new(&queue, comm.size() + 2)?,
         })
     }
@@ -194,8 +196,11 @@ impl Group {
         let Some(gpu) = self.0.comm.gpu() else {
             return self.queue();
         };
-        // SAFETY: whoever set the stream has vouched for it.
-        let stream = unsafe { Stream::from_raw(gpu, options.stream) };
+        let stream = match &self.0.resources.ahead_stream {
+            Some(stream) if options.ahead => stream.get(),
+            // SAFETY: whoever set the stream has vouched for it.
+            _ => unsafe { Stream::from_raw(gpu, options.stream) },
+        };
         let queue = self.queue().in_stream(Some(stream));
         queue.narrowed(options.multiprocessors.unwrap_or(usize::MAX))
     }

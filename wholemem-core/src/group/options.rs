@@ -7,7 +7,7 @@ pub struct Options {
     pub(crate) padding: bool,
     pub(crate) unique: bool,
     pub(crate) one_sided: bool,
-
+    pub(crate) ahead: bool,
     pub(crate) stream: usize,
     pub(crate) multiprocessors: Option<usize>,
 }
@@ -29,6 +29,12 @@ impl Options {
     /// another writes it, may hold any mix of their bytes; no other row is harmed.
     pub fn one_sided(self, one_sided: bool) -> Self {
         Self { one_sided, ..self }
+    }
+
+    /// Queues the GPU work in a stream of the group's own, which waits for no other. It is for
+    /// sampling and pushing the coming batches of a [`Lookahead`](crate::Lookahead).
+    pub fn ahead(self, ahead: bool) -> Self {
+        Self { ahead, ..self }
     }
 
     /// The most multiprocessors that copying rows may occupy on a GPU.

@@ -27,7 +27,7 @@ struct Workspace {
 }
 
 impl LocalRead<'_> {
-    /// Reads the rows of the ids in `request`. `take` queues the work that uses them, and gets a
+    /// Reads the rows of the ids in `request`, whose table is the near shards. `take` queues the work that uses them, and gets a
     /// row for each id: one that has landed, or one in the cache.
     pub(super) fn read_distinct(
         &self,
@@ -59,7 +59,6 @@ impl LocalRead<'_> {
 
         let some_stay = format == stored;
         queue.run(&Locate {
-            table: store.near(queue),
             cache,
             keys: work.keys,
             addresses: if some_stay {

@@ -13,6 +13,7 @@ mod spec;
 mod staged;
 mod store;
 mod uses;
+mod window;
 mod write;
 
 pub use bags::Bags;
@@ -27,4 +28,5 @@ pub(crate) use services::{Precision, RowReader, RowWriter};
 pub(crate) use spec::Spec;
 pub(crate) use staged::Staged;
 pub(crate) use store::{AccessPath, FileTier, Store};
+pub(crate) use window::{PlanSpace, WindowPlan};
 pub(crate) use write::{LocalWrite, Shares};

@@ -4,9 +4,9 @@ use super::distinct_read::Landing;
 use super::store::Backing;
 use super::{AccessPath, Batch, HotRows, Staged, Store};
 use crate::Result;
-use crate::backend::ops::{ByteCopy, Locate, Rows, RowsMut};
+use crate::backend::ops::{ByteCopy, Ids, Locate, Rows, RowsMut};
 use crate::backend::{Array, HostBuffer, Output, Queue, WINDOW_BYTES};
-use crate::base::{RowFormat, windows};
+use crate::base::{DType, RowFormat, windows};
 use crate::memory::{Span, SpanMut};
 use std::ops::Range;
 use std::sync::Arc;
@@ -71,6 +71,7 @@ impl LocalRead<'_> {
         } else {
             let request = Locate {
                 ids: batch.ids(),
+                table: store.near(queue),
                 fault,
                 ..Locate::default()
             };
@@ -79,6 +80,41 @@ impl LocalRead<'_> {
                 false => Landing::Apart(format),
             };
             self.read_distinct(queue, request, landing, copy)?;
+        }
+        store.uses.after_read(queue, store)
+    }
+
+    /// Has `take` queue its work on the rows of a batch, where every shard lies near.
+    pub fn in_place(&self, batch: &Batch, take: impl FnOnce(Rows) -> Result<()>) -> Result<()> {
+        let store = self.store;
+        let queue = &batch.queue;
+        let format = store.spec.format;
+        store.uses.before_read(queue)?;
+        take(Rows::by_id(
+            store.map(queue),
+            batch.ids(),
+            store.fault,
+            format,
+        ))?;
+        store.uses.after_read(queue, store)
+    }
+
+    /// Copies the rows of `keys` to `out`, in the table's format. A settled cache is passed over,
+    /// since it holds none of them.
+    pub fn gather_keys(&self, queue: &Queue, keys: Span<u64>, out: Output) -> Result<()> {
+        let store = self.store;
+        let to = out.dense(store.spec.format.dim);
+        store.uses.before_read(queue)?;
+        if self.cache.is_none_or(HotRows::is_settled) {
+            store.read_keys(queue, keys, to)?;
+        } else {
+            let request = Locate {
+                ids: Ids::new(keys.bytes(), DType::I64, false),
+                table: store.near(queue).by_key(),
+                ..Locate::default()
+            };
+            let copy = |rows| queue.copy_rows(rows, to, keys.len());
+            self.read_distinct(queue, request, Landing::InOutput(out), copy)?;
         }
         store.uses.after_read(queue, store)
     }

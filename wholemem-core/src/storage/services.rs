@@ -64,7 +64,7 @@ impl RowReader {
     }
 
     /// As [`RowReader::new`], for the rows of `keys`.
-    pub(super) fn of_keys(
+    pub fn of_keys(
         store: &Arc<Store>,
         cache: Option<&HotRows>,
         queue: &Queue,
@@ -74,8 +74,7 @@ impl RowReader {
     ) -> Result<Self> {
         let ids = Ids::new(keys.bytes(), DType::I64, false);
         let mut reader = Self::of_ids(store, cache, queue, ids, out, call_number)?;
-        // The ids are keys already, so the round-robin mapping is turned off.
-        reader.near.block = 0;
+        reader.near = reader.near.by_key();
         Ok(reader)
     }
 

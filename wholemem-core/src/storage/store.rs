@@ -48,6 +48,9 @@ pub(super) enum Backing {
 pub(crate) struct Counters {
     pub requested: AtomicU64,
     pub written: AtomicU64,
+    pub fetched_ahead: AtomicU64,
+    /// Cache hits that the plans of windows have found. Kernels count the others.
+    pub hits_ahead: AtomicU64,
     pub traffic: Traffic,
 }
 
@@ -195,7 +198,8 @@ impl Store {
             return Ok(0);
         }
         self.uses.follow_all(queue)?;
-        Ok(queue.to_vec(self.hits(queue).shared())?[0])
+        let counted = queue.to_vec(self.hits(queue).shared())?[0];
+        Ok(counted + self.counters.hits_ahead.load(Relaxed))
     }
 
     pub fn key_space(&self) -> KeySpace {

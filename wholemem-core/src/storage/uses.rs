@@ -82,7 +82,7 @@ impl Uses {
         self.follow_all(&queue.host())
     }
 
-    pub(super) fn before_read(&self, queue: &Queue) -> Result<()> {
+    pub fn before_read(&self, queue: &Queue) -> Result<()> {
         let Some(mut state) = self.state() else {
             return Ok(());
         };
@@ -97,7 +97,7 @@ impl Uses {
     }
 
     /// `memory` owns what was read. A graph that has captured the read keeps it for its replays.
-    pub(super) fn after_read<T>(&self, queue: &Queue, memory: &Arc<T>) -> Result<()>
+    pub fn after_read<T>(&self, queue: &Queue, memory: &Arc<T>) -> Result<()>
     where
         T: Send + Sync + 'static,
     {

@@ -254,7 +254,9 @@ impl<'a> TableBuilder<'a> {
         let core = Arc::new(Core {
             name: TableName { number, text },
             spec,
+            path: store.path,
             edits: Edits::default(),
+            version: 0.into(),
             home: group.clone(),
             store: StoreLock::new(store),
         });

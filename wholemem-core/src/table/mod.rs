@@ -10,6 +10,7 @@ mod gather;
 mod gather_many;
 mod hold;
 mod local_arrays;
+mod lookahead;
 mod pool;
 mod prefetch;
 mod ranges;
@@ -20,12 +21,14 @@ mod shard;
 mod sources;
 mod stats;
 mod view;
+mod warm;
 mod write;
 
 pub use builder::TableBuilder;
 pub use edit::Edit;
 pub(crate) use fill::{Normal, RowSource, check_rows, fill_rows};
 pub(crate) use hold::{Access, Held};
+pub use lookahead::{BatchOutputs, Lookahead, read_array};
 pub use prefetch::Prefetch;
 pub(crate) use rewrite::rewrite;
 pub(crate) use sources::{Content, Origin, StoredSource};
@@ -36,11 +39,12 @@ pub(crate) use write::{PreparedWrite, Write};
 use crate::Result;
 use crate::base::{DType, Encoding, Partition};
 use crate::group::Group;
-use crate::storage::{HotRows, Layout, Location, Spec, Store};
+use crate::storage::{AccessPath, HotRows, Layout, Location, Spec, Store};
 use edit::Edits;
 use hold::StoreLock;
 use serde::Serialize;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use wholemem_comm::ensure;
 
 /// One rank's handle on a table. Clones share it, and dropping the last never waits for a peer.
@@ -54,7 +58,10 @@ pub struct Table {
 struct Core {
     name: TableName,
     spec: Arc<Spec>,
+    path: AccessPath,
     edits: Edits,
+    /// The writes that this rank has taken part in.
+    version: AtomicU64,
     /// The group that it was made on.
     home: Group,
     store: StoreLock,
@@ -118,6 +125,18 @@ impl Table {
     /// Which rank owns which row.
     pub fn partition(&self) -> &Partition {
         &self.spec().partition
+    }
+
+    /// Whether some rows reach this rank only through other ranks. The same on every rank.
+    pub fn needs_peers(&self) -> bool {
+        self.core.path == AccessPath::Exchange
+    }
+
+    /// For the Python package: whether any row lies outside the mapped memory that the group
+    /// computes in.
+    #[doc(hidden)]
+    pub fn has_slow_rows(&self) -> bool {
+        self.core.path != AccessPath::InPlace
     }
 
     /// The group that this handle's collective calls run on.

@@ -7,7 +7,7 @@ use super::hold::Held;
 use crate::Result;
 use crate::backend::{Array, ArrayMut, Mark, Output, Queue};
 use crate::base::{Background, Element};
-use crate::exchange::Waiting;
+use crate::exchange::{Fetch, Waiting};
 use crate::group::{Collective, Group, Options};
 use crate::memory::zeroed;
 use crate::storage::AccessPath;
@@ -23,7 +23,8 @@ pub struct Prefetch<O> {
     _inputs: Box<dyn Send>,
 }
 
-struct Pending {
+/// Work that is under way. Dropping it waits for it.
+pub(super) struct Pending {
     progress: Progress,
     group: Group,
 }
@@ -37,13 +38,29 @@ pub(super) enum Progress {
 }
 
 impl Pending {
-    /// Makes `queue` follow the gather.
-    fn complete(&mut self, queue: &Queue) -> Result<()> {
-        match std::mem::take(&mut self.progress) {
-            Progress::Done => Ok(()),
-            Progress::Queued(mark) => queue.follow(&mark),
-            Progress::OnThread(thread) => queue.follow(&thread.join()?),
+    pub fn new(group: &Group, progress: Progress) -> Self {
+        Self {
+            progress,
+            group: group.clone(),
         }
+    }
+
+    pub fn done(group: &Group) -> Self {
+        Self::new(group, Progress::Done)
+    }
+
+    /// Waits for its thread, if it has one, and gives the end of its queued work. It is then done.
+    pub fn take_mark(&mut self) -> Result<Mark> {
+        match std::mem::take(&mut self.progress) {
+            Progress::Done => Ok(Mark::default()),
+            Progress::Queued(mark) => Ok(mark),
+            Progress::OnThread(thread) => thread.join(),
+        }
+    }
+
+    /// Makes `queue` follow the work.
+    fn complete(&mut self, queue: &Queue) -> Result<()> {
+        queue.follow(&self.take_mark()?)
     }
 }
 
@@ -60,12 +77,8 @@ impl<O> Prefetch<O> {
         out: Box<O>,
         inputs: Box<dyn Send>,
     ) -> Self {
-        let pending = Pending {
-            progress,
-            group: group.clone(),
-        };
         Self {
-            pending,
+            pending: Pending::new(group, progress),
             out,
             _inputs: inputs,
         }
@@ -197,9 +210,15 @@ fn start_together(together: &Together, arrays: Arrays) -> Result<Progress> {
     let outs = [arrays.out];
     let batch = together.check(arrays.ids, &outs)?;
     call.set_continues(false);
-    let Some(fetch) = together.start(&batch, &outs, Waiting::Later)? else {
-        return queue.mark().map(Progress::Queued);
-    };
+    match together.start(&batch, &outs, Waiting::Later)? {
+        Some(fetch) => finish_later(together, fetch),
+        None => queue.mark().map(Progress::Queued),
+    }
+}
+
+/// Leaves a `fetch` that has started to a thread, if no rank has further batches.
+pub(super) fn finish_later(together: &Together, fetch: Fetch) -> Result<Progress> {
+    let Together { call, queue, .. } = *together;
     // Another rank has more batches, in which this one must take part.
     if call.continues() {
         fetch.finish()?;

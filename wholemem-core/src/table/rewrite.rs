@@ -6,6 +6,7 @@ use super::{Access, Table};
 use crate::Result;
 use crate::group::Collective;
 use crate::storage::Store;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Runs `work`, which may write any mapped shard, after every rank's earlier uses of the table and
 /// before their later ones. It empties the cache. Collective.
@@ -23,6 +24,7 @@ pub(crate) fn rewrite<T>(
         store.before_write(&queue.host())?;
         Ok(store)
     })?;
+    table.core.version.fetch_add(1, Relaxed);
     if let Some(cache) = &store.cache {
         cache.clear(&queue, u64::MAX)?;
     }

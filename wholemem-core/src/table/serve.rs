@@ -1,6 +1,7 @@
 //! A table's part in the calls of others, once this rank has finished its join.
 
 use super::fetch::gather_call;
+use super::lookahead::plan_nothing;
 use super::pool::pool_nothing;
 use super::scatter::{Scatter, ScatterKind};
 use super::{Core, Table};
@@ -19,6 +20,9 @@ pub(super) enum TableRequest {
     Gather(Vec<u64>),
     Scatter(ScatterKind),
     Pool(Pooling),
+    /// With the number of its batches.
+    PlanWindow(usize),
+    SettleCache,
 }
 
 impl JoinService for Core {
@@ -41,6 +45,8 @@ impl JoinService for Core {
                 Scatter::run(&table, kind, ids, values, &Options::default())
             }
             TableRequest::Pool(pooling) => pool_nothing(&table, pooling),
+            TableRequest::PlanWindow(batches) => plan_nothing(&table, batches),
+            TableRequest::SettleCache => table.settle_cache(),
         }
     }
 

@@ -25,6 +25,8 @@ pub struct Stats {
     pub cache_hits: u64,
     /// The bytes of ids that it has sent to other nodes, with the weights and offsets of pools.
     pub id_bytes_to_other_nodes: u64,
+    /// Slow rows that its windows have fetched.
+    pub rows_fetched_ahead: u64,
 }
 
 impl Table {
@@ -42,6 +44,7 @@ impl Table {
             bytes_to_other_nodes: traffic.sent.bytes.load(Relaxed),
             cache_hits: store.count_hits(&self.group.queue())?,
             id_bytes_to_other_nodes: traffic.id_bytes_sent.load(Relaxed),
+            rows_fetched_ahead: counters.fetched_ahead.load(Relaxed),
         })
     }
 }

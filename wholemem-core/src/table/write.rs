@@ -222,6 +222,9 @@ impl<'a> PreparedWrite<'a> {
     }
 
     fn end(&self) -> Result<()> {
+        for table in [self.write.table].into_iter().chain(self.write.states) {
+            table.core.version.fetch_add(1, Relaxed);
+        }
         let written = &self.stores[0].counters.written;
         written.fetch_add(self.batch.len() as u64, Relaxed);
         for store in &self.stores {

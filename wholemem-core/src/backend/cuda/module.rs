@@ -133,7 +133,8 @@ impl Module {
                 "route.cu",
                 "sort.cu",
                 "bags.cuh",
-                "parts.cu"
+                "parts.cu",
+                "labels.cu"
             ),
             Self::BuildGraph => sources!(
                 "teams.cuh",

@@ -1,5 +1,5 @@
 // Looking rows up in a hot-row cache, and finding slots for them; see cache.rs.
-enum Policy : u64 { NO_CACHE, FIXED, LEARNING };
+enum Policy : u64 { NO_CACHE, FIXED, LEARNING, SETTLED };
 constexpr u32 WAYS = 8;
 constexpr u64 MAX_CREDIT = 7;
 constexpr u64 CREDIT_PER_HIT = 2;
@@ -60,7 +60,7 @@ struct CacheIndex {
     for (u32 way = 0; way < WAYS; way++, slot.index++) {
       u64 seen = *slot.entry();
       if (seen >> TAG_SHIFT != tag(key)) continue;
-      if (age(seen) != 0) {
+      if (policy == LEARNING && age(seen) != 0) {
         u64 credit = min((seen & CREDIT_MASK) + CREDIT_PER_HIT, MAX_CREDIT);
         *slot.entry() = new_entry(key, credit);
       }

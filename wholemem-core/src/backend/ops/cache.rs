@@ -43,6 +43,8 @@ pub(crate) enum Policy {
     None,
     Fixed,
     Learning,
+    /// A learning cache that takes no new rows, and so keeps no credits.
+    Settled,
 }
 
 #[repr(C)]
@@ -80,7 +82,7 @@ impl CacheIndex {
         stored: RowFormat,
         addresses: SpanMut<u64>,
     ) -> Result<()> {
-        if self.policy == Policy::None {
+        if matches!(self.policy, Policy::None | Policy::Settled) {
             return Ok(());
         }
         assert_eq!(stored.bytes() as u64, self.row_bytes);
@@ -155,7 +157,7 @@ impl HostCache {
         match self.index.policy {
             Policy::None => None,
             Policy::Fixed => self.find_fixed(key),
-            Policy::Learning => self.find_learned(key, owner),
+            Policy::Learning | Policy::Settled => self.find_learned(key, owner),
         }
     }
 
@@ -243,7 +245,7 @@ impl HostCache {
                 continue;
             }
             // A batch earns a row credit once, however often it reads it.
-            if self.age(way) != 0 {
+            if self.index.policy == Policy::Learning && self.age(way) != 0 {
                 let credit = ((way.seen & CREDIT_MASK) + CREDIT_PER_HIT).min(MAX_CREDIT);
                 self.entry(slot).store(self.new_entry(key, credit), Relaxed);
             }

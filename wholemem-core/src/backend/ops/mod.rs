@@ -14,6 +14,7 @@ mod float8;
 pub(crate) mod graph;
 mod grouped;
 mod ids;
+mod labels;
 mod op;
 mod parts;
 mod pool;
@@ -38,6 +39,7 @@ pub(crate) use dedup::{DedupSpace, Distinct, DistinctSpace, Word};
 pub(super) use encode::first_unencodable;
 pub(crate) use grouped::{Grouped, Partials};
 pub(crate) use ids::Ids;
+pub(crate) use labels::{AddLabels, NoteUses, RemoveLabels};
 pub(crate) use op::{NO_INDEX, NO_KEY, Op};
 pub(crate) use parts::{LabelParts, ListParts};
 pub(crate) use pool::Pool;
@@ -77,6 +79,9 @@ pub(super) const ROUTING_LAYOUTS: &[StructLayout] = &[
     Bounds::LAYOUT,
     LabelParts::LAYOUT,
     ListParts::LAYOUT,
+    NoteUses::LAYOUT,
+    AddLabels::LAYOUT,
+    RemoveLabels::LAYOUT,
 ];
 
 pub(super) const COPY_ROWS_LAYOUTS: &[StructLayout] = &[copy_rows::CopyRowsArgs::LAYOUT];

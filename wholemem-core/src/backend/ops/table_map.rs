@@ -56,6 +56,11 @@ impl TableMap {
         }
     }
 
+    /// The same rows, with their keys as their ids.
+    pub fn by_key(self) -> Self {
+        Self { block: 0, ..self }
+    }
+
     pub(super) fn on_host(&self) -> HostTableMap {
         HostTableMap {
             rows: self.rows,

@@ -60,11 +60,31 @@ impl Graph {
         sink: &mut dyn SampleSink,
         options: &Options,
     ) -> Result<()> {
+        let alone = self.layout().is_one_sided();
         if sampling.temporal.is_none() {
-            return self.sample_timed(batches, sampling, sink, options);
+            return self.sample_timed(batches, sampling, sink, options, alone);
         }
         let times = self.node_times_of_seeds(batches, options)?;
-        self.sample_timed(&times.added_to(batches), sampling, sink, options)
+        self.sample_timed(&times.added_to(batches), sampling, sink, options, alone)
+    }
+
+    /// For the Python package: as [`Graph::sample_to`], but collective only if the graph needs
+    /// peers. Seeds that need times have them.
+    #[doc(hidden)]
+    pub fn sample_for_loader(
+        &self,
+        batches: &[Seeds],
+        sampling: &Sampling,
+        sink: &mut dyn SampleSink,
+        options: &Options,
+    ) -> Result<()> {
+        self.sample_timed(batches, sampling, sink, options, !self.needs_peers())
+    }
+
+    /// For the Python package: whether some lists reach this rank only through other ranks.
+    #[doc(hidden)]
+    pub fn needs_peers(&self) -> bool {
+        self.first_table().needs_peers()
     }
 
     /// Seeds that need times have them.
@@ -74,6 +94,7 @@ impl Graph {
         sampling: &Sampling,
         sink: &mut dyn SampleSink,
         options: &Options,
+        alone: bool,
     ) -> Result<()> {
         let queue = self.group().queue_for(options);
         let operation = SampleCall(self.0.number);
@@ -88,7 +109,7 @@ impl Graph {
             let order = Order::new(self.schema(), &queue, batches, sampling)?;
             Ok((held, order))
         };
-        if self.layout().is_one_sided() {
+        if alone {
             let mut run = || {
                 let (_held, order) = prepare()?;
                 self.sampler(queue).sample_in_place(&order, sink)

@@ -17,6 +17,7 @@ pub struct Seeds<'a> {
     pub(super) nodes: Vec<(String, Array<'a>)>,
     pub(super) times: Vec<(String, Array<'a>)>,
     hidden: Vec<Hidden<'a>>,
+    seed: Option<u64>,
 }
 
 #[derive(Clone)]
@@ -71,6 +72,13 @@ impl<'a> Seeds<'a> {
         self
     }
 
+    /// Draws this batch as the first of a call with this [seed](Sampling::seed). So batches of one
+    /// call can share their LABOR draws with some batches and not with others.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
     pub(super) fn times_for(&self, node_type: &str) -> Option<Array<'a>> {
         let mut given = self.times.iter().rev();
         let (_, times) = given.find(|(name, _)| name == node_type)?;
@@ -120,12 +128,15 @@ impl<'a> Order<'a> {
         );
         let disjoint = sampling.disjoint || temporal;
         let seed = sampling.seed.unwrap_or_else(unique_number);
-        let seed_key = derive(0, seed);
 
         let checker = Checker { schema, queue };
         let mut checked = Vec::new();
         for (index, seeds) in batches.iter().enumerate() {
-            let number = sampling.batch_number.wrapping_add(index as u64);
+            let seed_key = derive(0, seeds.seed.unwrap_or(seed));
+            let number = match seeds.seed {
+                Some(_) => 0,
+                None => sampling.batch_number.wrapping_add(index as u64),
+            };
             let typed = checker.seeds(seeds)?;
             let len = typed.iter().map(|seeds| seeds.ids.len()).sum();
             let roots = Roots {

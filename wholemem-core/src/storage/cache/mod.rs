@@ -38,6 +38,9 @@ pub(crate) struct HotRows {
     generation: AtomicU64,
     /// Whether a gather has used it since the last write.
     used: AtomicBool,
+    /// Whether it holds its rows for good: a fixed cache that has been filled since the last write,
+    /// or a learning one that has been warmed.
+    settled: AtomicBool,
     /// Gathers so far outside the exchange.
     batches: AtomicU64,
     /// Rows written since a fixed cache was last filled.
@@ -82,6 +85,14 @@ fn rows_offset(slots: usize) -> usize {
     (size_of::<u64>() * slots).next_multiple_of(256)
 }
 
+/// The bitmap of the `count` hottest keys that do not lie near.
+fn hottest(store: &Store, hotness: &[f32], count: usize) -> Result<Vec<Word>> {
+    let shards = &store.spec.shards;
+    let owners = 0..shards.ranks();
+    let far: Vec<usize> = owners.filter(|&owner| !store.is_near(owner)).collect();
+    chosen::hottest(shards, hotness, &far, count)
+}
+
 impl HotRows {
     /// Nothing, where it would hold no row. Collective.
     pub(super) fn create(call: &Collective, cache: &Cache, store: &Store) -> Result<Option<Self>> {
@@ -112,11 +123,7 @@ impl HotRows {
         let slots = slots_of(spec.rank());
         call.try_all(|| {
             let chosen = match &cache.hotness {
-                Some(hotness) => {
-                    let owners = 0..spec.shards.ranks();
-                    let far: Vec<usize> = owners.filter(|&owner| !store.is_near(owner)).collect();
-                    chosen::hottest(&spec.shards, hotness, &far, slots * sharers.members().len())?
-                }
+                Some(hotness) => hottest(store, hotness, slots * sharers.members().len())?,
                 None => Vec::new(),
             };
             let (lists, index) = list(call, &sharers, &region, &chosen)?;
@@ -143,6 +150,7 @@ impl HotRows {
                 table_rows: spec.rows(),
                 generation: AtomicU64::new(0),
                 used: AtomicBool::new(false),
+                settled: AtomicBool::new(false),
                 batches: AtomicU64::new(0),
                 written: AtomicU64::new(capacity),
                 last_user: Mutex::default(),
@@ -156,10 +164,42 @@ impl HotRows {
     pub(super) fn index_for(&self, number: u64) -> CacheIndex {
         self.used.store(true, Relaxed);
         CacheIndex {
+            policy: match self.index.policy {
+                Policy::Learning if self.is_settled() => Policy::Settled,
+                policy => policy,
+            },
             stamp: number & 0xffff,
             floor: self.generation.load(Relaxed) * self.table_rows,
             ..self.index
         }
+    }
+
+    /// Whether a row that is found in it stays where it is until the next write.
+    pub fn is_settled(&self) -> bool {
+        self.settled.load(Relaxed)
+    }
+
+    pub fn is_learning(&self) -> bool {
+        self.index.policy == Policy::Learning && !self.is_settled()
+    }
+
+    /// Stops its learning until the next write. No sharer has a gather under way.
+    pub fn settle(&self) {
+        self.settled.store(true, Relaxed);
+    }
+
+    /// The keys to offer a learning cache, the hottest last. They are half as many again as it has
+    /// slots, since they fall unevenly on its sets. There are none if no row is hot.
+    pub fn candidates(&self, store: &Store, hotness: &[f32]) -> Result<Vec<u64>> {
+        if !hotness.iter().any(|&value| value > 0.0) {
+            return Ok(Vec::new());
+        }
+        let slots = self.entries.len() * self.sharers.members().len();
+        let bitmap = hottest(store, hotness, slots + slots / 2)?;
+        let with_hotness = |key| (hotness[store.spec.shards.id_of_key(key) as usize], key);
+        let mut candidates: Vec<(f32, u64)> = chosen::keys(&bitmap).map(with_hotness).collect();
+        candidates.sort_by(|a, b| a.0.total_cmp(&b.0));
+        Ok(candidates.into_iter().map(|(_, key)| key).collect())
     }
 
     pub fn may_hold_rows(&self) -> bool {
@@ -170,7 +210,7 @@ impl HotRows {
     /// wait for it.
     pub(super) fn visit(&self, queue: &Queue) -> Option<Visit<'_>> {
         let mut user = None;
-        if self.index.policy == Policy::Learning {
+        if self.is_learning() {
             let last = self.last_user.try_lock()?;
             if last.stream != queue.stream() && !last.end.is_past() {
                 return None;
@@ -185,6 +225,7 @@ impl HotRows {
     pub fn clear(&self, queue: &Queue, rows: u64) -> Result<()> {
         self.written.fetch_add(rows.min(self.capacity), Relaxed);
         self.used.store(false, Relaxed);
+        self.settled.store(false, Relaxed);
         let generations = MAX_GENERATIONS.min(MAX_TAG / self.table_rows);
         let next = (self.generation.load(Relaxed) + 1) % generations;
         self.generation.store(next, Relaxed);
@@ -210,6 +251,7 @@ impl HotRows {
         let position = self.sharers.position(self.sharers.rank());
         let keys = chosen::keys(&self.chosen).skip(position);
         let filled = gather(&mut keys.step_by(self.sharers.members().len()));
+        self.settled.store(filled.is_ok(), Relaxed);
         if filled.is_err() {
             // It stays due, as it does on a peer that failed before it came here.
             self.written.fetch_add(self.capacity, Relaxed);

@@ -45,6 +45,7 @@ impl LocalRead<'_> {
         } else {
             let request = Locate {
                 ids: bags.ids,
+                table: store.near(queue),
                 end: bags.end,
                 fault: bags.fault,
                 ..Locate::default()

@@ -1,0 +1,80 @@
+//! One window in a lookahead's queue.
+
+use super::memory::Memory;
+use super::plan::Planned;
+use super::stage::fetch_keys;
+use crate::Result;
+use crate::backend::Mark;
+use crate::table::Table;
+use crate::table::prefetch::Pending;
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Enough rows in flight to fill the link to the host. A stage runs for as long as a training step,
+/// and each of its blocks keeps a multiprocessor from that step's largest kernels.
+const STAGE_BLOCKS: usize = 32;
+
+pub(super) struct Window<B> {
+    /// Those that have not been popped.
+    pub batches: VecDeque<B>,
+    /// Its batches at the start, and so its stages.
+    pub len: usize,
+    pub ids_ready: Mark,
+    pub padding: bool,
+    /// Absent if each batch is gathered at its turn.
+    pub planned: Option<Planned>,
+}
+
+impl<B> Window<B> {
+    /// That of its next batch.
+    pub fn position(&self) -> usize {
+        self.len - self.batches.len()
+    }
+
+    /// How many stages must have landed before its next batch is read.
+    pub fn stages_needed(&self, table: &Table) -> usize {
+        match table.needs_peers() {
+            true => self.len,
+            false => self.position() + 1,
+        }
+    }
+
+    /// Starts its next stage. The stage before it has been awaited.
+    pub fn launch_stage(&mut self, table: &Table, memory: &mut Memory) -> Result<Pending> {
+        let group = table.group();
+        let Some(planned) = &mut self.planned else {
+            return Ok(Pending::done(group));
+        };
+        let mut queue = group.prefetch_queue(&group.queue());
+        if !table.needs_peers() {
+            let knob = std::env::var("WM_BLOCKS")
+                .ok()
+                .and_then(|text| text.parse().ok());
+            queue = queue.narrowed(knob.unwrap_or(STAGE_BLOCKS));
+        }
+        let index = planned.launched;
+        planned.launched += 1;
+        planned.is_under_way = true;
+        let mut prepare = || {
+            if index == 0 {
+                queue.follow(&planned.ready)?;
+                planned.buffer = memory.next_buffer(&planned.plan)?;
+            }
+            let buffer = memory.take_buffer(planned.buffer, &queue)?;
+            if index == 0 {
+                planned.plan.place_in(&queue, buffer)?;
+            }
+            let (keys, out) = planned.plan.stage(index, &queue, buffer);
+            let fetched = &table.hold_for_reading()?.counters.fetched_ahead;
+            fetched.fetch_add(keys.len() as u64, Relaxed);
+            Ok((keys, out))
+        };
+        fetch_keys(table, queue, prepare())
+    }
+
+    pub fn retire(self, memory: &mut Memory) {
+        if let Some(planned) = self.planned {
+            memory.retire(planned);
+        }
+    }
+}

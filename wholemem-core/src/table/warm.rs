@@ -1,0 +1,112 @@
+//! Giving a learning cache the rows that sampled batches have shown to be hot.
+
+use super::lookahead::fetch_keys;
+use super::serve::TableRequest;
+use super::{Access, Held, Table, TableName};
+use crate::Result;
+use crate::backend::Queue;
+use crate::base::windows;
+use crate::group::{Collective, Operation, Request};
+use crate::storage::Staged;
+use serde::Serialize;
+use wholemem_comm::ensure;
+
+/// The rows pass through the cache in this many gathers, the hottest last, so that each set of the
+/// cache keeps the hottest that it has seen.
+const GATHERS: usize = 16;
+
+#[derive(Serialize)]
+struct SettleCache<'a>(&'a TableName);
+
+impl std::fmt::Display for SettleCache<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "settle the cache of {}", self.0)
+    }
+}
+
+impl Operation for SettleCache<'_> {
+    fn request(&self) -> Option<Request> {
+        Request::new(self.0.number, &TableRequest::SettleCache)
+    }
+}
+
+impl Table {
+    /// Whether it has a cache without a hotness, which has not been warmed since the last write.
+    pub fn cache_is_learning(&self) -> Result<bool> {
+        let store = self.hold_for_reading()?;
+        let cache = self.usable_cache(&store);
+        Ok(cache.is_some_and(|cache| cache.is_learning()))
+    }
+
+    /// Fills a cache that [is learning](Table::cache_is_learning) with the hottest rows, and has it
+    /// keep them until the next write. `hotness` has a number for each row, such as its count in
+    /// some sampled batches. Collective if the table [needs peers](Table::needs_peers); the ranks'
+    /// numbers may differ.
+    pub fn warm_cache(&self, hotness: &[f32]) -> Result<()> {
+        if !self.cache_is_learning()? {
+            return Ok(());
+        }
+        let queue = self.group.prefetch_queue(&self.group.queue());
+        let keys = self.keys_by_hotness(hotness, &queue);
+        let all = keys.as_deref().unwrap_or_default();
+        let mut parts = windows(all.len(), all.len().div_ceil(GATHERS).max(1));
+        for _ in 0..GATHERS {
+            let part = keys.as_ref().map(|_| &all[parts.next().unwrap_or(0..0)]);
+            self.pass_through_cache(part.map_err(Clone::clone), queue)?;
+        }
+        self.settle_cache()
+    }
+
+    fn keys_by_hotness(&self, hotness: &[f32], queue: &Queue) -> Result<Vec<u64>> {
+        ensure!(
+            hotness.len() as u64 == self.rows(),
+            InvalidInput,
+            "the hotness has {} values for {} rows",
+            hotness.len(),
+            self.rows()
+        );
+        let store = self.hold_for_reading()?;
+        // A gather reads past a cache that another stream is changing.
+        store.uses.wait(queue)?;
+        match &store.cache {
+            Some(cache) => cache.candidates(&store, hotness),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    /// If `keys` is an error, the peers get it.
+    fn pass_through_cache(&self, keys: Result<&[u64]>, queue: Queue) -> Result<()> {
+        let scratch = self.group.scratch();
+        let mut kept = None;
+        let prepare = || {
+            let keys = keys?;
+            let (lease, list) = scratch.borrow(&queue, |carver| carver.take(keys.len()))?;
+            let unused = Staged::for_rows(scratch, &queue, keys.len(), self.spec().format)?;
+            let out = unused.out;
+            kept = Some((lease, unused));
+            Ok((queue.put(keys, list)?, out))
+        };
+        let landed = fetch_keys(self, queue, prepare())?.take_mark()?;
+        queue.host().follow(&landed)
+    }
+
+    pub(super) fn settle_cache(&self) -> Result<()> {
+        let queue = self.group.queue();
+        let when_idle = |store: Held| {
+            store.uses.wait(&queue)?;
+            Ok(store)
+        };
+        let settle = |store: Held| {
+            if let Some(cache) = &store.cache {
+                cache.settle();
+            }
+            Ok(())
+        };
+        if !self.needs_peers() {
+            return settle(when_idle(self.core.hold(Access::Write)?)?);
+        }
+        let prepare = |call: &Collective| when_idle(self.hold_in(call, Access::Write)?);
+        self.group
+            .collective(&SettleCache(self.name()), prepare, |_, store| settle(store))
+    }
+}
