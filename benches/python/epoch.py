@@ -1,99 +1,176 @@
-"""How long a GraphSAGE epoch waits for features in host memory, in wholemem and WholeGraph."""
+"""The reference epoch: GraphSAGE on one GPU, fed by wholemem's loader and by WholeGraph.
 
-import sys
+It prints a line of JSON for each loop. A time is that of whole epochs by the host's clock, for each
+batch: the median of three epochs, after one to warm up.
+"""
+
+import gc
+import itertools
+import statistics
 import time
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import pylibwholegraph.torch as wgth
 import torch
-from measuring import batches, report, require
-from one_gpu import start, wgth, wholegraph_copy
+from epoch_steps import CLASSES, DIM, FAN_OUT, SEEDS, Inputs, Trainer
+from epoch_wholegraph import Loops, copy_of, structure_of
+from measuring import gpu_ms, report, require, settle
+from one_gpu import start
+from power_graphs import SIZES, power
+from torch_geometric.data import Data
 
 import wholemem as wm
 
-sys.path.append(str(Path(__file__).parents[2] / "wholemem-py" / "examples"))
-from graphs import Sage, Sampler
-
-NODES = 10_000_000
-DIM = 128
-CLASSES = 32
-SEEDS = 1024
-BATCHES = 100
-
-start()
-(popular,) = batches("zipf", NODES, 10 * NODES, 1, "cuda")
-edges = torch.stack([torch.randint(NODES, popular.shape, device="cuda"), popular])
-sampler = Sampler(torch.cat([edges, edges.flip(0)], 1), NODES)
-plain = torch.randn(NODES, DIM, device="cuda")
-labels = torch.randint(CLASSES, (SEEDS,), device="cuda")
-# The first epoch warms the caches up, and the second, which samples anew, is timed.
-seeds = torch.randperm(NODES, device="cuda")[: BATCHES * SEEDS].split(SEEDS)
-epochs = [[sampler.two_hops(batch, 15, 10) for batch in seeds] for _ in range(2)]
-model = Sage(DIM, 256, CLASSES).cuda()
-optimizer = torch.optim.Adam(model.parameters())
+NODES = SIZES["medium"][0]
+BATCHES = 192
+EPOCHS = 3
+SHARE = 0.1
+"""Of the table, for the cache and again for windows."""
 
 
-Request = Callable[[torch.Tensor], Callable[[], Any]]
-"""Takes ids a step before their rows are needed. What it returns is called for the rows."""
+def batch_ms(epoch: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(1 + EPOCHS):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        epoch()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds[1:]) / BATCHES * 1e3
 
 
-class Wait(NamedTuple):
-    asked: torch.cuda.Event
-    arrived: torch.cuda.Event
+def used_gib() -> float:
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) / 2**30
 
 
-def new_event() -> torch.cuda.Event:
-    return torch.cuda.Event(enable_timing=True)
+def idle_gib() -> float:
+    gc.collect()
+    torch.cuda.empty_cache()
+    settle()
+    return used_gib()
 
 
-def run_epoch(
-    name: str, epoch: list[tuple[torch.Tensor, torch.Tensor]], request: Request
-) -> dict[str, float]:
-    """The milliseconds that it waits for features, and those that it takes in all."""
-    waits = [Wait(new_event(), new_event()) for _ in epoch]
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    pending = None
-    for number, (ids, tree) in enumerate(epoch):
-        waits[number].asked.record()
-        if pending is None:
-            pending = request(ids)
-        rows = pending()
-        if number + 1 < len(epoch):
-            next_ids, _ = epoch[number + 1]
-            pending = request(next_ids)
-        waits[number].arrived.record()
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(rows, tree), labels).backward()
-        optimizer.step()
-    torch.cuda.synchronize()
-    total = (time.perf_counter() - began) * 1e3
-    require(torch.equal(rows, plain[ids]), name)
-    feature_wait = sum(wait.asked.elapsed_time(wait.arrived) for wait in waits)
-    return {"feature_wait": feature_wait, "epoch": total}
+def inputs_of(batch: Any) -> Inputs:
+    if "layers" in batch:
+        layers = batch.layers
+    else:
+        nodes = list(itertools.accumulate(batch.num_sampled_nodes))
+        edges = list(itertools.accumulate(batch.num_sampled_edges))
+        layers = [(batch.edge_index[:, : edges[i]], (nodes[i + 1], nodes[i])) for i in (2, 1, 0)]
+    return Inputs(batch.x, layers, batch.y[:SEEDS], batch.get("x_pooled"))
 
 
-def train(name: str, request: Request) -> None:
-    warm_up, timed = epochs
-    run_epoch(name, warm_up, request)
-    figures = run_epoch(name, timed, request)
-    last_ids, _ = timed[-1]
-    report("epoch", {"store": name, "rows_a_batch": len(last_ids)}, "ms", figures)
+class Benchmark:
+    def __init__(self) -> None:
+        self.edge_index = power("medium", "cuda")
+        self.x = torch.randn(NODES, DIM, device="cuda")
+        self.y = torch.randint(CLASSES, (NODES,), device="cuda")
+        self.seeds = torch.randperm(NODES, device="cuda")[: BATCHES * SEEDS]
+        self.structure = structure_of(self.edge_index, NODES)
+        # It keeps the one copy of the graph that all loaders share.
+        self._first_loader = self.loader(self.x)
+
+    def loader(self, x: Any, **arguments: Any) -> wm.pyg.NeighborLoader:
+        data = Data(x=x, y=self.y, edge_index=self.edge_index)
+        return wm.pyg.NeighborLoader(data, FAN_OUT, self.seeds, SEEDS, True, **arguments)
+
+    def wholegraph(self, features: str) -> None:
+        for loop in ("plain", "tuned"):
+            before = idle_gib()
+            table = copy_of(self.x, "cuda" if features == "device" else "cpu")
+            loops = Loops(self.structure, table, self.y, self.seeds)
+            figures = {"batch": batch_ms(getattr(loops, loop))}
+            ids, rows = loops.last
+            require(torch.equal(rows, self.x[ids]) and loops.trainer.loss.isfinite(), "WholeGraph")
+            if features == "host":
+                figures["peak_gib"] = used_gib() - before
+            if loop == "tuned":
+                figures["model_alone"] = self._model_alone(loops.trainer, loops.fixed)
+            report("epoch", {"features": features, "loop": f"wholegraph, {loop}"}, "ms", figures)
+            wgth.destroy_wholememory_tensor(table)
+            del loops, ids, rows
+
+    def _model_alone(self, trainer: Trainer, inputs: Inputs) -> float:
+        return gpu_ms(lambda _: trainer.replay(inputs), [self.seeds] * 50)
+
+    def wholemem(
+        self, features: str, name: str, encoding: str | None = None, **arguments: Any
+    ) -> None:
+        before = idle_gib()
+        x: Any = self.x
+        if features == "host":
+            x = wm.Table.from_array(x, location="host", cache=wm.Cache(SHARE), encoding=encoding)
+            arguments.setdefault("window_bytes", int(SHARE * NODES * x.row_bytes))
+        loader = self.loader(x, **arguments)
+        trainer = Trainer()
+        eager_steps = 0
+        last: Any = None
+
+        def epoch() -> None:
+            nonlocal eager_steps, last
+            for batch in loader:
+                if batch.get("padded"):
+                    trainer.replay(inputs_of(batch))
+                else:
+                    trainer.step(inputs_of(batch))
+                    eager_steps += 1
+                if batch.get("padded", True):
+                    last = batch
+
+        figures = {"batch": batch_ms(epoch), "window": loader.window or 0}
+        if features == "host":
+            figures["peak_gib"] = used_gib() - before
+            batches = (1 + EPOCHS) * BATCHES
+            figures["rows_over_pcie"] = x.stats()["rows_fetched_ahead"] / batches
+            figures["pcie_alone"] = self._pcie_ms(x, int(figures["rows_over_pcie"]))
+        self._verify(last, trainer, exact=encoding is None)
+        if arguments.get("pad"):
+            figures["unpadded_batches"] = eager_steps
+            figures["model_alone"] = self._model_alone(trainer, inputs_of(last))
+        report("epoch", {"features": features, "loop": f"wholemem, {name}"}, "ms", figures)
+
+    def _pcie_ms(self, table: wm.Table, rows: int) -> float:
+        """The time of one plain copy of that many rows from pinned memory."""
+        source = torch.empty(rows * table.row_bytes, dtype=torch.uint8).pin_memory()
+        return gpu_ms(torch.empty_like(source, device="cuda").copy_, [source] * 10)
+
+    def _verify(self, batch: Any, trainer: Trainer, exact: bool) -> None:
+        nodes = batch.get("node_mask", slice(None))
+        edges = batch.get("edge_mask", slice(None))
+        rows = batch.x[nodes]
+        expected = self.x[batch.n_id[nodes]]
+        is_close = torch.allclose(rows, expected, rtol=1 / 15, atol=1e-3)
+        require(torch.equal(rows, expected) if exact else is_close, "the rows")
+        found = batch.n_id[batch.edge_index[:, edges]]
+        require(torch.equal(found, self.edge_index[:, batch.e_id[edges]]), "the edges")
+        require(trainer.loss.isfinite(), "the loss")
+        if "x_pooled" in batch:
+            sources, targets = batch.edge_index[:, edges]
+            inner = targets.unique()
+            means = torch.zeros_like(batch.x)
+            means.index_reduce_(0, targets, batch.x[sources], "mean", include_self=False)
+            require(torch.allclose(batch.x_pooled[inner], means[inner], atol=1e-4), "the means")
 
 
-train("a tensor on the GPU", lambda ids: partial(plain.index_select, 0, ids))
-table = wm.Table.from_array(plain, location="host", cache=wm.Cache(0.1, sampler.degrees))
-train("wholemem, cache", lambda ids: partial(table.gather, ids))
-train("wholemem, cache and prefetch", lambda ids: table.prefetch(ids).wait)
-train(
-    "wholemem, cache and prefetch on 16 multiprocessors",
-    lambda ids: table.prefetch(ids, multiprocessors=16).wait,
-)
-table.close()
-for layout, cached in (("continuous", False), ("chunked", False), ("continuous", True)):
-    with wholegraph_copy(plain, layout, "cpu", cached) as peer:
-        name = f"wholegraph, {layout}, cache" if cached else f"wholegraph, {layout}"
-        train(name, lambda ids: partial(peer.gather, ids))
-wgth.finalize()
+def main() -> None:
+    start()
+    torch.backends.cuda.matmul.allow_tf32 = True
+    benchmark = Benchmark()
+    benchmark.wholegraph("device")
+    benchmark.wholemem("device", "plain")
+    benchmark.wholemem("device", "replayed", pad=True)
+    benchmark.wholemem("device", "replayed, pooled", pad=True, pool_last_hop="mean")
+    benchmark.wholegraph("host")
+    benchmark.wholemem("host", "plain")
+    benchmark.wholemem("host", "replayed, window of 1", pad=True, window=1)
+    benchmark.wholemem("host", "replayed", pad=True)
+    benchmark.wholemem("host", "replayed, fp8", "fp8", pad=True)
+    benchmark.wholemem("host", "replayed, pooled, fp8", "fp8", pad=True, pool_last_hop="mean")
+    benchmark.wholemem("host", "replayed, LABOR", pad=True, method="labor")
+    wgth.finalize()
+
+
+if __name__ == "__main__":
+    main()

@@ -9,6 +9,7 @@ from measuring import require
 SIZES = {
     "small": (4_000_000, 32_000_000),
     "dense": (2_400_000, 62_000_000),
+    "medium": (10_000_000, 150_000_000),
     "large": (40_000_000, 300_000_000),
 }
 """The nodes, and the edges that are drawn."""

@@ -1,7 +1,7 @@
 //! Making graphs, and their operations.
 
 use crate::array::Raw;
-use crate::call::detached;
+use crate::call::{detached, exception};
 use crate::create::{Files, Plan};
 use crate::sample::{Batch, Sampling, sample, sample_for_loader};
 use pyo3::buffer::PyBuffer;
@@ -168,6 +168,11 @@ impl Graph {
 
     fn needs_peers(&self) -> bool {
         self.0.needs_peers()
+    }
+
+    /// Gives the number of hops.
+    fn check_sampling(&self, sampling: &Sampling) -> PyResult<usize> {
+        self.0.check_sampling(&sampling.0).map_err(exception)
     }
 
     fn degrees(&self, py: Python, edge_type: EdgeType, out: PyBuffer<i64>) -> PyResult<()> {

@@ -10,7 +10,7 @@ use wholemem_core::{ArrayMut, Result, SampleSink, SampleSizes, Seeds};
 
 /// How to sample, checked as far as its types go.
 #[pyclass(frozen)]
-pub struct Sampling(wholemem_core::Sampling);
+pub struct Sampling(pub wholemem_core::Sampling);
 
 /// `replace`, `method`, `weighted`, `temporal` and `disjoint`.
 #[derive(FromPyObject)]

@@ -4,6 +4,7 @@ use super::fetch::gather_call;
 use super::lookahead::plan_nothing;
 use super::pool::pool_nothing;
 use super::scatter::{Scatter, ScatterKind};
+use super::warm::Warming;
 use super::{Core, Table};
 use crate::Result;
 use crate::backend::Array;
@@ -22,7 +23,7 @@ pub(super) enum TableRequest {
     Pool(Pooling),
     /// With the number of its batches.
     PlanWindow(usize),
-    SettleCache,
+    WarmCache(Warming),
 }
 
 impl JoinService for Core {
@@ -46,7 +47,7 @@ impl JoinService for Core {
             }
             TableRequest::Pool(pooling) => pool_nothing(&table, pooling),
             TableRequest::PlanWindow(batches) => plan_nothing(&table, batches),
-            TableRequest::SettleCache => table.settle_cache(),
+            TableRequest::WarmCache(warming) => table.switch_cache(warming),
         }
     }
 

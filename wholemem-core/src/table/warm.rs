@@ -8,25 +8,34 @@ use crate::backend::Queue;
 use crate::base::windows;
 use crate::group::{Collective, Operation, Request};
 use crate::storage::Staged;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use wholemem_comm::ensure;
 
 /// The rows pass through the cache in this many gathers, the hottest last, so that each set of the
 /// cache keeps the hottest that it has seen.
 const GATHERS: usize = 16;
 
-#[derive(Serialize)]
-struct SettleCache<'a>(&'a TableName);
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Warming {
+    Begin,
+    End,
+}
 
-impl std::fmt::Display for SettleCache<'_> {
+#[derive(Serialize)]
+struct WarmCache<'a>(&'a TableName, Warming);
+
+impl std::fmt::Display for WarmCache<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "settle the cache of {}", self.0)
+        match self.1 {
+            Warming::Begin => write!(f, "begin to warm the cache of {}", self.0),
+            Warming::End => write!(f, "settle the cache of {}", self.0),
+        }
     }
 }
 
-impl Operation for SettleCache<'_> {
+impl Operation for WarmCache<'_> {
     fn request(&self) -> Option<Request> {
-        Request::new(self.0.number, &TableRequest::SettleCache)
+        Request::new(self.0.number, &TableRequest::WarmCache(self.1))
     }
 }
 
@@ -47,17 +56,18 @@ impl Table {
             return Ok(());
         }
         let queue = self.group.prefetch_queue(&self.group.queue());
-        let keys = self.keys_by_hotness(hotness, &queue);
+        self.switch_cache(Warming::Begin)?;
+        let keys = self.keys_by_hotness(hotness);
         let all = keys.as_deref().unwrap_or_default();
         let mut parts = windows(all.len(), all.len().div_ceil(GATHERS).max(1));
         for _ in 0..GATHERS {
             let part = keys.as_ref().map(|_| &all[parts.next().unwrap_or(0..0)]);
             self.pass_through_cache(part.map_err(Clone::clone), queue)?;
         }
-        self.settle_cache()
+        self.switch_cache(Warming::End)
     }
 
-    fn keys_by_hotness(&self, hotness: &[f32], queue: &Queue) -> Result<Vec<u64>> {
+    fn keys_by_hotness(&self, hotness: &[f32]) -> Result<Vec<u64>> {
         ensure!(
             hotness.len() as u64 == self.rows(),
             InvalidInput,
@@ -66,8 +76,6 @@ impl Table {
             self.rows()
         );
         let store = self.hold_for_reading()?;
-        // A gather reads past a cache that another stream is changing.
-        store.uses.wait(queue)?;
         match &store.cache {
             Some(cache) => cache.candidates(&store, hotness),
             None => Ok(Vec::new()),
@@ -90,23 +98,28 @@ impl Table {
         queue.host().follow(&landed)
     }
 
-    pub(super) fn settle_cache(&self) -> Result<()> {
+    /// Switches the cache on all ranks that share it, once none of them uses it.
+    pub(super) fn switch_cache(&self, warming: Warming) -> Result<()> {
         let queue = self.group.queue();
         let when_idle = |store: Held| {
             store.uses.wait(&queue)?;
             Ok(store)
         };
-        let settle = |store: Held| {
-            if let Some(cache) = &store.cache {
-                cache.settle();
+        let switch = |store: Held| {
+            match (&store.cache, warming) {
+                (Some(cache), Warming::Begin) => cache.begin_warming(&queue)?,
+                (Some(cache), Warming::End) => cache.settle(),
+                (None, _) => {}
             }
             Ok(())
         };
         if !self.needs_peers() {
-            return settle(when_idle(self.core.hold(Access::Write)?)?);
+            return switch(when_idle(self.core.hold(Access::Write)?)?);
         }
-        let prepare = |call: &Collective| when_idle(self.hold_in(call, Access::Write)?);
-        self.group
-            .collective(&SettleCache(self.name()), prepare, |_, store| settle(store))
+        self.group.collective(
+            &WarmCache(self.name(), warming),
+            |call: &Collective| when_idle(self.hold_in(call, Access::Write)?),
+            |call, store| call.try_all(|| switch(store)),
+        )
     }
 }

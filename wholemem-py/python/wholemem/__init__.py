@@ -1,7 +1,7 @@
 """A multi-GPU distributed embedding store: tables too big for one GPU, read and written by id.
 
-`wholemem.torch` has trainable embeddings, `wholemem.pyg` a feature store, and `wholemem.wholegraph`
-stands in for `pylibwholegraph.torch`.
+`wholemem.torch` has trainable embeddings, `wholemem.pyg` loaders and stores, and
+`wholemem.wholegraph` stands in for `pylibwholegraph.torch`.
 """
 
 import importlib

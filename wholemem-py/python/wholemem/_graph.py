@@ -94,7 +94,7 @@ class Graph(_Sampler):
     ) -> Self:
         group = group_of(settings)
         with group._entry:
-            planned = _plan(group, settings)
+            planned = plan_graph(group, settings)
             holder = Holder()
             edges = list(describe(holder).items())
             counts = by_node_type(num_nodes, lambda count: natural(count, "`num_nodes`"))
@@ -237,7 +237,7 @@ class Graph(_Sampler):
         group = group_of(settings)
         with group._entry:
             path = as_path(folder)
-            planned = _plan(group, settings)
+            planned = plan_graph(group, settings)
         return cls._over(_native.Graph.load(planned, path), group)
 
     def save(self, folder: PathLike) -> None:
@@ -280,7 +280,7 @@ class Graph(_Sampler):
         return reduce_for_worker(self, refusal, _read_entry=NO_PEERS)
 
 
-def _plan(group: Group, settings: Settings) -> _native.Plan:
+def plan_graph(group: Group, settings: Settings) -> _native.Plan:
     for name, value in settings.items():
         if name not in _FOR_GRAPHS and (value is not None or name not in Settings.__annotations__):
             raise InvalidInputError(

@@ -44,6 +44,7 @@ class _Settings:
 
 _default: Group | None = None
 _default_settings: _Settings | None = None
+_lone: dict[_Settings, Group] = {}
 
 
 def init(
@@ -83,8 +84,7 @@ def init(
     if current is not None and group is None and (no_arguments or settings == _default_settings):
         warn_if_outgrown(current)
         return current
-    if settings.cuda is not False and _native.gpu_count():
-        _load_wheel_libraries()
+    _load_libraries_for(settings)
     transport = find_transport(group, settings.timeout)
     formed = Group(_native.Group(transport, dataclasses.asdict(settings)))
     formed._is_whole_job = group is None
@@ -92,6 +92,28 @@ def init(
         _default = formed
         _default_settings = settings
     return formed
+
+
+def lone_group(like: Group | None) -> Group:
+    """A group of this process alone, on the device of `like` or else of the default group.
+
+    Without either, it is on the device that `init` would choose.
+    """
+    like = like or _open_default()
+    settings = _check_settings(like and like.device, _TIMEOUT, _BUFFER_BYTES, "pinned", False)
+    group = _lone.get(settings)
+    if group is None:
+        _load_libraries_for(settings)
+        formed = Group(_native.Group(None, dataclasses.asdict(settings)))
+        # Other settings may have led to this device.
+        same_device = (each for each in _lone.values() if each.device == formed.device)
+        group = _lone[settings] = next(same_device, formed)
+    return group
+
+
+def _load_libraries_for(settings: _Settings) -> None:
+    if settings.cuda is not False and _native.gpu_count():
+        _load_wheel_libraries()
 
 
 def _open_default() -> Group | None:

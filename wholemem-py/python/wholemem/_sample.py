@@ -10,7 +10,7 @@ from . import _native
 from ._arguments import as_flag, as_ids, as_text, natural
 from ._dtype import DTYPES
 from ._errors import InvalidInputError
-from ._graph_inputs import NO_NODE_TYPE, EdgeType, Holder, by_edge_type, by_node_type
+from ._graph_inputs import NO_EDGE_TYPE, NO_NODE_TYPE, EdgeType, Holder, by_edge_type, by_node_type
 from ._libraries import Library, Raw, library_of
 
 _INT64 = DTYPES["int64"]
@@ -37,6 +37,19 @@ class Sample:
     edges_per_hop: Any
     batch: Any
     """In a disjoint sample, the position of each node's seed. Otherwise None."""
+
+    def _by_type(self) -> "Sample":
+        """The same sample with a dict in each field, also if the graph has no types."""
+        if isinstance(self.nodes, dict):
+            return self
+        return Sample(
+            nodes={NO_NODE_TYPE: self.nodes},
+            edge_index={NO_EDGE_TYPE: self.edge_index},
+            edge_ids={NO_EDGE_TYPE: self.edge_ids},
+            nodes_per_hop={NO_NODE_TYPE: self.nodes_per_hop},
+            edges_per_hop={NO_EDGE_TYPE: self.edges_per_hop},
+            batch=None if self.batch is None else {NO_NODE_TYPE: self.batch},
+        )
 
 
 class Draws(TypedDict, total=False):

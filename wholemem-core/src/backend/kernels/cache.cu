@@ -1,5 +1,5 @@
 // Looking rows up in a hot-row cache, and finding slots for them; see cache.rs.
-enum Policy : u64 { NO_CACHE, FIXED, LEARNING, SETTLED };
+enum Policy : u64 { NO_CACHE, FIXED, LEARNING, WARMING, SETTLED };
 constexpr u32 WAYS = 8;
 constexpr u64 MAX_CREDIT = 7;
 constexpr u64 CREDIT_PER_HIT = 2;
@@ -60,8 +60,9 @@ struct CacheIndex {
     for (u32 way = 0; way < WAYS; way++, slot.index++) {
       u64 seen = *slot.entry();
       if (seen >> TAG_SHIFT != tag(key)) continue;
-      if (policy == LEARNING && age(seen) != 0) {
-        u64 credit = min((seen & CREDIT_MASK) + CREDIT_PER_HIT, MAX_CREDIT);
+      if (policy != SETTLED && age(seen) != 0) {
+        u64 earned = policy == LEARNING ? CREDIT_PER_HIT : 0;
+        u64 credit = min((seen & CREDIT_MASK) + earned, MAX_CREDIT);
         *slot.entry() = new_entry(key, credit);
       }
       return row(slot);
@@ -127,7 +128,7 @@ KERNEL admit(const __grid_constant__ AdmitArgs op) {
   u64 key = op.keys[i];
   u64 address = SKIP;
   if (key != NO_KEY && op.rows.address(i) == SKIP) key = NO_KEY;
-  if (key != NO_KEY && op.cache.policy == LEARNING) {
+  if (key != NO_KEY && op.cache.policy != FIXED) {
     address = op.cache.claim(key, op.table.place_at(key).owner);
   } else if (key != NO_KEY) {
     Slot slot = op.cache.fixed_slot(key);

@@ -43,7 +43,9 @@ pub(crate) enum Policy {
     None,
     Fixed,
     Learning,
-    /// A learning cache that takes no new rows, and so keeps no credits.
+    /// A learning cache whose hits earn no credit, so that each set keeps its latest rows.
+    Warming,
+    /// A learning cache that takes no new rows.
     Settled,
 }
 
@@ -157,7 +159,7 @@ impl HostCache {
         match self.index.policy {
             Policy::None => None,
             Policy::Fixed => self.find_fixed(key),
-            Policy::Learning | Policy::Settled => self.find_learned(key, owner),
+            _ => self.find_learned(key, owner),
         }
     }
 
@@ -245,8 +247,9 @@ impl HostCache {
                 continue;
             }
             // A batch earns a row credit once, however often it reads it.
-            if self.index.policy == Policy::Learning && self.age(way) != 0 {
-                let credit = ((way.seen & CREDIT_MASK) + CREDIT_PER_HIT).min(MAX_CREDIT);
+            if self.index.policy != Policy::Settled && self.age(way) != 0 {
+                let earned = CREDIT_PER_HIT * u64::from(self.index.policy == Policy::Learning);
+                let credit = ((way.seen & CREDIT_MASK) + earned).min(MAX_CREDIT);
                 self.entry(slot).store(self.new_entry(key, credit), Relaxed);
             }
             return Some(self.row(slot));
@@ -331,7 +334,7 @@ impl Op for Admit {
             let key = keys.get(i);
             let address = if key == NO_KEY || rows.address(i) == SKIP {
                 None
-            } else if self.cache.policy == Policy::Learning {
+            } else if self.cache.policy != Policy::Fixed {
                 cache.claim(key, table.place_of_key(key).rank)
             } else {
                 cache.admit_fixed(key, self.filled)

@@ -81,6 +81,14 @@ impl Graph {
         self.sample_timed(batches, sampling, sink, options, !self.needs_peers())
     }
 
+    /// For the Python package: checks `sampling` as a call would, and gives its number of hops.
+    #[doc(hidden)]
+    pub fn check_sampling(&self, sampling: &Sampling) -> Result<usize> {
+        let order = Order::new(self.schema(), &self.group().queue(), &[], sampling)?;
+        order.recipe.steps(self.schema())?;
+        Ok(order.recipe.hops())
+    }
+
     /// For the Python package: whether some lists reach this rank only through other ranks.
     #[doc(hidden)]
     pub fn needs_peers(&self) -> bool {

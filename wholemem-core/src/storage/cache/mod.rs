@@ -41,6 +41,7 @@ pub(crate) struct HotRows {
     /// Whether it holds its rows for good: a fixed cache that has been filled since the last write,
     /// or a learning one that has been warmed.
     settled: AtomicBool,
+    warming: AtomicBool,
     /// Gathers so far outside the exchange.
     batches: AtomicU64,
     /// Rows written since a fixed cache was last filled.
@@ -151,6 +152,7 @@ impl HotRows {
                 generation: AtomicU64::new(0),
                 used: AtomicBool::new(false),
                 settled: AtomicBool::new(false),
+                warming: AtomicBool::new(false),
                 batches: AtomicU64::new(0),
                 written: AtomicU64::new(capacity),
                 last_user: Mutex::default(),
@@ -166,6 +168,7 @@ impl HotRows {
         CacheIndex {
             policy: match self.index.policy {
                 Policy::Learning if self.is_settled() => Policy::Settled,
+                Policy::Learning if self.warming.load(Relaxed) => Policy::Warming,
                 policy => policy,
             },
             stamp: number & 0xffff,
@@ -181,6 +184,13 @@ impl HotRows {
 
     pub fn is_learning(&self) -> bool {
         self.index.policy == Policy::Learning && !self.is_settled()
+    }
+
+    /// Empties a learning cache for the rows that it is to keep. No sharer has a gather under way.
+    pub fn begin_warming(&self, queue: &Queue) -> Result<()> {
+        self.clear(queue, 0)?;
+        self.warming.store(true, Relaxed);
+        queue.drain()
     }
 
     /// Stops its learning until the next write. No sharer has a gather under way.
@@ -226,6 +236,7 @@ impl HotRows {
         self.written.fetch_add(rows.min(self.capacity), Relaxed);
         self.used.store(false, Relaxed);
         self.settled.store(false, Relaxed);
+        self.warming.store(false, Relaxed);
         let generations = MAX_GENERATIONS.min(MAX_TAG / self.table_rows);
         let next = (self.generation.load(Relaxed) + 1) % generations;
         self.generation.store(next, Relaxed);

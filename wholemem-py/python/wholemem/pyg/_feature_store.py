@@ -11,16 +11,15 @@ import torch
 import torch_geometric.data
 from torch_geometric.data import TensorAttr
 
-from ._arguments import as_ids
-from ._collective import Call, call_in_order, combined
-from ._dtype import DType, as_dtype
-from ._errors import InvalidInputError
-from ._libraries import library_of
-from ._settings import Cache, Settings, group_of, lists_counts
-from ._table import Table
-from ._tensors import TORCH_DTYPES
-
-__all__ = ["FeatureStore"]
+from .._arguments import as_ids
+from .._collective import Call, call_in_order, combined
+from .._dtype import DType, as_dtype
+from .._errors import InvalidInputError
+from .._libraries import library_of
+from .._settings import Cache, Settings, group_of, lists_counts
+from .._table import Table
+from .._tensors import TORCH_DTYPES
+from ..torch import Embedding
 
 _MAX_ROWS = 2**40
 _BLOCK_ROWS = 1 << 14
@@ -35,6 +34,14 @@ class _Feature(NamedTuple):
     table: Table
     row_shape: tuple[int, ...]
     """The shape of a row, which the table holds flat."""
+    embedding: Embedding | None = None
+    """The one that trains the table."""
+
+    def read(self, ids: torch.Tensor) -> torch.Tensor:
+        if self.embedding is not None:
+            return Embedding.forward(self.embedding, ids)
+        rows: torch.Tensor = self.table.gather(ids)
+        return rows
 
 
 class _Request(NamedTuple):
@@ -49,7 +56,7 @@ def _key(attr: TensorAttr) -> _Key:
     return _Key(attr.group_name, attr.attr_name)
 
 
-def _as_tensor(data: Any) -> torch.Tensor:
+def as_tensor(data: Any) -> torch.Tensor:
     library = library_of(data)
     array = library.convert(data)
     if isinstance(array, torch.Tensor):
@@ -120,7 +127,7 @@ def _check_fit(feature: _Feature, values: torch.Tensor, row_shape: tuple[int, ..
         )
 
 
-def _drop_misfits(settings: Settings, rows: int) -> None:
+def drop_misfits(settings: Settings, rows: int) -> None:
     """Takes out a hotness or a partition that is for another number of rows."""
     cache = settings.get("cache")
     if isinstance(cache, Cache) and cache.hotness is not None and len(cache.hotness) != rows:
@@ -139,7 +146,7 @@ def _gather(feature: _Feature, requests: list[_Request], found: list[torch.Tenso
         device = requests[0].ids.device
         flat = [request.ids.reshape(-1).to(device) for request in requests]
         ids = flat[0] if len(flat) == 1 else torch.cat(flat)
-    parts = feature.table.gather(ids).split([len(each) for each in flat])
+    parts = feature.read(ids).split([len(each) for each in flat])
     for request, rows in zip(requests, parts, strict=True):
         found[request.position] = rows.reshape((*request.ids.shape, *feature.row_shape))
 
@@ -148,9 +155,9 @@ class FeatureStore(torch_geometric.data.FeatureStore):
     """Keeps each attribute in a `Table`, made with the keywords given here.
 
     Puts and gets are collective. A put with the index None takes the whole tensor, the same on
-    every rank, or a `Table` as it is. With an index, each rank writes those rows; an attribute's
-    first put sets their number. A get gives tensors on the group's device. A removal takes the
-    whole attribute, whatever its index.
+    every rank, or a `Table` or an `Embedding` as it is. With an index, each rank writes those
+    rows; an attribute's first put sets their number. A get gives tensors on the group's device,
+    whose gradients reach an embedding. A removal takes the whole attribute, whatever its index.
 
     Each keyword applies to the attributes that it fits: a float `dtype` to floats and an integer
     one to integers, if their values are in its range; `encoding` to rows of floats; `wire` to plain
@@ -163,11 +170,22 @@ class FeatureStore(torch_geometric.data.FeatureStore):
         self._settings: Settings = {**settings, "group": self._group}
         self._features: dict[_Key, _Feature] = {}
 
+    def table(self, group_name: Any, attr_name: str) -> Table:
+        """The table that holds an attribute. Rows of several dimensions lie flat in it."""
+        return self._find(group_name, attr_name).table
+
+    def _find(self, group_name: Any, attr_name: str) -> _Feature:
+        key = _Key(group_name, attr_name)
+        if key not in self._features:
+            known = [tuple(each) for each in self._features]
+            raise InvalidInputError(f"the store has no attribute {tuple(key)}, only {known}")
+        return self._features[key]
+
     def _settings_for(self, values: torch.Tensor, rows: int) -> Settings:
         """The keywords for an attribute of `rows`, of which this rank has `values`. Collective."""
         with self._group._entry:
             settings = self._settings.copy()
-            _drop_misfits(settings, rows)
+            drop_misfits(settings, rows)
             own = as_dtype(values.dtype)
             wanted = own if settings.get("dtype") is None else as_dtype(settings["dtype"])
             fits = _kind(wanted) == _kind(own) and _fits(values, wanted)
@@ -181,11 +199,15 @@ class FeatureStore(torch_geometric.data.FeatureStore):
 
     def _put_tensor(self, tensor: Any, attr: TensorAttr) -> bool:
         key = _key(attr)
-        if isinstance(tensor, Table):
+        if isinstance(tensor, Table | Embedding):
             # This put involves no other rank.
             if attr.index is not None:
-                raise InvalidInputError("a Table is put as a whole, with the index None")
-            self._features[key] = _Feature(tensor, tensor.shape[1:])
+                raise InvalidInputError(
+                    "an Embedding or a Table is put as a whole, with the index None"
+                )
+            embedding = tensor if isinstance(tensor, Embedding) else None
+            table = tensor.table if isinstance(tensor, Embedding) else tensor
+            self._features[key] = _Feature(table, table.shape[1:], embedding)
             return True
         with self._group._entry:
             feature = self._features.get(key)
@@ -197,7 +219,7 @@ class FeatureStore(torch_geometric.data.FeatureStore):
 
     def _put_whole(self, tensor: Any) -> _Feature:
         with self._group._entry:
-            values = _as_tensor(tensor)
+            values = as_tensor(tensor)
             row_shape = tuple(values.shape[1:])
             values = values.reshape(len(values), *_flat(row_shape))
         settings = self._settings_for(values, len(values))
@@ -207,7 +229,7 @@ class FeatureStore(torch_geometric.data.FeatureStore):
         """Writes to `feature`, or to a new one if this is the attribute's first put."""
         group = self._group if feature is None else feature.table.group
         with group._entry:
-            values = _as_tensor(tensor)
+            values = as_tensor(tensor)
             rows = _rows_to_hold(index, values) if feature is None else len(feature.table)
             ids = _ids(index, rows)
             row_shape = tuple(values.shape[ids.dim() :])

@@ -1,0 +1,74 @@
+"""Making PyG's batch of a subgraph."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._errors import InvalidInputError
+from ._layout import Subgraph, layers
+from ._options import Options
+from ._outputs import Outputs
+from ._readers import Reader
+from ._sources import store_of
+
+
+class Assembler:
+    def __init__(
+        self, template: Any, readers: Sequence[Reader], options: Options, fixed: Outputs
+    ) -> None:
+        self._template = template
+        self._readers = readers
+        self._options = options
+        self._fixed = fixed
+        self._fresh = Outputs(str(fixed.device))
+
+    def assemble(self, subgraph: Subgraph) -> Any:
+        """Reads the rows of the next batch. Collective if a reader is."""
+        outputs = self._fixed if subgraph.padded else self._fresh
+        fields = {}
+        for reader in self._readers:
+            fields.update(reader.read(subgraph, outputs))
+        # An `n_id` or `e_id` of the data wins.
+        for key, value in subgraph.fields.items():
+            if key not in fields:
+                is_for_device = isinstance(value, torch.Tensor) and key[1] != "input_id"
+                fields[key] = outputs.adopt(key, value) if is_for_device else value
+
+        batch = copy.copy(self._template)
+        for (owner, name), value in fields.items():
+            if value is not None:
+                store_of(batch, owner)[name] = value
+        for owner, ids in subgraph.ids.items():
+            store = store_of(batch, owner)
+            if isinstance(owner, str) and "num_nodes" in store:
+                store["num_nodes"] = len(ids.padded)
+            if isinstance(owner, tuple) and (self._options.pad or self._options.pool_last_hop):
+                ends = subgraph.ids[owner[0]].sizes, subgraph.ids[owner[2]].sizes
+                store["layers"] = layers(store["edge_index"], ids.sizes, *ends)
+        if self._options.pad:
+            batch.padded = subgraph.padded
+        if self._options.pool_last_hop:
+            batch.pooling = self._options.pool_last_hop
+        return batch
+
+    def transform(self, batch: Any, padded: bool) -> Any:
+        transform = self._options.transform
+        if transform is None:
+            return batch
+        if not padded:
+            return transform(batch)
+        known = {id(value): value for store in batch.stores for value in store.values()}
+        transformed = transform(batch)
+        if not hasattr(transformed, "stores"):
+            raise InvalidInputError(
+                f"with `pad=True`, `transform` must give a batch, not {type(transformed).__name__}"
+            )
+        # The tensors that it has made get fixed addresses too.
+        for index, store in enumerate(transformed.stores):
+            for name, value in list(store.items()):
+                is_new = isinstance(value, torch.Tensor) and id(value) not in known
+                if is_new and value.device == self._fixed.device:
+                    store[name] = self._fixed.adopt((f"the transform's `{name}`", index), value)
+        return transformed
