@@ -41,7 +41,7 @@ pub use graph::{
     Sampling, Seeds, Temporal,
 };
 #[doc(hidden)]
-pub use graph::{SampleSink, SampleSizes, append_unique, draw_positions};
+pub use graph::{Padding, SampleSink, SampleSizes, append_unique, draw_positions};
 pub use group::{DeviceBuffer, Group, GroupBuilder, Join, Options};
 pub use half::{bf16, f16};
 #[doc(hidden)]

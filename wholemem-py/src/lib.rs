@@ -10,6 +10,7 @@ mod exit;
 mod graph;
 mod group;
 mod lookahead;
+mod padding;
 mod pool;
 mod prefetch;
 mod progress;
@@ -30,6 +31,7 @@ mod _native {
         graph::Graph,
         group::{Group, allocations, gpu_count},
         lookahead::{Lookahead, read_array},
+        padding::{pad_edges, pad_values},
         prefetch::Prefetch,
         sample::{Sampling, append_unique, draw_positions},
         table::{Table, gather_many},

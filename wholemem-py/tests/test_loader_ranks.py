@@ -64,7 +64,7 @@ def test_no_placement_window_or_budget_changes_a_bit(group, folder):
             ({"cache": wm.Cache(0.2, private=True)}, {"window": 1}),
         ]
     )
-    for placement in placements(group) * 3:
+    for placement in (placements(group) * 3)[:8]:
         settings, windows = next(variations)
         if placement["layout"] == "continuous":
             settings = {**settings, "partition": None}

@@ -9,8 +9,8 @@ mod stats;
 pub(crate) use build::{EdgeArrays, EdgeReader, EdgeSource, SavedGraph, StoredEdges, StoredGraph};
 pub use build::{Edges, GraphBuilder};
 pub use sample::{
-    Sample, SampleMethod, SampleSink, SampleSizes, SampledEdges, SampledNodes, Sampling, Seeds,
-    Temporal, append_unique, draw_positions,
+    Padding, Sample, SampleMethod, SampleSink, SampleSizes, SampledEdges, SampledNodes, Sampling,
+    Seeds, Temporal, append_unique, draw_positions,
 };
 pub(crate) use schema::Schema;
 pub use stats::GraphStats;

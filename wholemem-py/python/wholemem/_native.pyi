@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._bags import RawPool
@@ -159,6 +159,13 @@ _Outputs = tuple[Raw, list[tuple[Raw, Raw, Raw]], str]
 def read_array(
     group: Group, arrays: list[Raw], dim: int, outputs: _Outputs, stream: int
 ) -> None: ...
+
+_Hops = tuple[Sequence[int], Sequence[int]]
+
+def pad_values(
+    group: Group, hops: _Hops, values: Raw, fill: int, outputs: tuple[Raw, Raw | None], stream: int
+) -> None: ...
+def pad_edges(group: Group, hops: list[_Hops], edge_index: Raw, out: Raw, stream: int) -> None: ...
 
 class Lookahead:
     def __init__(self, table: Table) -> None: ...

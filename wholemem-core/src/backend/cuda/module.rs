@@ -151,7 +151,8 @@ impl Module {
                 "labor.cu",
                 "frontier.cu",
                 "find_edges.cu",
-                "relabel.cu"
+                "relabel.cu",
+                "pad.cu"
             ),
             Self::CopyRows(_) => sources!("scalar.cuh", "loads.cuh", "packet.cuh", "copy_rows.cu"),
             Self::Encode(..) => sources!("scalar.cuh", "loads.cuh", "packet.cuh", "encode.cu"),

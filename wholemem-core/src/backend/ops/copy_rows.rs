@@ -120,8 +120,13 @@ impl Op for CopyRows {
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
         let to = self.to.shared();
         let lanes = self.from.lanes().min(to.lanes());
-        let variant = CopyVariant::new(self.from.format(), to.format().dtype, lanes);
+        let mut variant = CopyVariant::new(self.from.format(), to.format().dtype, lanes);
         let width = to.format().dim / lanes;
+        if queue.max_blocks <= 64 && width >= 4 {
+            if let Some(unroll) = std::env::var("WM_UNROLL").ok().and_then(|t| t.parse().ok()) {
+                variant.unroll = unroll;
+            }
+        }
         let args = CopyRowsArgs {
             from: self.from.map(),
             to: to.map(),

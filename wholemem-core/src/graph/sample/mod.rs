@@ -10,6 +10,7 @@ mod emit;
 mod forest;
 mod node_times;
 mod output;
+mod padding;
 mod primitives;
 mod recipe;
 mod remote;
@@ -21,6 +22,7 @@ mod wave;
 
 pub use emit::{SampleSink, SampleSizes};
 pub use output::{Sample, SampledEdges, SampledNodes};
+pub use padding::Padding;
 pub use primitives::{append_unique, draw_positions};
 pub use seeds::Seeds;
 pub use settings::{SampleMethod, Sampling, Temporal};

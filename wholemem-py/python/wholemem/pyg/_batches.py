@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._errors import InvalidInputError
+from ._inputs import Fields
 from ._layout import Subgraph, layers
 from ._options import Options
 from ._outputs import Outputs
@@ -27,14 +28,15 @@ class Assembler:
     def assemble(self, subgraph: Subgraph) -> Any:
         """Reads the rows of the next batch. Collective if a reader is."""
         outputs = self._fixed if subgraph.padded else self._fresh
-        fields = {}
+        rows: Fields = {}
         for reader in self._readers:
-            fields.update(reader.read(subgraph, outputs))
-        # An `n_id` or `e_id` of the data wins.
+            rows.update(reader.read(subgraph, outputs))
+        fields = subgraph.padded_fields(outputs) if subgraph.padded else {}
         for key, value in subgraph.fields.items():
-            if key not in fields:
-                is_for_device = isinstance(value, torch.Tensor) and key[1] != "input_id"
-                fields[key] = outputs.adopt(key, value) if is_for_device else value
+            is_for_device = isinstance(value, torch.Tensor) and key[1] != "input_id"
+            fields[key] = outputs.adopt(key, value) if is_for_device else value
+        # An `n_id` or `e_id` of the data wins.
+        fields.update(rows)
 
         batch = copy.copy(self._template)
         for (owner, name), value in fields.items():
@@ -43,10 +45,10 @@ class Assembler:
         for owner, ids in subgraph.ids.items():
             store = store_of(batch, owner)
             if isinstance(owner, str) and "num_nodes" in store:
-                store["num_nodes"] = len(ids.padded)
+                store["num_nodes"] = ids.size
             if isinstance(owner, tuple) and (self._options.pad or self._options.pool_last_hop):
-                ends = subgraph.ids[owner[0]].sizes, subgraph.ids[owner[2]].sizes
-                store["layers"] = layers(store["edge_index"], ids.sizes, *ends)
+                ends = subgraph.ids[owner[0]].hops.sizes, subgraph.ids[owner[2]].hops.sizes
+                store["layers"] = layers(store["edge_index"], ids.hops.sizes, *ends)
         if self._options.pad:
             batch.padded = subgraph.padded
         if self._options.pool_last_hop:

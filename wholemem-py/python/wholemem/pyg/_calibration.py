@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ._draws import Drawn, Draws, Recipe
-from ._layout import Sizes, sizes_of
+from ._layout import sizes_of
+from ._padding import Sizes
 from ._peers import Peers
 from ._readers import NO_BUDGET, TableReader
 

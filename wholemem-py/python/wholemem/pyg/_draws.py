@@ -11,9 +11,10 @@ from .._libraries import current_stream
 from .._native import Sampling
 from .._sample import Sample
 from ._inputs import Inputs, Start
-from ._layout import Sizes, Subgraph, add_masks, add_reverse_edges, fits, lay_out, sizes_of
+from ._layout import Subgraph, add_reverse_edges, sizes_of
 from ._options import Options
 from ._order import Division, derive, generator
+from ._padding import Sizes, fits
 
 
 class Recipe(NamedTuple):
@@ -83,11 +84,12 @@ class Draws:
         is_usual = start.size == self._recipe.division.usual_size()
         if sizes is not None and not (is_usual and fits(sizes_of(sample, pools), sizes)):
             sizes = None
-        subgraph = lay_out(sample, start, sizes, pools)
-        if options.pad:
-            add_masks(subgraph)
+        group = self._recipe.graph.group
+        subgraph = Subgraph(group, sample, start.size, sizes, pools)
+        if options.pad and not subgraph.padded:
+            subgraph.add_masks()
         if options.subgraph_type == "bidirectional":
-            add_reverse_edges(subgraph, sample)
+            add_reverse_edges(group, subgraph, sample)
         for (owner, name), value in start.fields.items():
             subgraph.fields[owner, name] = value if name == "input_id" else self._on_device(value)
         return subgraph

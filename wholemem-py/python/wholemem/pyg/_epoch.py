@@ -14,8 +14,9 @@ from .._errors import MismatchError
 from ._batches import Assembler
 from ._calibration import Windows
 from ._draws import Draws
-from ._layout import Sizes, Subgraph
+from ._layout import Subgraph
 from ._overlap import Overlap
+from ._padding import Sizes
 from ._peers import Peers
 from ._readers import NO_BUDGET, TableReader
 

@@ -25,11 +25,11 @@ from ._draws import Draws, Recipe
 from ._epoch import JOIN_ADVICE, Epoch, Parts, Position
 from ._graph_store import DrawnBy
 from ._inputs import Inputs
-from ._layout import Sizes
 from ._options import Options
 from ._order import Division
 from ._outputs import FixedOutputs
 from ._overlap import InStream, OnThread, Overlap
+from ._padding import MAX_PADDED_HOPS, Sizes
 from ._peers import Peers
 from ._readers import POOLED, Reader, TableReader, reader_for
 from ._sources import as_source
@@ -282,6 +282,8 @@ def _sampling(graph: Graph, num_neighbors: Any, options: Options) -> _native.Sam
     hops = graph._native.check_sampling(checked)
     if options.pool_last_hop and hops == 0:
         raise InvalidInputError("`pool_last_hop` needs a hop, but `num_neighbors` is empty")
+    if options.pad and hops > MAX_PADDED_HOPS:
+        raise InvalidInputError(f"`pad=True` takes {MAX_PADDED_HOPS} hops at most, not {hops}")
     return checked
 
 

@@ -14,11 +14,12 @@ from .._errors import InvalidInputError
 from .._graph_inputs import EdgeType
 from .._libraries import Raw, current_stream
 from .._table import Table
-from .._tensors import TORCH_DTYPES, Torch
+from .._tensors import TORCH_DTYPES
 from ._copies import Copies, Copy
 from ._inputs import Fields
 from ._layout import Ids, Subgraph
 from ._outputs import Outputs
+from ._padding import raw
 from ._sources import describe
 from ._values import Entry, Lookup, Stored
 
@@ -26,13 +27,8 @@ POOLED = "x"
 POOLED_FIELD = "x_pooled"
 NO_BUDGET = 2**63
 
-_TORCH = Torch()
 _POOLED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NO_IDS = torch.empty(0, dtype=torch.int64)
-
-
-def _raw(tensor: torch.Tensor) -> Raw:
-    return _TORCH.hold(tensor).raw
 
 
 class Reader(abc.ABC):
@@ -79,7 +75,7 @@ class _NativeReader(Reader):
     def _allocate(self, subgraph: Subgraph, outputs: Outputs) -> tuple[Fields, Any]:
         """The tensors to fill, and the same as the native module takes them."""
         ids = subgraph.ids.get(self.owner)
-        shape = (0 if ids is None else len(ids.padded), *self._row_shape)
+        shape = (0 if ids is None else ids.size, *self._row_shape)
         rows = outputs.empty(self.key, shape, self._dtype)
         fields: Fields = {self.key: None if ids is None else rows.movedim(0, self._axis)}
         pools = []
@@ -87,8 +83,8 @@ class _NativeReader(Reader):
             positions, offsets = subgraph.bags[edge_type]
             key = (edge_type, POOLED_FIELD)
             fields[key] = outputs.empty(key, (len(offsets) - 1, *self._row_shape), self._dtype)
-            pools.append((_raw(positions), _raw(offsets), _raw(fields[key])))
-        return fields, (_raw(rows), pools, self.pooling or "sum")
+            pools.append((raw(positions), raw(offsets), raw(fields[key])))
+        return fields, (raw(rows), pools, self.pooling or "sum")
 
 
 class ArrayReader(_NativeReader):
@@ -102,12 +98,14 @@ class ArrayReader(_NativeReader):
         self._group = copies.group
 
     def read(self, subgraph: Subgraph, outputs: Outputs) -> Fields:
-        fields, raw = self._allocate(subgraph, outputs)
+        fields, native_outputs = self._allocate(subgraph, outputs)
         ids = self.ids(subgraph)
         if ids is not None:
-            arrays = [_raw(self._rows), _raw(ids.padded)]
+            arrays = [raw(self._rows), raw(ids.padded())]
             stream = current_stream(self._group._gpu)
-            _native.read_array(self._group._native, arrays, math.prod(self._row_shape), raw, stream)
+            _native.read_array(
+                self._group._native, arrays, math.prod(self._row_shape), native_outputs, stream
+            )
         return fields
 
 
@@ -125,7 +123,7 @@ class TableReader(_NativeReader):
 
     def _raw_ids(self, subgraphs: Sequence[Subgraph]) -> list[Raw]:
         found = map(self.ids, subgraphs)
-        return [_raw(_NO_IDS if ids is None else ids.padded) for ids in found]
+        return [raw(_NO_IDS if ids is None else ids.padded()) for ids in found]
 
     def bytes_for(self, subgraphs: Sequence[Subgraph]) -> int:
         return self.lookahead.bytes_for(self._raw_ids(subgraphs), current_stream(self.table._gpu))
@@ -134,15 +132,15 @@ class TableReader(_NativeReader):
         """The caller keeps the `subgraphs` until they have been read."""
         batches = self._raw_ids(subgraphs)
         if self.needs_peers:
-            batches += [_raw(_NO_IDS)] * (window - len(batches))
+            batches += [raw(_NO_IDS)] * (window - len(batches))
         self.lookahead.push(batches, budget, current_stream(self.table._gpu))
 
     def read(self, subgraph: Subgraph, outputs: Outputs) -> Fields:
         with self.table.group._entry if self.needs_peers else NO_PEERS:
             if self.copy is not None:
                 self.copy.refresh()
-            fields, raw = self._allocate(subgraph, outputs)
-        self.lookahead.pop(raw, current_stream(self.table._gpu))
+            fields, native_outputs = self._allocate(subgraph, outputs)
+        self.lookahead.pop(native_outputs, current_stream(self.table._gpu))
         return fields
 
 
@@ -160,9 +158,9 @@ class LookupReader(Reader):
         rows = self.lookup.read(ids.real).to(outputs.device)
         self._check_poolable(rows.shape[1:], rows.dtype)
         if subgraph.padded:
-            zeros = rows.new_zeros((len(ids.padded), *rows.shape[1:]))
-            rows = zeros.index_copy(0, ids.places(), rows)
-        kept = rows[: len(subgraph.ids[self.owner].padded)] if self.pooling else rows
+            zeros = rows.new_zeros((ids.size, *rows.shape[1:]))
+            rows = zeros.index_copy(0, ids.hops.places(rows.device), rows)
+        kept = rows[: subgraph.ids[self.owner].size] if self.pooling else rows
         fields: Fields = {self.key: kept.movedim(0, self._axis) if self._axis else kept}
         for edge_type in self._pooled_types(subgraph):
             positions, offsets = subgraph.bags[edge_type]

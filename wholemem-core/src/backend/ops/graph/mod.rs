@@ -7,6 +7,7 @@ mod find_edges;
 mod finish_lists;
 mod frontier;
 mod lists;
+mod pad;
 mod per_batch;
 mod place_edges;
 mod relabel;
@@ -21,6 +22,7 @@ pub(crate) use find_edges::{FindEdges, Wanted};
 pub(crate) use finish_lists::{SortLists, SumWeights};
 pub(crate) use frontier::{ListRemote, ListRequests, PlantSeeds};
 pub(crate) use lists::{EntryFormat, ListShard, Lists};
+pub(crate) use pad::{Hop, Hops, MAX_PADDED_HOPS, PadEdges, PadEnds, PadValues};
 pub(crate) use per_batch::PerBatch;
 pub(crate) use place_edges::{CountEdges, EdgeWindow, Findings, OwnLists, PlaceEdges, Survey};
 pub(crate) use relabel::{KnownNodes, NodeSpace, Relabel};
@@ -69,6 +71,11 @@ pub(in crate::backend) const SAMPLE_LAYOUTS: &[StructLayout] = &[
     Relabel::LAYOUT,
     emit::EmitEdges::LAYOUT,
     EmitNodes::LAYOUT,
+    Hop::LAYOUT,
+    Hops::LAYOUT,
+    PadValues::LAYOUT,
+    PadEnds::LAYOUT,
+    PadEdges::LAYOUT,
 ];
 
 impl Queue {
