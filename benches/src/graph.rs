@@ -22,19 +22,14 @@ pub enum EdgeList {
 impl EdgeList {
     /// Preferential attachment, which gives power-law degrees, with the ids shuffled.
     pub fn generate(nodes: u64) -> Result<Self> {
-        ensure!(
-            (1..=MAX_NODES).contains(&nodes),
-            "a generated graph has 1 to {MAX_NODES} nodes"
-        );
-        let mut ids: Vec<i32> = (0..nodes as i32).collect();
+        let mut random = Rng::with_seed(0);
+        let ids = shuffled_ids(nodes, &mut random)?;
         let mut sources = Vec::new();
         let mut targets = Vec::new();
         for ends in [&mut sources, &mut targets] {
             ends.try_reserve_exact(EDGES_PER_NODE * ids.len())
                 .context("generating the graph")?;
         }
-        let mut random = Rng::with_seed(0);
-        random.shuffle(&mut ids);
         for node in ids {
             for _ in 0..EDGES_PER_NODE {
                 sources.push(node);
@@ -45,6 +40,28 @@ impl EdgeList {
             }
         }
         Ok(Self::Generated { sources, targets })
+    }
+
+    /// Each end of an edge is floor(nodes * u^2) for a uniform u, so the k-th degree falls as
+    /// 1 / sqrt(k). The ids are shuffled, and repeated edges dropped.
+    pub fn power(nodes: u64) -> Result<Self> {
+        let mut random = Rng::with_seed(0);
+        let ids = shuffled_ids(nodes, &mut random)?;
+        let mut end = || ids[(random.f64().powi(2) * nodes as f64) as usize] as u64;
+        let mut pairs = Vec::new();
+        pairs
+            .try_reserve_exact(EDGES_PER_NODE * ids.len())
+            .context("generating the graph")?;
+        for _ in 0..EDGES_PER_NODE * ids.len() {
+            let ends = [end(), end()];
+            pairs.push(ends[0].min(ends[1]) << 32 | ends[0].max(ends[1]));
+        }
+        pairs.sort_unstable();
+        pairs.dedup();
+        Ok(Self::Generated {
+            sources: pairs.iter().map(|pair| (pair >> 32) as i32).collect(),
+            targets: pairs.iter().map(|&pair| pair as i32).collect(),
+        })
     }
 
     pub fn builder(&self) -> GraphBuilder<'_> {
@@ -62,6 +79,16 @@ impl EdgeList {
         ensure!(graph.num_edges() > 0, "the graph has no edges");
         Ok(graph)
     }
+}
+
+fn shuffled_ids(nodes: u64, random: &mut Rng) -> Result<Vec<i32>> {
+    ensure!(
+        (1..=MAX_NODES).contains(&nodes),
+        "a generated graph has 1 to {MAX_NODES} nodes"
+    );
+    let mut ids: Vec<i32> = (0..nodes as i32).collect();
+    random.shuffle(&mut ids);
+    Ok(ids)
 }
 
 /// The distinct nodes among `count` random ones.

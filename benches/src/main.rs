@@ -5,6 +5,8 @@ mod check;
 mod cluster;
 mod copies;
 mod demo;
+mod epoch;
+mod feed;
 mod graph;
 mod info;
 mod links;
@@ -24,7 +26,8 @@ use case::{Cases, Operation};
 use clap::{Parser, Subcommand};
 use cluster::Cluster;
 
-/// Benchmarks and checks for wholemem. Without a command, it shows each layout on emulated nodes.
+/// Benchmarks and checks for wholemem. Without a command, it shows each layout and a window
+/// on emulated nodes.
 #[derive(Parser)]
 #[command(name = "wholemem-bench", version)]
 struct Arguments {
@@ -44,6 +47,8 @@ enum Command {
     Step(Cases),
     /// Times neighbour sampling, and verifies every sample against one rank's on the CPU
     Sample(sampling::SampleCases),
+    /// Times an epoch of sampling and gathering, and shows what windows and other savings gain
+    Epoch(epoch::EpochCases),
     /// Shows the GPUs, the libraries, and the nodes and islands
     Info(Cluster),
     /// Checks every layout against a plain array, and measures the links
@@ -62,6 +67,7 @@ fn run(command: Option<Command>) -> Result<()> {
         Some(Command::Scatter(cases)) => run_cases(&cases, Operation::Scatter),
         Some(Command::Step(cases)) => run_cases(&cases, Operation::Step),
         Some(Command::Sample(cases)) => cases.run(),
+        Some(Command::Epoch(cases)) => cases.run().map(drop),
         Some(Command::Info(cluster)) => info::run(&cluster),
         Some(Command::Check(check)) => check.run(),
         Some(Command::Copies(copies)) => copies.run(),

@@ -11,6 +11,7 @@ mod gathers;
 mod graphs;
 mod in_step;
 mod kernels;
+mod lookaheads;
 mod model;
 mod optimizers;
 mod pools;
@@ -35,12 +36,13 @@ type OnEachRank = &'static [(&'static str, fn(&Group))];
 /// Bodies that form their own groups.
 type Whole = &'static [(&'static str, fn(Device))];
 
-const ON_EACH_RANK: [OnEachRank; 11] = [
+const ON_EACH_RANK: [OnEachRank; 12] = [
     shards::ON_EACH_RANK,
     gathers::ON_EACH_RANK,
     pools::ON_EACH_RANK,
     encodings::ON_EACH_RANK,
     caches::ON_EACH_RANK,
+    lookaheads::ON_EACH_RANK,
     optimizers::ON_EACH_RANK,
     files::ON_EACH_RANK,
     threads::ON_EACH_RANK,
@@ -49,13 +51,14 @@ const ON_EACH_RANK: [OnEachRank; 11] = [
     // Last, since one group runs them all under mpirun, and an uneven join changes its later steps.
     model::ON_EACH_RANK,
 ];
-const WHOLE: [Whole; 17] = [
+const WHOLE: [Whole; 18] = [
     in_step::WHOLE,
     model::WHOLE,
     gathers::WHOLE,
     pools::WHOLE,
     encodings::WHOLE,
     caches::WHOLE,
+    lookaheads::WHOLE,
     optimizers::WHOLE,
     checkpoints::WHOLE,
     files::WHOLE,

@@ -25,6 +25,7 @@ _TORCH = Torch()
 
 def raw(tensor: torch.Tensor) -> Raw:
     """A contiguous tensor, as the native module takes it."""
+    assert tensor.is_contiguous()
     return _TORCH.hold(tensor).raw
 
 
