@@ -4,6 +4,7 @@ use crate::cluster::{Cluster, all_gather};
 use crate::feed::{Feed, Setup};
 use crate::graph::EdgeList;
 use crate::report::{Report, Row, maximum, progress, rounded};
+use crate::samples::interface_bytes;
 use crate::values;
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
@@ -16,7 +17,7 @@ use wholemem_core::{
     Cache, DType, Encoding, Graph, Group, Layout, Location, SampleMethod, Table, TableBuilder,
 };
 
-const COLUMNS: [&str; 9] = [
+const COLUMNS: [&str; 10] = [
     "step",
     "device",
     "ms_per_batch",
@@ -25,6 +26,7 @@ const COLUMNS: [&str; 9] = [
     "rows_crossing_nodes",
     "bytes_crossing_nodes",
     "sample_bytes_crossing_nodes",
+    "interface_bytes",
     "verified",
 ];
 
@@ -87,6 +89,9 @@ pub struct EpochCases {
     /// A pause after each batch, in place of a training step
     #[arg(long, default_value_t = 0)]
     step_ms: u64,
+    /// Also reports the bytes that this network interface counts on rank 0
+    #[arg(long)]
+    interface: Option<String>,
     /// One object for each line and case
     #[arg(long)]
     json: bool,
@@ -113,6 +118,7 @@ struct Measured {
     rows_received: u64,
     bytes_received: u64,
     sample_bytes_received: u64,
+    interface_bytes: u64,
     is_right: bool,
 }
 
@@ -228,6 +234,7 @@ impl EpochCases {
 
         let seconds = maximum(by_rank.iter().map(|rank| rank.seconds).collect());
         let ms = seconds * 1e3 / batches as f64;
+        let on_interface = by_rank[0].interface_bytes / batches as u64;
         let row = json!({
             "operation": "epoch",
             "step": case.step,
@@ -253,6 +260,7 @@ impl EpochCases {
             "rows_crossing_nodes": per_batch(|rank| rank.rows_received),
             "bytes_crossing_nodes": per_batch(|rank| rank.bytes_received),
             "sample_bytes_crossing_nodes": per_batch(|rank| rank.sample_bytes_received),
+            "interface_bytes": self.interface.as_ref().map(|_| on_interface),
             "verified": is_right,
         });
         Ok((ms, row))
@@ -278,6 +286,7 @@ impl EpochCases {
         group.barrier()?;
         let table_before = table.stats()?;
         let graph_before = graph.stats();
+        let interface_before = interface_bytes(self.interface.as_deref())?;
         let start = Instant::now();
         let last = feed.run(batches, |_| {
             std::thread::sleep(Duration::from_millis(self.step_ms));
@@ -296,6 +305,7 @@ impl EpochCases {
             bytes_received: after.bytes_from_other_nodes - table_before.bytes_from_other_nodes,
             sample_bytes_received: graph.stats().bytes_from_other_nodes
                 - graph_before.bytes_from_other_nodes,
+            interface_bytes: interface_bytes(self.interface.as_deref())? - interface_before,
             is_right,
         })
     }

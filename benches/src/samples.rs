@@ -67,7 +67,7 @@ pub fn allocation_count() -> u64 {
 }
 
 /// The bytes that have passed through a network interface, or 0 without one.
-fn interface_bytes(interface: Option<&str>) -> Result<u64> {
+pub fn interface_bytes(interface: Option<&str>) -> Result<u64> {
     const RECEIVED_COLUMN: usize = 0;
     const SENT_COLUMN: usize = 8;
     let Some(name) = interface else {

@@ -108,6 +108,24 @@ fn samples_are_verified_on_every_layout() {
 }
 
 #[test]
+fn each_step_of_an_epoch_is_verified_and_sends_fewer_bytes() {
+    let small = "--nodes 2 --ranks-per-node 2 --rows 20000 --dim 32 --seeds 20 --batches 10";
+    let savings = "--window 4 --method labor --cache 0.2 --encoding fp8";
+    for graph in ["replicated", "partitioned"] {
+        let rows = report(&format!("epoch {small} {savings} --graph {graph}"));
+        assert_eq!(rows.len(), 6);
+        assert!(rows.iter().all(|row| row["verified"] == true), "{graph}");
+        let crossing = |row: &Value| row["bytes_crossing_nodes"].as_u64().unwrap();
+        assert!(
+            rows.is_sorted_by(|a, b| crossing(a) > crossing(b)),
+            "{graph}"
+        );
+        let samples_cross = rows[0]["sample_bytes_crossing_nodes"] != 0;
+        assert_eq!(samples_cross, graph == "partitioned");
+    }
+}
+
+#[test]
 fn the_check_passes() {
     let checks = report("check --nodes 2 --ranks-per-node 2 --operations 200 --link-mib 1");
     assert!(checks.len() >= 9);

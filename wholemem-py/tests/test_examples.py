@@ -17,11 +17,13 @@ def figures(output, word):
     return [float(number) for number in re.findall(rf"{word} ([\d.]+)", output)]
 
 
-def test_graphsage_learns_a_generated_graph(device):
-    assert (
-        figures(python(EXAMPLES / "graphsage.py", "--device", device, "--epochs", 3), "accuracy")[0]
-        > 0.6
-    )
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_graphsage_learns_a_generated_graph(device, ranks):
+    command = EXAMPLES / "graphsage.py", "--device", device, "--epochs", 5
+    output = python(*command, ranks=ranks, per_node=2)
+    assert figures(output, "accuracy")[0] > 0.6
+    if device == "cuda":
+        assert figures(output, "replayed")[0] > 0
 
 
 @needs_shared(SHARED / "data" / "Cora", "the Cora graph")
@@ -30,15 +32,18 @@ def test_graphsage_on_cora_equals_a_plain_tensor(device):
     ours, plain = (python(*command, *flags, ranks=4, per_node=2) for flags in ([], ["--plain"]))
     print(ours)
     assert figures(ours, "accuracy")[0] >= 0.77
-    assert len(figures(ours, "loss")) == 20 and figures(ours, "loss") == figures(plain, "loss")
+    assert len(figures(ours, "loss")) == 20
+    # On a GPU, PyG's layers add in no fixed order.
+    tolerance = 0 if device == "cpu" else 1e-3
+    assert figures(ours, "loss") == pytest.approx(figures(plain, "loss"), rel=0, abs=tolerance)
 
 
 def test_link_prediction_resumes_on_other_ranks(device, tmp_path):
     command = EXAMPLES / "link_prediction.py", "--device", device, "--checkpoint", tmp_path
-    first = python(*command, "--epochs", 2, ranks=2, per_node=1)
+    first = python(*command, "--epochs", 2, ranks=4, per_node=2)
     second = python(*command, "--epochs", 3)
     assert figures(first, "epoch") == [0, 1] and figures(second, "epoch") == [2]
-    assert figures(second, "AUC")[0] > max(0.75, figures(first, "AUC")[0])
+    assert figures(second, "AUC")[0] > max(0.8, figures(first, "AUC")[1] - 0.02)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
