@@ -266,7 +266,7 @@ impl EpochCases {
         Ok((ms, row))
     }
 
-    /// Verifies each batch of a window that warms up, and the last batch of the timed epoch.
+    /// Verifies each batch of two windows that warm up, and the last batch of the timed epoch.
     fn measure(
         &self,
         feed: &mut Feed,
@@ -278,7 +278,7 @@ impl EpochCases {
         let batches = self.batches.get();
         let bar = progress(group, &case.step, batches);
         let mut is_right = true;
-        feed.run(case.window.unwrap_or(1).min(batches), |batch| {
+        feed.run((2 * case.window.unwrap_or(1)).min(batches), |batch| {
             is_right &= batch.is_right()?;
             Ok(())
         })?;

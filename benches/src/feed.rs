@@ -4,11 +4,13 @@ use crate::graph::random_seeds;
 use crate::values::{are_rows_in, hash};
 use anyhow::{Context, Result};
 use fastrand::Rng;
+use std::mem::take;
 use std::ops::Range;
 use wholemem_core::{
     DeviceBuffer, Graph, Lookahead, Options, Sample, SampleMethod, Sampling, Seeds, Table,
 };
 
+#[derive(Clone, Copy)]
 pub struct Setup<'a> {
     pub graph: &'a Graph,
     pub table: &'a Table,
@@ -20,6 +22,41 @@ pub struct Setup<'a> {
     pub window: Option<usize>,
 }
 
+impl Setup<'_> {
+    /// This rank's batches with these numbers, which are the same in every epoch. They take over
+    /// the memory of `samples`.
+    fn sample(&self, numbers: Range<usize>, mut samples: Vec<Sample>) -> Result<Vec<Sample>> {
+        let group = self.table.group();
+        let own_seed = |number: usize| hash((number * group.size() + group.rank()) as u64);
+        let draw_seeds = |number| {
+            let mut random = Rng::with_seed(own_seed(number));
+            random_seeds(self.graph, self.seeds, &mut random)
+        };
+        let ids: Vec<Vec<i64>> = numbers.clone().map(draw_seeds).collect();
+        let mut batches = Vec::new();
+        for (number, ids) in numbers.zip(&ids) {
+            batches.push(Seeds::from(ids).seed(match self.method {
+                SampleMethod::Labor => (number / self.labor_span) as u64,
+                _ => own_seed(number),
+            }));
+        }
+        let sampling = Sampling::new(self.fan_out).method(self.method);
+        self.graph
+            .sample_into(&batches, &sampling, &mut samples, &self.options())?;
+        Ok(samples)
+    }
+
+    /// For the work on coming batches.
+    fn options(&self) -> Options {
+        Options::default().ahead(self.window.is_some())
+    }
+
+    /// Collective calls stay on the caller's thread, and a GPU has a stream for this.
+    fn samples_on_thread(&self) -> bool {
+        self.graph.group().gpu().is_none() && !self.graph.needs_peers()
+    }
+}
+
 pub struct Feed<'a> {
     setup: Setup<'a>,
     lookahead: Lookahead<Sample>,
@@ -27,6 +64,8 @@ pub struct Feed<'a> {
     /// Samples that have been used, the latest last. Their memory serves later ones.
     used: Vec<Sample>,
 }
+
+type Step<'a> = &'a mut dyn FnMut(Batch) -> Result<()>;
 
 /// The latest batch.
 pub struct Batch<'a> {
@@ -52,75 +91,79 @@ impl<'a> Feed<'a> {
         })
     }
 
-    /// This rank's batches with these numbers, which are the same in every epoch.
-    fn sample(&mut self, numbers: Range<usize>, options: &Options) -> Result<Vec<Sample>> {
-        let setup = &self.setup;
-        let group = setup.table.group();
-        let own_seed = |number: usize| hash((number * group.size() + group.rank()) as u64);
-        let draw_seeds = |number| {
-            let mut random = Rng::with_seed(own_seed(number));
-            random_seeds(setup.graph, setup.seeds, &mut random)
-        };
-        let ids: Vec<Vec<i64>> = numbers.clone().map(draw_seeds).collect();
-        let mut batches = Vec::new();
-        for (number, ids) in numbers.zip(&ids) {
-            batches.push(Seeds::from(ids).seed(match setup.method {
-                SampleMethod::Labor => (number / setup.labor_span) as u64,
-                _ => own_seed(number),
-            }));
-        }
-        let mut samples = std::mem::take(&mut self.used);
-        let sampling = Sampling::new(setup.fan_out).method(setup.method);
-        setup
-            .graph
-            .sample_into(&batches, &sampling, &mut samples, options)?;
-        Ok(samples)
-    }
-
-    /// Pushes the window that begins with the batch `first`, if the epoch has that.
-    fn push(&mut self, first: usize, window: usize, batches: usize) -> Result<()> {
-        if first >= batches {
-            return Ok(());
-        }
-        let ahead = Options::default().ahead(true);
-        let samples = self.sample(first..batches.min(first + window), &ahead)?;
-        Ok(self.lookahead.push(samples, &ahead)?)
-    }
-
-    fn take(&mut self, number: usize, batches: usize) -> Result<Sample> {
-        let options = Options::default();
-        let table = self.setup.table;
-        let Some(window) = self.setup.window else {
-            let sample = self.sample(number..number + 1, &options)?.remove(0);
-            self.features.reuse(sample.nodes().len() * table.dim())?;
-            table.gather_into(sample.nodes(), &mut self.features)?;
-            return Ok(sample);
-        };
-        if number == 0 {
-            self.push(0, window, batches)?;
-        }
-        if number.is_multiple_of(window) {
-            self.push(number + window, window, batches)?;
-        }
-        let next = self.lookahead.peek().context("no batch is queued")?;
-        self.features.reuse(next.nodes().len() * table.dim())?;
-        let popped = self.lookahead.pop_into(&mut self.features, &options)?;
-        popped.context("no batch is queued")
-    }
-
     /// Hands each batch of an epoch to `step`, once its features are complete. Gives the last.
     pub fn run(
         &mut self,
         batches: usize,
         mut step: impl FnMut(Batch) -> Result<()>,
     ) -> Result<Batch<'_>> {
-        for number in 0..batches {
-            let sample = self.take(number, batches)?;
-            self.used.push(sample);
-            self.setup.table.group().drain(&Options::default())?;
-            step(self.latest()?)?;
+        match self.setup.window {
+            Some(window) => self.run_windows(batches, window, &mut step)?,
+            None => self.run_batches(batches, &mut step)?,
         }
         self.latest()
+    }
+
+    fn run_batches(&mut self, batches: usize, step: Step) -> Result<()> {
+        let table = self.setup.table;
+        for number in 0..batches {
+            let mut samples = self
+                .setup
+                .sample(number..number + 1, take(&mut self.used))?;
+            let sample = samples.remove(0);
+            self.features.reuse(sample.nodes().len() * table.dim())?;
+            table.gather_into(sample.nodes(), &mut self.features)?;
+            self.hand_over(sample, step)?;
+        }
+        Ok(())
+    }
+
+    /// While one window is used, the next is fetched and the one after it is sampled.
+    fn run_windows(&mut self, batches: usize, window: usize, step: Step) -> Result<()> {
+        let setup = self.setup;
+        let numbers = |index: usize| batches.min(index * window)..batches.min((index + 1) * window);
+        let sample = |index, used| match numbers(index) {
+            numbers if numbers.is_empty() => Ok(Vec::new()),
+            numbers => setup.sample(numbers, used),
+        };
+        let first = sample(0, take(&mut self.used))?;
+        self.lookahead.push(first, &setup.options())?;
+        let mut next = sample(1, Vec::new())?;
+        for index in 0..batches.div_ceil(window) {
+            self.lookahead.push(next, &setup.options())?;
+            let used = take(&mut self.used);
+            let count = numbers(index).len();
+            next = if setup.samples_on_thread() {
+                std::thread::scope(|scope| {
+                    let sampling = scope.spawn(|| sample(index + 2, used));
+                    self.pop(count, step)?;
+                    sampling.join().ok().context("sampling panicked")?
+                })?
+            } else {
+                self.pop(count, step)?;
+                sample(index + 2, used)?
+            };
+        }
+        Ok(())
+    }
+
+    fn pop(&mut self, count: usize, step: Step) -> Result<()> {
+        for _ in 0..count {
+            let next = self.lookahead.peek().context("no batch is queued")?;
+            let len = next.nodes().len() * self.setup.table.dim();
+            self.features.reuse(len)?;
+            let popped = self
+                .lookahead
+                .pop_into(&mut self.features, &Options::default())?;
+            self.hand_over(popped.context("no batch is queued")?, step)?;
+        }
+        Ok(())
+    }
+
+    fn hand_over(&mut self, sample: Sample, step: Step) -> Result<()> {
+        self.used.push(sample);
+        self.setup.table.group().drain(&Options::default())?;
+        step(self.latest()?)
     }
 
     fn latest(&self) -> Result<Batch<'_>> {
@@ -142,7 +185,9 @@ impl<'a> Feed<'a> {
         let mut count = 0;
         for first in (0..batches).step_by(window) {
             let mut bitmap = vec![0u8; table.rows().div_ceil(8) as usize];
-            self.used = self.sample(first..batches.min(first + window), &Options::default())?;
+            let numbers = first..batches.min(first + window);
+            self.used = self.setup.sample(numbers, take(&mut self.used))?;
+            group.drain(&self.setup.options())?;
             for sample in &self.used {
                 for id in sample.nodes().to_vec()? {
                     if !node.contains(&table.place(id as u64)?.rank) {

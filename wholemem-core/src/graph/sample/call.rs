@@ -89,8 +89,7 @@ impl Graph {
         Ok(order.recipe.hops())
     }
 
-    /// For the Python package: whether some lists reach this rank only through other ranks.
-    #[doc(hidden)]
+    /// Whether some lists reach this rank only through other ranks, so that sampling is collective.
     pub fn needs_peers(&self) -> bool {
         self.first_table().needs_peers()
     }

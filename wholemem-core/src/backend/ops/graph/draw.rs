@@ -5,6 +5,7 @@
 //! depends on nothing else, so any rank that maps the list can give it.
 
 use super::choices::{Choices, Tree};
+use super::labor::Labor;
 use super::lists::{HostLists, List, Lists};
 use super::shuffle::{Shuffle, below};
 use super::{LOOKAHEAD, weighted};
@@ -149,21 +150,42 @@ impl<'a> HostDrawer<'a> {
         Choices::new(list, self.tree(key), self.hidden)
     }
 
+    /// Asks for the memory that the requests after the first of `keys` will read.
     #[inline(always)]
-    fn prefetch(&self, key: Option<&u64>) {
-        if let Some(&key) = key.filter(|&&key| key != NO_KEY) {
-            self.lists.prefetch(self.settings.format.node(key));
+    fn prefetch(&self, keys: &[u64]) {
+        let node_at = |index| {
+            let key = keys.get(index).filter(|&&key| key != NO_KEY)?;
+            Some(self.settings.format.node(*key))
+        };
+        if let Some(node) = node_at(LOOKAHEAD) {
+            self.lists.prefetch(node);
+        }
+        if self.settings.rule == Rule::Labor
+            && let Some(node) = node_at(LOOKAHEAD / 2)
+        {
+            self.lists.list(node).prefetch_for_scan();
         }
     }
 
-    /// The positions of the edges that LABOR keeps. A source has one number for all lists.
-    fn labor(&self, key: u64, choices: &Choices) -> impl Iterator<Item = u64> {
-        let stream = derive(self.tree(key).key, self.settings.salt);
-        let len = choices.len();
-        let positions = (0..len).map(|index| choices.position(index));
-        positions.filter(move |&position| {
-            below(stream, choices.list.edge(position).source, len) < self.settings.fan_out
-        })
+    #[inline(always)]
+    fn labor(&self, key: u64) -> Labor {
+        Labor {
+            stream: derive(self.tree(key).key, self.settings.salt),
+            fan_out: self.settings.fan_out,
+        }
+    }
+
+    /// Counts the pieces that the draws of each of `keys` fill.
+    fn count_pieces(&self, keys: &[u64], pieces: &mut [u64]) {
+        for (request, &key) in keys.iter().enumerate() {
+            self.prefetch(&keys[request..]);
+            let draws = match key {
+                NO_KEY => 0,
+                _ if self.settings.rule == Rule::Labor => self.labor(key).count(&self.choices(key)),
+                _ => self.settings.draws(self.choices(key).len()),
+            };
+            pieces[request] = draws.div_ceil(self.settings.width as u64);
+        }
     }
 
     /// Appends the positions of the edges in the piece that `key` names.
@@ -195,7 +217,7 @@ impl<'a> HostDrawer<'a> {
             }
             Rule::Repeated => drawn.extend(draws.map(|draw| position(below(stream, draw, len)))),
             Rule::Last => drawn.extend(draws.map(|draw| position(len - count + draw))),
-            Rule::Labor => drawn.extend(self.labor(key, choices).skip(first as usize).take(width)),
+            Rule::Labor => self.labor(key).draw(choices, first as usize, width, drawn),
             Rule::WeightedDistinct => weighted::draw_distinct(choices, stream, fan_out, drawn),
             Rule::WeightedRepeated => {
                 let total = weighted::visible_weight(choices);
@@ -216,7 +238,7 @@ impl<'a> HostDrawer<'a> {
         slots.fill(EMPTY_SLOT);
         for group in windows(keys.len(), GROUP_SLOTS / width) {
             for request in group.filter(|&request| keys[request] != NO_KEY) {
-                self.prefetch(keys.get(request + LOOKAHEAD));
+                self.prefetch(&keys[request..]);
                 let choices = self.choices(keys[request]);
                 let first = drawn.len();
                 self.draw(keys[request], &choices, &mut shuffle, &mut drawn);
@@ -292,20 +314,11 @@ kernel_struct!(CountPieces: drawer, keys, pieces);
 
 impl Op for CountPieces {
     fn on_cpu(&self) {
-        let keys = self.keys.on_host();
-        let pieces = self.pieces.on_host();
         self.drawer.on_host(|drawer| {
-            in_pieces(keys.len(), 512, |requests| {
-                for request in requests {
-                    let draws = match keys.get(request) {
-                        NO_KEY => 0,
-                        key if self.drawer.rule == Rule::Labor => {
-                            drawer.labor(key, &drawer.choices(key)).count() as u64
-                        }
-                        key => self.drawer.draws(drawer.choices(key).len()),
-                    };
-                    pieces.set(request, draws.div_ceil(self.drawer.width as u64));
-                }
+            in_pieces(self.keys.len(), 512, |requests| {
+                let pieces = self.pieces.slice(requests.clone()).on_host();
+                let keys = self.keys.slice(requests).on_host();
+                keys.read(|keys| pieces.write(|pieces| drawer.count_pieces(keys, pieces)));
             });
         });
     }

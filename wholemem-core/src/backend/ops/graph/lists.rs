@@ -5,6 +5,9 @@ use crate::backend::ops::racy;
 use crate::memory::{HostSpan, HostSpanMut, Span};
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
+
+const SCAN_START_BYTES: usize = 512;
 
 /// An edge of a list, whose node is its target.
 #[derive(Clone, Copy, Default)]
@@ -171,6 +174,30 @@ impl List<'_> {
         let index = (self.begin + position) as usize;
         self.format
             .read(self.shard.entries.on_host(), index, absent)
+    }
+
+    /// Tells `visit` each of these positions, and its edge's source.
+    #[inline(always)]
+    pub fn for_each_source(&self, positions: Range<u64>, mut visit: impl FnMut(u64, u64)) {
+        if self.format.source_words != 1 {
+            return positions.for_each(|position| visit(position, self.edge(position).source));
+        }
+        let words = self.format.words();
+        let word_of = |position| (self.begin + position) as usize * words;
+        let part = word_of(positions.start)..word_of(positions.end);
+        self.shard.entries.on_host().slice(part).read(|entries| {
+            for (position, entry) in positions.zip(entries.chunks_exact(words)) {
+                visit(position, u64::from(entry[0]));
+            }
+        });
+    }
+
+    /// Asks for the start of the list. The CPU follows a scan from there by itself.
+    #[inline(always)]
+    pub fn prefetch_for_scan(&self) {
+        let entry_bytes = 4 * self.format.words();
+        let start = self.shard.entries.address() + self.begin * entry_bytes as u64;
+        racy::prefetch(start, SCAN_START_BYTES.min(self.len as usize * entry_bytes));
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@ mod emit;
 mod find_edges;
 mod finish_lists;
 mod frontier;
+mod labor;
 mod lists;
 mod pad;
 mod per_batch;
