@@ -13,6 +13,9 @@ use wholemem_comm::{Call, Deadline};
 
 /// Values that one CPU task fills or copies.
 const TASK_VALUES: usize = 1 << 18;
+/// Each block of a long copy keeps a multiprocessor from the largest kernels of other streams.
+/// This many still fill the link to the host.
+const BACKGROUND_BLOCKS: usize = 16;
 
 /// Where operations run, in order: on the calling thread and its helpers, or in a CUDA stream.
 #[derive(Clone, Copy)]
@@ -57,6 +60,15 @@ impl Queue {
         let mut queue = *self;
         if let Some(gpu) = &mut queue.gpu {
             gpu.max_blocks = gpu.max_blocks.min(blocks);
+        }
+        queue
+    }
+
+    /// The same queue, for copies from host memory that run beside a whole training step.
+    pub fn in_background(&self) -> Self {
+        let mut queue = self.narrowed(BACKGROUND_BLOCKS);
+        if let Some(gpu) = &mut queue.gpu {
+            gpu.in_background = true;
         }
         queue
     }

@@ -49,6 +49,8 @@ pub(crate) struct GpuQueue {
     pub stream: Stream,
     /// The most blocks that a row copy may occupy.
     pub max_blocks: usize,
+    /// See [`Queue::in_background`](crate::backend::Queue::in_background).
+    pub in_background: bool,
     pub(super) resources: &'static Resources,
     pub(super) staging: Staging,
     pub(super) bulk_copy: BulkCopy,
@@ -97,6 +99,7 @@ impl GpuQueue {
         Ok(Self {
             stream: Stream::legacy(gpu),
             max_blocks: MAX_BLOCKS,
+            in_background: false,
             resources: Resources::of(gpu)?,
             staging,
             bulk_copy,

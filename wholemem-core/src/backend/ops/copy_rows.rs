@@ -3,7 +3,7 @@
 
 use super::cast::{RowCast, converter};
 use super::encode::Encode;
-use super::rows::{HostRowMap, RowMap, lanes_at};
+use super::rows::{HostRowMap, RowMap, VECTOR_BYTES, lanes_at};
 use super::values::RowValues;
 use super::vectors::Gatherer;
 use super::{Op, Rows, RowsMut, SKIP, ZEROS, racy};
@@ -28,6 +28,8 @@ const BLOCK: usize = 256;
 /// How far prefetching runs ahead of the copy.
 const AHEAD_BYTES: usize = 4096;
 const MAX_AHEAD_ROWS: usize = 32;
+/// The vectors that a thread has in flight, where few blocks must fill the link to the host.
+const BACKGROUND_UNROLL: usize = 16;
 
 impl Queue {
     /// Copies `count` rows. A row that is its own target stays as it is.
@@ -122,10 +124,8 @@ impl Op for CopyRows {
         let lanes = self.from.lanes().min(to.lanes());
         let mut variant = CopyVariant::new(self.from.format(), to.format().dtype, lanes);
         let width = to.format().dim / lanes;
-        if queue.max_blocks <= 64 && width >= 4 {
-            if let Some(unroll) = std::env::var("WM_UNROLL").ok().and_then(|t| t.parse().ok()) {
-                variant.unroll = unroll;
-            }
+        if queue.in_background && lanes * to.format().dtype.size() == VECTOR_BYTES && width >= 16 {
+            variant.unroll = BACKGROUND_UNROLL;
         }
         let args = CopyRowsArgs {
             from: self.from.map(),

@@ -10,10 +10,6 @@ use crate::table::prefetch::Pending;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Enough rows in flight to fill the link to the host. A stage runs for as long as a training step,
-/// and each of its blocks keeps a multiprocessor from that step's largest kernels.
-const STAGE_BLOCKS: usize = 32;
-
 pub(super) struct Window<B> {
     /// Those that have not been popped.
     pub batches: VecDeque<B>,
@@ -47,10 +43,7 @@ impl<B> Window<B> {
         };
         let mut queue = group.prefetch_queue(&group.queue());
         if !table.needs_peers() {
-            let knob = std::env::var("WM_BLOCKS")
-                .ok()
-                .and_then(|text| text.parse().ok());
-            queue = queue.narrowed(knob.unwrap_or(STAGE_BLOCKS));
+            queue = queue.in_background();
         }
         let index = planned.launched;
         planned.launched += 1;
