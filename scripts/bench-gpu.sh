@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The GPU figures of docs/performance.md, as lines of JSON. It needs one GPU, mpirun, and a Python with
-# torch, wholemem and pylibwholegraph.
+# torch, PyG, wholemem and pylibwholegraph.
 #   scripts/bench-gpu.sh [EDGES.csv] > results.jsonl
 set -euo pipefail
 cd "$(dirname "$0")/.."
