@@ -187,7 +187,6 @@ impl<'a> Feed<'a> {
             let mut bitmap = vec![0u8; table.rows().div_ceil(8) as usize];
             let numbers = first..batches.min(first + window);
             self.used = self.setup.sample(numbers, take(&mut self.used))?;
-            group.drain(&self.setup.options())?;
             for sample in &self.used {
                 for id in sample.nodes().to_vec()? {
                     if !node.contains(&table.place(id as u64)?.rank) {

@@ -199,6 +199,10 @@ def test_a_state_resumes_an_epoch_where_it_stopped(group):
         other.load_state_dict(states[6])
     other.load_state_dict(between)
     assert len(epoch(other)) == 43
+    # `zip` never asks its second iterator for more than the last batch.
+    assert len(list(zip(range(15), unbroken, strict=False))) == 15
+    other.load_state_dict(unbroken.state_dict())
+    assert len(epoch(other)) == 43
 
 
 def test_loaders_share_one_copy_until_the_last_is_gone(group):
@@ -273,6 +277,8 @@ def test_what_cannot_take_effect_is_refused_by_name(group):
         NeighborLoader(typed_data(), [2])
     with pytest.raises(wm.Error, match="Missing number"):
         NeighborLoader(typed_data(), {CITES: [2]}, "paper")
+    with pytest.raises(wm.Error, match="give it to their table"):
+        NeighborLoader(Data(wm.Table.from_array(data.x), data.edge_index), [2], cache=wm.Cache())
     for value, words in ((["a"] * 300, "is a list"), (wm.Table(7), "has 7 rows")):
         data.other = value
         with pytest.raises(wm.Error, match=f"`other` {words}"):

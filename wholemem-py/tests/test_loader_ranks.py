@@ -236,6 +236,32 @@ def test_a_split_gives_equal_counts_and_each_seed_once(group, folder):
         NeighborLoader(data, [2], [300 if group.rank == 2 else 0], split=True)
 
 
+@on_ranks("0011")
+def test_a_split_is_among_all_ranks_unless_it_names_a_group(group, folder):
+    node = group.split(group.rank // 2)
+    data = with_table(plain_data(), group=node)
+    for split, turns in ((True, 1), (node, 2)):
+        loader = NeighborLoader(data, [2], None, 25, True, split=split)
+        seeds = torch.cat([batch.input_id for batch in loader])
+        assert torch.cat(gathered(group, seeds)).bincount().tolist() == [turns] * 300
+
+
+@on_ranks("0011")
+def test_ranks_share_labors_draws_but_not_their_order_or_negatives(group, folder):
+    data = with_table(plain_data())
+    torch.manual_seed(group.rank)
+    batch = next(iter(NeighborLoader(data, [2], None, 50, method="labor")))
+    assert len(set(gathered(group, str(batch.e_id.tolist())))) == 1
+    batch = next(iter(NeighborLoader(data, [2], None, 50, True, method="labor")))
+    assert len(set(gathered(group, str(batch.input_id.tolist())))) == 4
+
+    links = data.edge_index[:, group.rank :: 4]
+    arguments = {"batch_size": 20, "neg_sampling": "binary", "method": "labor", "seed": 0}
+    batch = next(iter(LinkNeighborLoader(data, [2], links, **arguments)))
+    negatives = batch.n_id[batch.edge_label_index[:, 20:]]
+    assert len(set(gathered(group, str(negatives.tolist())))) == 4
+
+
 def check(batch, data):
     assert torch.equal(batch.x.cpu(), data.x[batch.n_id.cpu()])
 

@@ -2,10 +2,12 @@
 
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn
+import torch_geometric.transforms
 from loading import WRITES, assert_same_epoch, contents, epoch, plain_data, typed_data
 from ranks import only_gpu
 from torch_geometric.data import Data
@@ -142,6 +144,30 @@ def test_a_transforms_tensors_get_fixed_addresses_or_an_error(group):
         list(NeighborLoader(data, [2], batch_size=10, pad=True, transform=real_only))
 
 
+def test_a_transform_of_x_must_change_its_pools_too(group):
+    def doubled(batch):
+        batch.x *= 2
+        batch.x_pooled = batch.x_pooled * 2
+        return batch
+
+    def first_batch(transform):
+        arguments = {"pool_last_hop": "sum", "transform": transform, "seed": 0}
+        return next(iter(NeighborLoader(plain_data(), [2], batch_size=10, **arguments)))
+
+    assert torch.equal(first_batch(doubled).x_pooled, 2 * first_batch(None).x_pooled)
+    with pytest.raises(wm.InvalidInputError, match="but not `x_pooled`"):
+        first_batch(torch_geometric.transforms.NormalizeFeatures())
+
+
+def test_the_graphs_own_tensors_keep_their_address_between_epochs(group):
+    data = plain_data()
+    data.class_weight = torch.rand(3)
+    loader = NeighborLoader(data, [2], batch_size=100, pad=True)
+    first, second = (next(iter(loader)) for _ in range(2))
+    assert addresses(first) == addresses(second)
+    assert torch.equal(second.class_weight.cpu(), data.class_weight)
+
+
 @pytest.mark.parametrize("aggr", ["mean", "sum"])
 @pytest.mark.parametrize("hops", [1, 3])
 def test_our_graphsage_equals_pygs_on_the_same_samples(group, aggr, hops):
@@ -162,10 +188,14 @@ def test_our_graphsage_equals_pygs_on_the_same_samples(group, aggr, hops):
 
 
 @only_gpu
-@pytest.mark.parametrize("placement", [{}, {"cache": wm.Cache(0.1)}], ids=["device", "host"])
+@pytest.mark.parametrize("location", ["device", "host", "file"])
 @pytest.mark.parametrize("pooling", [None, "mean"])
-def test_a_replayed_step_trains_as_an_eager_one(group, placement, pooling):
+def test_a_replayed_step_trains_as_an_eager_one(group, location, pooling, tmp_path):
     data = plain_data(nodes=2000, edges=20_000)
+    placement = {"cache": wm.Cache(0.1)} if location == "host" else {}
+    if location == "file":
+        np.save(tmp_path / "x.npy", data.x.numpy())
+        data.x = wm.Table.open(tmp_path / "x.npy")
 
     def train(replays):
         torch.manual_seed(0)
@@ -192,6 +222,22 @@ def test_a_replayed_step_trains_as_an_eager_one(group, placement, pooling):
         return torch.cat([each.detach().flatten() for each in model.parameters()])
 
     assert torch.allclose(train(replays=True), train(replays=False), atol=1e-4)
+
+
+@only_gpu
+def test_the_backward_pass_of_a_trainable_attribute_refuses_a_capture(group):
+    data = plain_data()
+    data.x = torch.nn.Parameter(data.x.to(group.device))
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        batches = iter(NeighborLoader(data, [2], batch_size=10, pad=True))
+        next(batches).x.sum().backward()
+        batch = next(batches)
+        capture = torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream)
+        with pytest.raises(wm.UnsupportedError, match="`x` is trainable"), capture:
+            batch.x.sum().backward()
+    torch.cuda.synchronize()
 
 
 @only_gpu

@@ -225,6 +225,10 @@ impl WindowPlan {
         (keys, Output::in_queue(landing, self.format, queue))
     }
 
+    pub fn batch_len(&self, batch: usize) -> usize {
+        self.batches[batch].len()
+    }
+
     /// The rows of a batch, once its stages have landed.
     pub fn rows(&self, batch: usize) -> Rows {
         let addresses = self.space.addresses.slice(self.batches[batch].clone());

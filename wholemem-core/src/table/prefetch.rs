@@ -12,6 +12,7 @@ use crate::group::{Collective, Group, Options};
 use crate::memory::zeroed;
 use crate::storage::AccessPath;
 use std::sync::Arc;
+use wholemem_comm::cuda::RelaxedCapture;
 
 /// A gather or pool that is under way. It gives the rows as of the call that started it.
 /// Dropping it waits for it.
@@ -190,6 +191,8 @@ pub(super) fn start_alone(
     let table = table.clone();
     let run = move || {
         let _in_use = in_use;
+        // On a thread, this may still run when the caller begins to capture a CUDA graph.
+        let _relaxed = queue.is_gpu().then(RelaxedCapture::enter).transpose()?;
         let alone = Alone {
             table: &table,
             store,

@@ -9,6 +9,7 @@ use crate::base::windows;
 use crate::group::{Collective, Operation, Request};
 use crate::storage::Staged;
 use serde::{Deserialize, Serialize};
+use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::ensure;
 
 /// The rows pass through the cache in this many gathers, the hottest last, so that each set of the
@@ -107,7 +108,11 @@ impl Table {
         };
         let switch = |store: Held| {
             match (&store.cache, warming) {
-                (Some(cache), Warming::Begin) => cache.begin_warming(&queue)?,
+                (Some(cache), Warming::Begin) => {
+                    // Plans that point at the cache's rows are then out of date.
+                    self.core.version.fetch_add(1, Relaxed);
+                    cache.begin_warming(&queue)?;
+                }
                 (Some(cache), Warming::End) => cache.settle(),
                 (None, _) => {}
             }

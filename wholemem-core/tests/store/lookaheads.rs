@@ -9,6 +9,7 @@ pub const ON_EACH_RANK: OnEachRank = cases![
     windows_budgets_and_caches_change_no_row,
     later_batches_see_every_write,
     a_bad_id_is_refused_with_its_window,
+    one_ranks_bad_output_fails_a_gathered_batch_on_all,
     finished_ranks_serve_the_others_windows,
 ];
 pub const WHOLE: Whole = cases![
@@ -150,6 +151,24 @@ fn a_bad_id_is_refused_with_its_window(group: &Group) {
         let zeros = [0.0; DIM];
         assert_eq!(rows, [&zeros, &values[4999 * DIM..], &zeros].concat());
         assert!(ahead.pop_into(&mut rows, &options).unwrap().is_none());
+    }
+}
+
+fn one_ranks_bad_output_fails_a_gathered_batch_on_all(group: &Group) {
+    let values = ramp(ROWS as usize * DIM);
+    let builder = || TableBuilder::from_array(&[ROWS, DIM as u64], &values);
+    for table in tables(group, builder).filter(Table::needs_peers) {
+        let options = Options::default();
+        let mut ahead = lookahead(&table);
+        ahead.set_budget(0);
+        ahead.push(vec![vec![0, 4999]], &options).unwrap();
+        if ahead.bytes_for(&[vec![0, 4999]], &options).unwrap() > 0 {
+            let mut rows = vec![0f32; 2 * DIM + usize::from(group.rank() == 0)];
+            let refused = ahead.pop_into(&mut rows, &options);
+            fails(refused, ErrorKind::InvalidInput, &["whole rows"]);
+        }
+        let (ids, rows) = pop(&mut ahead);
+        assert_eq!(rows, rows_of(&values, &ids, DIM));
     }
 }
 

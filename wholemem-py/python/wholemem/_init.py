@@ -80,7 +80,7 @@ def init(
         and settings.pinned
         and settings.progress
     )
-    current = _open_default()
+    current = open_default()
     if current is not None and group is None and (no_arguments or settings == _default_settings):
         warn_if_outgrown(current)
         return current
@@ -99,7 +99,7 @@ def lone_group(like: Group | None) -> Group:
 
     Without either, it is on the device that `init` would choose.
     """
-    like = like or _open_default()
+    like = like or open_default()
     settings = _check_settings(like and like.device, _TIMEOUT, _BUFFER_BYTES, "pinned", False)
     group = _lone.get(settings)
     if group is None:
@@ -116,7 +116,7 @@ def _load_libraries_for(settings: _Settings) -> None:
         _load_wheel_libraries()
 
 
-def _open_default() -> Group | None:
+def open_default() -> Group | None:
     if _default is not None and _default._is_open():
         return _default
     return None
@@ -127,7 +127,7 @@ def default_entry() -> Entry:
 
     The peers most likely wait on the default group.
     """
-    group = _open_default()
+    group = open_default()
     return NO_PEERS if group is None else group._entry
 
 

@@ -162,7 +162,8 @@ impl Graph {
     }
 
     /// As [`Graph::sample_many`], with the memory of the samples in `out`, so that a loop soon
-    /// stops allocating. They are written in stream order. After an error, `out` is empty.
+    /// stops allocating. They are written in stream order, and with [`Options::ahead`] they are
+    /// complete on return. After an error, `out` is empty.
     pub fn sample_into(
         &self,
         batches: &[Seeds],
@@ -176,6 +177,9 @@ impl Graph {
             filled: Vec::new(),
         };
         self.sample_to(batches, sampling, &mut sink, options)?;
+        if options.ahead {
+            self.group().drain(options)?;
+        }
         *out = sink.filled;
         Ok(())
     }

@@ -8,6 +8,7 @@ use crate::group::{Group, Options};
 use crate::memory::{Span, SpanMut};
 use crate::storage::{Batch, LocalRead, Staged};
 use crate::table::Table;
+use crate::table::gather::{Batches, read};
 use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::ensure;
 
@@ -114,25 +115,28 @@ impl<'a> BatchOutputs<'a> {
             let store = table.hold_for_reading()?;
             ids.check_integers("ids", &queue)?;
             let batch = Batch::new(&store, &queue, queue, ids, options.padding)?;
-            let read = LocalRead {
+            let local = LocalRead {
                 store: &store,
                 cache: None,
             };
-            read.in_place(&batch, |rows| self.fill(group, &queue, rows, ids.len()))?;
+            local.in_place(&batch, |rows| self.fill(group, &queue, rows, ids.len()))?;
             let requested = &store.counters.requested;
             requested.fetch_add(ids.len() as u64, Relaxed);
             return Ok(());
         }
-        if self.pools.is_empty() {
-            let count = ids.len().min(self.rows.len() / dim);
-            let out = ArrayMut(self.rows.rows(0..count, dim));
-            table.gather_with(ids.rows(0..count, 1), out, options)?;
-            self.check(&queue, dim)?;
-            return self.zero_after(&queue, count, dim);
-        }
-        let staged = Staged::for_rows(group.scratch(), &queue, ids.len(), table.spec().format)?;
-        table.gather_with(ids, ArrayMut(staged.out), options)?;
-        self.fill(group, &queue, staged.out.shared().dense(dim), ids.len())
+        // Whatever can fail is inside the call, so that every rank learns of it.
+        read(table, options, |reader| {
+            let count = self.check(&queue, dim)?.min(ids.len());
+            if self.pools.is_empty() {
+                let out = self.rows.rows(0..count, dim);
+                reader.gather(ids.rows(0..count, 1), out, Batches::Last)?;
+                return self.zero_after(&queue, count, dim);
+            }
+            let format = table.spec().format;
+            let staged = Staged::for_rows(group.scratch(), &queue, ids.len(), format)?;
+            reader.gather(ids, staged.out, Batches::Last)?;
+            self.fill(group, &queue, staged.out.shared().dense(dim), ids.len())
+        })
     }
 }
 

@@ -12,9 +12,9 @@ pub(super) use stage::fetch_keys;
 
 use super::Table;
 use super::prefetch::Pending;
-use crate::Result;
 use crate::backend::{Array, ArrayMut, Queue};
 use crate::group::Options;
+use crate::{Error, Result};
 use memory::Memory;
 use plan::Planned;
 use std::collections::VecDeque;
@@ -39,6 +39,8 @@ pub struct Lookahead<B> {
     under_way: Pending,
     windows: VecDeque<Window<B>>,
     memory: Memory,
+    /// That of a stage which was launched after a pop had succeeded. The next pop reports it.
+    late_error: Option<Error>,
     table: Table,
     ids_of: for<'b> fn(&'b B) -> Array<'b>,
 }
@@ -50,6 +52,7 @@ impl<B> Lookahead<B> {
             under_way: Pending::done(table.group()),
             windows: VecDeque::new(),
             memory: Memory::new(table),
+            late_error: None,
             table: table.clone(),
             ids_of,
         }
@@ -128,6 +131,9 @@ impl<B> Lookahead<B> {
     /// For the Python package: as [`Lookahead::pop_into`], with pools.
     #[doc(hidden)]
     pub fn pop_to(&mut self, outputs: BatchOutputs, options: &Options) -> Result<Option<B>> {
+        if let Some(error) = self.late_error.take() {
+            return Err(error);
+        }
         let Some(window) = self.windows.front() else {
             return Ok(None);
         };
@@ -155,17 +161,19 @@ impl<B> Lookahead<B> {
             window.retire(&mut self.memory);
         }
         if !self.table.needs_peers() {
-            // After an error the next batch is gathered at its turn, and meets the error there.
             let next_position = self.windows.front().map_or(0, Window::position);
-            _ = self.fetch(0, next_position + 1);
+            self.late_error = self.fetch(0, next_position + 1).err();
         }
         Ok(batch)
     }
 
     /// Empties the queue, and keeps the memory for later windows. It involves no other rank.
     pub fn clear(&mut self) {
-        self.drop_plans();
-        self.windows.clear();
+        // Nothing needs the rows of a stage that fails now.
+        _ = self.await_under_way();
+        for window in self.windows.drain(..) {
+            window.retire(&mut self.memory);
+        }
     }
 
     /// Launches the stages of the window at `index`, until it has launched `count`.
@@ -207,16 +215,11 @@ impl<B> Lookahead<B> {
         Ok(())
     }
 
-    /// Has the remaining batches gathered one by one.
+    /// After a failed stage, has the remaining batches gathered one by one. No mark covers what
+    /// that stage has queued, so the plans' memory is freed and not reused.
     fn drop_plans(&mut self) {
-        let landed = Arc::new(self.under_way.take_mark().unwrap_or_default());
         for window in &mut self.windows {
-            if let Some(mut planned) = window.planned.take() {
-                if planned.is_under_way {
-                    planned.landed = landed.clone();
-                }
-                self.memory.retire(planned);
-            }
+            window.planned = None;
         }
     }
 
@@ -245,13 +248,13 @@ impl<B> Lookahead<B> {
         // The buffer's last read may have been in another stream.
         queue.follow(&planned.last_read)?;
         store.uses.before_read(queue)?;
-        let rows = planned.plan.rows(position);
-        outputs.fill(table.group(), queue, rows, ids.len())?;
+        let len = planned.plan.batch_len(position);
+        outputs.fill(table.group(), queue, planned.plan.rows(position), len)?;
         store.uses.after_read(queue, &store)?;
         planned.last_read = Arc::new(queue.mark()?);
         self.memory.note_read(planned);
         let requested = &store.counters.requested;
-        requested.fetch_add(ids.len() as u64, Relaxed);
+        requested.fetch_add(len as u64, Relaxed);
         Ok(())
     }
 }

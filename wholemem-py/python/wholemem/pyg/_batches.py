@@ -7,12 +7,18 @@ from typing import Any
 import torch
 
 from .._errors import InvalidInputError
+from ._copies import version
 from ._inputs import Fields
 from ._layout import Subgraph, layers
 from ._options import Options
 from ._outputs import Outputs
-from ._readers import Reader
+from ._readers import POOLED, POOLED_FIELD, Reader
 from ._sources import store_of
+
+
+def _identities(batch: Any, name: str) -> list[tuple[int, int | None]]:
+    """They differ once the attribute has been replaced or changed in place."""
+    return [(id(store[name]), version(store[name])) for store in batch.stores if name in store]
 
 
 class Assembler:
@@ -59,10 +65,19 @@ class Assembler:
         transform = self._options.transform
         if transform is None:
             return batch
-        if not padded:
-            return transform(batch)
         known = {id(value): value for store in batch.stores for value in store.values()}
+        rows_before = _identities(batch, POOLED)
+        pools_before = _identities(batch, POOLED_FIELD)
         transformed = transform(batch)
+        if self._options.pool_last_hop and hasattr(transformed, "stores"):
+            changes_rows = _identities(transformed, POOLED) != rows_before
+            if changes_rows and _identities(transformed, POOLED_FIELD) == pools_before:
+                raise InvalidInputError(
+                    f"`transform` changes `{POOLED}` but not `{POOLED_FIELD}`, which holds the "
+                    "neighbours' rows: change both, or the data itself"
+                )
+        if not padded:
+            return transformed
         if not hasattr(transformed, "stores"):
             raise InvalidInputError(
                 f"with `pad=True`, `transform` must give a batch, not {type(transformed).__name__}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._draws import Drawn, Draws, Recipe
+from ._draws import Drawn, Draws, RandomSeeds, Recipe
 from ._layout import sizes_of
 from ._padding import Sizes
 from ._peers import Peers
@@ -39,11 +39,11 @@ class Probes:
     Ranks that need each other make the same calls here, however many batches each has.
     """
 
-    def __init__(self, recipe: Recipe, seed: int, peers: Peers) -> None:
+    def __init__(self, recipe: Recipe, seeds: RandomSeeds, peers: Peers) -> None:
         self._recipe = recipe
         self._options = recipe.options
         self._peers = peers
-        self._draws = Draws(recipe, seed, _PROBE_EPOCH)
+        self._draws = Draws(recipe, seeds, _PROBE_EPOCH)
         self._largest_window = self._options.window or self._limit_window()
 
     def _limit_window(self) -> int:

@@ -30,7 +30,7 @@ class Placement(NamedTuple):
     cache: Cache | None = None
 
 
-def _version(source: Any) -> int | None:
+def version(source: Any) -> int | None:
     """How often torch has changed `source` in place, if it counts that."""
     is_counted = isinstance(source, torch.Tensor) and not source.is_inference()
     return source._version if is_counted else None
@@ -57,10 +57,10 @@ class Copy:
         self.sources = sources
         self.cache = cache
         self.made = made
-        self._versions = list(map(_version, sources))
+        self._versions = list(map(version, sources))
 
     def is_current(self) -> bool:
-        return list(map(_version, self.sources)) == self._versions
+        return list(map(version, self.sources)) == self._versions
 
     def suits(self, wanted: Placement) -> bool:
         same_cache = wanted.cache is None or _terms(wanted.cache) == _terms(self.cache)
@@ -70,7 +70,7 @@ class Copy:
         """Gives a table the rows that its tensor has now."""
         if not self.is_current():
             self.made[:] = _flat(self.sources[0])
-            self._versions = list(map(_version, self.sources))
+            self._versions = list(map(version, self.sources))
 
 
 _alive: weakref.WeakSet[Copy] = weakref.WeakSet()
@@ -78,6 +78,11 @@ _alive: weakref.WeakSet[Copy] = weakref.WeakSet()
 
 def _flat(rows: torch.Tensor) -> torch.Tensor:
     return rows.detach().reshape(len(rows), math.prod(rows.shape[1:]))
+
+
+def _are_features(rows: torch.Tensor) -> bool:
+    """Labels and masks are small, and each would cost as many reads over PCIe as the features."""
+    return math.prod(rows.shape[1:]) > 1
 
 
 class Copies:
@@ -93,17 +98,22 @@ class Copies:
         self.group = group
         self.placement = placement
         self.graph_copy: Copy | None = None
+        self.has_features = False
+        """Whether some plain tensor has been placed as the user wants."""
 
     def _placement_of(self, rows: torch.Tensor) -> Placement:
-        # Labels and masks are small, and each would cost as many reads over PCIe as the features.
-        if math.prod(rows.shape[1:]) == 1:
+        if not _are_features(rows):
             return Placement()
         if self.placement.cache is not None:
             return Placement("host", self.placement.cache)
         return self.placement
 
-    def needs_copy(self, rows: torch.Tensor) -> bool:
-        """Whether `rows` cannot be read where they lie."""
+    def table_for(self, rows: torch.Tensor) -> Copy | None:
+        """None if `rows` are read where they lie."""
+        self.has_features |= _are_features(rows)
+        return self._table(rows) if self._needs_copy(rows) else None
+
+    def _needs_copy(self, rows: torch.Tensor) -> bool:
         own_location = "host" if self.group._gpu is None else "device"
         return (
             rows.device != torch.device(self.group.device)
@@ -111,7 +121,7 @@ class Copies:
             or self._placement_of(rows).location not in (None, own_location)
         )
 
-    def table(self, rows: torch.Tensor) -> Copy:
+    def _table(self, rows: torch.Tensor) -> Copy:
         wanted = self._placement_of(rows)
 
         def make(location: str) -> Table:

@@ -27,6 +27,12 @@ class Recipe(NamedTuple):
     options: Options
 
 
+class RandomSeeds(NamedTuple):
+    own: int
+    labor: int
+    """It is the same on ranks that share LABOR's draws."""
+
+
 class Drawn(NamedTuple):
     start: Start
     sample: Sample
@@ -36,9 +42,10 @@ class Drawn(NamedTuple):
 class Draws:
     """A batch depends on the seed, the epoch and its number, and not on its window."""
 
-    def __init__(self, recipe: Recipe, seed: int, epoch: int) -> None:
+    def __init__(self, recipe: Recipe, seeds: RandomSeeds, epoch: int) -> None:
         self._recipe = recipe
-        self._key = (seed, epoch)
+        self._key = (seeds.own, epoch)
+        self._labor_key = (seeds.labor, epoch)
         self._order: torch.Tensor | None = None
         if recipe.options.shuffle:
             random = generator(*self._key, "order")
@@ -51,13 +58,13 @@ class Draws:
             positions = torch.arange(places.start, places.stop)
         else:
             positions = self._order[places].clone()
-        random = generator(*self._key, "negatives", division.number(step))
-        return self._recipe.inputs.start(positions, random)
+        seed = derive(*self._key, "negatives", division.number(step))
+        return self._recipe.inputs.start(positions, seed)
 
     def _seed(self, step: int) -> int:
         options = self._recipe.options
         if options.method == "labor":
-            return derive(*self._key, "span", step // options.labor_span)
+            return derive(*self._labor_key, "span", step // options.labor_span)
         return derive(*self._key, "batch", self._recipe.division.number(step))
 
     def sample(self, indices: Sequence[int], steps: Sequence[int]) -> list[Drawn]:

@@ -103,9 +103,6 @@ class Epoch:
         if parts is None:
             raise StopIteration
         if self._position.batch >= self._length:
-            self._position.epoch += 1
-            self._position.batch = 0
-            self._position.is_begun = False
             self._close()
             raise StopIteration
         try:
@@ -121,13 +118,19 @@ class Epoch:
 
     def _close(self) -> None:
         parts = self._parts
+        if parts is None:
+            return
         self._parts = None
-        if parts is not None:
-            for reader in parts.readers:
-                reader.lookahead.clear()
-            self._subgraphs.clear()
-            self._sampled = list
-            parts.give_back()
+        # `zip` drops an iterator after its last batch, without asking for another.
+        if self._position.batch >= self._length:
+            self._position.epoch += 1
+            self._position.batch = 0
+            self._position.is_begun = False
+        for reader in parts.readers:
+            reader.lookahead.clear()
+        self._subgraphs.clear()
+        self._sampled = list
+        parts.give_back()
 
     def __del__(self) -> None:
         self._close()

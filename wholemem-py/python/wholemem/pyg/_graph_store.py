@@ -7,7 +7,6 @@ import torch
 import torch_geometric.data
 from torch_geometric.data import EdgeAttr
 from torch_geometric.data.graph_store import EdgeLayout
-from torch_geometric.index import ptr2index
 
 from .._arguments import as_flag
 from .._errors import InvalidInputError, UnsupportedError
@@ -40,9 +39,9 @@ def _as_coo(edge_index: Any, layout: EdgeLayout) -> Ends:
     Holder().pairs(edge_index, "`edge_index`")
     sources, targets = (as_tensor(each) for each in edge_index)
     if layout == EdgeLayout.CSR:
-        sources = ptr2index(sources)
+        sources = torch.repeat_interleave(sources.diff())
     if layout == EdgeLayout.CSC:
-        targets = ptr2index(targets)
+        targets = torch.repeat_interleave(targets.diff())
     return Ends(sources, targets)
 
 

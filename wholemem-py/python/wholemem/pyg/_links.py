@@ -9,6 +9,7 @@ import torch
 from .._graph_inputs import EdgeType
 from ._inputs import Fields, Inputs, Start
 from ._negatives import Ends
+from ._order import generator
 
 
 class Negatives(NamedTuple):
@@ -49,12 +50,14 @@ class Links(Inputs):
     def __len__(self) -> int:
         return self.edge_index.shape[1]
 
-    def start(self, positions: torch.Tensor, random: torch.Generator) -> Start:
+    def start(self, positions: torch.Tensor, seed: int) -> Start:
         links = self.edge_index[:, positions]
         count = len(positions)
         sources, targets = links
         source_times = target_times = _pick(self.times, positions)
         if self.negatives is not None:
+            # Ranks that have one seed and different links get different negatives.
+            random = generator(seed, int(links.sum()))
             extra = math.ceil(count * self.negatives.amount)
             limits = None
             if target_times is not None:

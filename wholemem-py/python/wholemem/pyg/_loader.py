@@ -16,18 +16,18 @@ from .._collective import NO_PEERS
 from .._errors import InvalidInputError, MismatchError
 from .._graph import Graph
 from .._group import Group
-from .._init import init, lone_group
+from .._init import init, lone_group, open_default
 from .._sample import sampling
 from ._batches import Assembler
 from ._calibration import Probes, Windows
 from ._copies import Copies, Placement
-from ._draws import Draws, Recipe
+from ._draws import Draws, RandomSeeds, Recipe
 from ._epoch import JOIN_ADVICE, Epoch, Parts, Position
 from ._graph_store import DrawnBy
 from ._inputs import Inputs
 from ._options import Options
 from ._order import Division
-from ._outputs import FixedOutputs
+from ._outputs import FixedOutputs, Outputs
 from ._overlap import InStream, OnThread, Overlap
 from ._padding import MAX_PADDED_HOPS, Sizes
 from ._peers import Peers
@@ -47,9 +47,7 @@ class _Loader(abc.ABC):
         options = Options.checked(given)
         source = as_source(data)
         groups = source.groups()
-        team = max(groups, key=lambda group: group.size, default=None)
-        if options.split:
-            team = team or init()
+        team = _team(options.split, groups)
         copies = Copies(_own_group(groups), Placement(options.location, options.cache))
         graph = source.build_graph(DrawnBy(options.weight_attr, options.time_attr), copies)
         self.data = data
@@ -59,16 +57,16 @@ class _Loader(abc.ABC):
         self._options = options
         self._graph = graph
 
-        with team._entry if team and options.split else NO_PEERS:
+        with team._entry if team else NO_PEERS:
             inputs = self._inputs()
             draws = _sampling(graph, num_neighbors, options)
             self._seed = _own_seed(options)
             self._overridden = self._names_of_fields(inputs)
             self._readers = self._make_readers()
             self._check_placement_is_used()
-        rank, ranks = (team.rank, team.size) if team and options.split else (0, 1)
+        rank, ranks = (team.rank, team.size) if team else (0, 1)
         division = Division(len(inputs), options.batch_size, options.drop_last, rank, ranks)
-        if team and options.split:
+        if team:
             self._seed = _agree_to_split(team, self._seed, inputs, options)
         self._recipe = Recipe(graph, draws, inputs, division, options)
 
@@ -84,7 +82,7 @@ class _Loader(abc.ABC):
 
     def _names_of_fields(self, inputs: Inputs) -> set[tuple[Owner, str]]:
         """The attributes of the data that batches have their own of."""
-        start = inputs.start(torch.empty(0, dtype=torch.int64), torch.Generator())
+        start = inputs.start(torch.empty(0, dtype=torch.int64), seed=0)
         names = set(start.fields)
         if self._options.disjoint or not self._source.is_typed:
             names |= {(node_type, "batch") for node_type in self._graph._nodes_by_type}
@@ -108,6 +106,11 @@ class _Loader(abc.ABC):
         if self._copies.graph_copy is None and self._copies.placement != Placement():
             raise InvalidInputError(
                 "`location` and `cache` are for plain tensors: give them to the stores"
+            )
+        if self._options.cache is not None and not self._copies.has_features:
+            raise InvalidInputError(
+                "`cache` is for features that are plain tensors, and the data has none: give it "
+                "to their table"
             )
 
     @property
@@ -137,13 +140,15 @@ class _Loader(abc.ABC):
         peers = Peers(self._graph, readers)
         overlap = self._overlap()
         position = self._advance(peers)
+        seeds = self._random_seeds(peers)
         with overlap.ahead():
-            windows = self._calibrate([each for each in tables if _is_slow(each)], peers)
+            windows = self._calibrate([each for each in tables if _is_slow(each)], seeds, peers)
 
         left_out = self._overridden | {reader.key for reader in readers}
-        template = self._source.template(self._graph.group.device, left_out)
+        outputs = self._fixed if self._options.pad else Outputs(self._graph.group.device)
+        template = self._source.template(outputs, left_out)
         parts = Parts(
-            draws=Draws(self._recipe, self._seed, position.epoch),
+            draws=Draws(self._recipe, seeds, position.epoch),
             assembler=Assembler(template, readers, self._options, self._fixed),
             readers=tables,
             windows=windows,
@@ -174,12 +179,15 @@ class _Loader(abc.ABC):
             epoch += 1
             batch = 0
         agreed = peers.maximum("epoch", epoch)
-        if self._options.method == "labor" and self._options.seed is None:
-            self._seed = peers.maximum("seed", self._seed)
         self._position = Position(agreed, batch if agreed == epoch else 0, is_begun=True)
         return self._position
 
-    def _calibrate(self, slow: list[TableReader], peers: Peers) -> Windows:
+    def _random_seeds(self, peers: Peers) -> RandomSeeds:
+        if self._options.method != "labor":
+            return RandomSeeds(self._seed, self._seed)
+        return RandomSeeds(self._seed, peers.maximum("seed", self._seed))
+
+    def _calibrate(self, slow: list[TableReader], seeds: RandomSeeds, peers: Peers) -> Windows:
         """Samples a few batches, if the tables are new to the loader or a cache still learns."""
         tables: list[Hashable] = [(reader.key, reader.table) for reader in slow]
         due = _NONE if tables == self._calibrated_for else _SIZES
@@ -188,7 +196,7 @@ class _Loader(abc.ABC):
         due = peers.maximum("calibration", due)
         if due == _NONE and self._windows is not None:
             return self._windows
-        probes = Probes(self._recipe, self._seed, peers)
+        probes = Probes(self._recipe, seeds, peers)
         if due == _CACHES_TOO:
             probes.warm_caches(slow)
         if self._options.pad:
@@ -245,6 +253,16 @@ def _is_slow(reader: TableReader) -> bool:
 
 def _give_back(idle: dict[Hashable, _native.Lookahead], readers: list[TableReader]) -> None:
     idle.update({(reader.key, reader.table): reader.lookahead for reader in readers})
+
+
+def _team(split: bool | Group, groups: list[Group]) -> Group | None:
+    """The ranks that divide the inputs. The data's `groups` may be only nodes of them."""
+    if isinstance(split, Group):
+        return split
+    if not split:
+        return None
+    known = [group for group in (open_default(), *groups) if group is not None]
+    return max(known, key=lambda group: group.size) if known else init()
 
 
 def _own_group(groups: list[Group]) -> Group:

@@ -30,7 +30,7 @@ class _Nodes(Inputs):
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def start(self, positions: torch.Tensor, random: torch.Generator) -> Start:
+    def start(self, positions: torch.Tensor, seed: int) -> Start:
         node_type = self._node_type
         times = None if self._times is None else self._times[positions]
         return Start(
@@ -63,6 +63,7 @@ class NeighborLoader(_Loader):
         pool_last_hop: "mean" or "sum": `x_pooled` has each node's neighbours' `x`, and the last
             hop's nodes and edges are left out.
         split: Whether every rank gives the same inputs and gets an equal share. Collective.
+            A group has only its own ranks share them.
         seed: Decides the order and the draws. By default it is drawn from torch's generator.
         method: "uniform", or "labor" for LABOR-0.
         labor_span: The batches in a row over which LABOR's draws are shared.

@@ -7,6 +7,7 @@ import torch
 
 from .._arguments import as_flag, as_text, natural
 from .._errors import InvalidInputError, UnsupportedError
+from .._group import Group
 from .._settings import Cache
 
 # They tune PyG's workers, or promise an order that we do not rely on.
@@ -66,7 +67,7 @@ class Options:
     window_bytes: int | None = None
     pad: bool = False
     pool_last_hop: str | None = None
-    split: bool = False
+    split: bool | Group = False
     seed: int | None = None
     method: str = "uniform"
     labor_span: int = 8
@@ -87,8 +88,10 @@ class Options:
         return options
 
     def _check_each(self) -> None:
-        for name in ("shuffle", "drop_last", "replace", "directed", "disjoint", "pad", "split"):
+        for name in ("shuffle", "drop_last", "replace", "directed", "disjoint", "pad"):
             setattr(self, name, as_flag(getattr(self, name), f"`{name}`"))
+        if not isinstance(self.split, Group):
+            self.split = as_flag(self.split, "`split`")
         for name in ("time_attr", "weight_attr"):
             if getattr(self, name) is not None:
                 as_text(getattr(self, name), f"`{name}`")

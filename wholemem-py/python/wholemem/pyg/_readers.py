@@ -1,6 +1,7 @@
 """Reading one attribute's rows for each batch."""
 
 import abc
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 
 from .. import _native
 from .._collective import NO_PEERS
-from .._errors import InvalidInputError
+from .._errors import InvalidInputError, UnsupportedError
 from .._graph_inputs import EdgeType
 from .._libraries import Raw, current_stream
 from .._table import Table
@@ -167,7 +168,20 @@ class LookupReader(Reader):
             fields[edge_type, POOLED_FIELD] = F.embedding_bag(
                 positions, rows, offsets, mode=self.pooling or "sum", include_last_offset=True
             )
-        return {key: outputs.adopt(key, values) for key, values in fields.items()}
+        fields = {key: outputs.adopt(key, values) for key, values in fields.items()}
+        for values in fields.values():
+            if subgraph.padded and values.requires_grad and values.is_cuda:
+                values.register_hook(functools.partial(_refuse_capture, describe(*self.key)))
+        return fields
+
+
+def _refuse_capture(attribute: str, gradient: torch.Tensor) -> None:
+    """A replay would send every batch's gradients to the rows of this one."""
+    if torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            f"{attribute} is trainable, so its backward pass cannot be captured in a CUDA graph: "
+            "run this step eagerly"
+        )
 
 
 def reader_for(entry: Entry, pooling: str | None, copies: Copies) -> Reader:
@@ -186,7 +200,7 @@ def reader_for(entry: Entry, pooling: str | None, copies: Copies) -> Reader:
     ):
         lookup = Lookup(len(rows), lambda ids: rows.index_select(0, ids.to(rows.device)))
         return LookupReader(entry, pooling, lookup)
-    if not copies.needs_copy(rows):
+    copy = copies.table_for(rows)
+    if copy is None:
         return ArrayReader(entry, pooling, rows, copies)
-    copy = copies.table(rows)
     return TableReader(entry, pooling, Stored(copy.made, tuple(rows.shape[1:])), copy)

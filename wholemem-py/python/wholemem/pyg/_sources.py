@@ -16,6 +16,7 @@ from .._group import Group
 from ._copies import Copies
 from ._feature_store import FeatureStore, as_tensor
 from ._graph_store import DrawnBy, GraphStore, edges_of
+from ._outputs import Outputs
 from ._values import Entry, Lookup, Owner, Stored, Value, as_value, column, count_rows, table_of
 
 # PyG counts the nodes by these, if they are tensors.
@@ -59,7 +60,7 @@ class Source(abc.ABC):
         """The attributes of nodes and edges, as they are now."""
 
     @abc.abstractmethod
-    def template(self, device: str, left_out: Collection[tuple[Owner, str]]) -> Any:
+    def template(self, outputs: Outputs, left_out: Collection[tuple[Owner, str]]) -> Any:
         """What every batch starts as: all other attributes, but for those that are `left_out`."""
 
     @abc.abstractmethod
@@ -171,15 +172,16 @@ class DataSource(Source):
                 "edge: check `num_nodes`"
             )
 
-    def template(self, device: str, left_out: Collection[tuple[Owner, str]]) -> Any:
+    def template(self, outputs: Outputs, left_out: Collection[tuple[Owner, str]]) -> Any:
         template = copy.copy(self._data)
         for owner, name in [*left_out, *((name, "edge_index") for name in self._edges)]:
             if not self.is_typed or owner in (*template.node_types, *template.edge_types):
                 store_of(template, owner)[name] = None
         for store in template.stores:
             for name, given in list(store.items()):
-                if isinstance(given, torch.Tensor):
-                    store[name] = given.to(device)
+                if isinstance(given, torch.Tensor) and given.device != outputs.device:
+                    moved = given.to(outputs.device, non_blocking=not given.is_cuda)
+                    store[name] = outputs.adopt((f"the data's `{name}`", store._key), moved)
         return template
 
     def build_graph(self, drawn_by: DrawnBy, copies: Copies) -> Graph:
@@ -236,7 +238,7 @@ class StoreSource(Source):
         own = [self._graphs._group] if isinstance(self._graphs, GraphStore) else []
         return own + super().groups()
 
-    def template(self, device: str, left_out: Collection[tuple[Owner, str]]) -> Any:
+    def template(self, outputs: Outputs, left_out: Collection[tuple[Owner, str]]) -> Any:
         assert self._graph is not None
         template = HeteroData() if self.is_typed else Data()
         for node_type in self._graph._nodes_by_type:
