@@ -161,14 +161,12 @@ fn one_ranks_bad_output_fails_a_gathered_batch_on_all(group: &Group) {
         let options = Options::default();
         let mut ahead = lookahead(&table);
         ahead.set_budget(0);
-        ahead.push(vec![vec![0, 4999]], &options).unwrap();
-        if ahead.bytes_for(&[vec![0, 4999]], &options).unwrap() > 0 {
-            let mut rows = vec![0f32; 2 * DIM + usize::from(group.rank() == 0)];
-            let refused = ahead.pop_into(&mut rows, &options);
-            fails(refused, ErrorKind::InvalidInput, &["whole rows"]);
-        }
-        let (ids, rows) = pop(&mut ahead);
-        assert_eq!(rows, rows_of(&values, &ids, DIM));
+        let everything = (0..ROWS as i64).collect();
+        ahead.push(vec![everything], &options).unwrap();
+        let mut rows = vec![0f32; values.len() + usize::from(group.rank() == 0)];
+        let refused = ahead.pop_into(&mut rows, &options);
+        fails(refused, ErrorKind::InvalidInput, &["whole rows"]);
+        assert_eq!(pop(&mut ahead).1, values);
     }
 }
 
