@@ -221,6 +221,26 @@ def test_loaders_share_one_copy_until_the_last_is_gone(group):
     assert not {copy.made for copy in wm.pyg._copies._alive} & set(first)
 
 
+def test_a_new_loader_sees_changes_through_numpy(group):
+    data = plain_data()
+    data.x = torch.randn(8, 300).T
+    arguments = {"batch_size": 100, "seed": 0}
+    loaders = [NeighborLoader(data, [2], **arguments)]
+    data.edge_index.numpy()[:] = data.edge_index.flip(0).numpy()
+    data.x.numpy()[7, 3] += 1
+    loaders.append(NeighborLoader(data, [2], **arguments))
+    assert_same_epoch(epoch(loaders[1]), epoch(NeighborLoader(data.clone(), [2], **arguments)))
+
+
+def test_an_assignment_takes_effect_or_is_refused(group):
+    loader = NeighborLoader(plain_data(), [2], batch_size=200)
+    loader.transform = lambda batch: batch.batch_size
+    assert list(loader) == [200, 100]
+    for name in ("batch_size", "data", "drop_last"):
+        with pytest.raises(AttributeError, match=name):
+            setattr(loader, name, getattr(loader, name))
+
+
 @only_gpu
 def test_plain_tensors_go_where_they_fit_or_are_sent(group, monkeypatch):
     def locations(**arguments):

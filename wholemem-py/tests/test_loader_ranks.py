@@ -129,6 +129,23 @@ def test_other_stores_and_layouts_of_edges(group):
         assert_same_epoch(found, expected, ignored=["num_nodes"])
 
 
+def test_a_stores_attribute_must_fit_its_graph(group):
+    data = plain_data()
+    for name, rows, words in (
+        ("edge_attr", data.num_edges - 1, "edges"),
+        ("weight", data.num_edges - 1, "300 nodes"),
+        ("y", 299, "300 nodes"),
+    ):
+        features, graphs = as_stores(data)
+        features[None, name, None] = torch.zeros(rows)
+        with pytest.raises(wm.InvalidInputError, match=f"`{name}` has {rows} rows .*{words}"):
+            NeighborLoader((features, graphs), [2])
+    with pytest.raises(wm.InvalidInputError, match=r"not \(GraphStore, FeatureStore\)"):
+        NeighborLoader((graphs, features), [2])
+    with pytest.raises(wm.InvalidInputError, match="must rise from 0"):
+        GraphStore().put_edge_index(data.edge_index, None, "csr")
+
+
 def test_rows_in_files_are_read_once_for_a_window(group, tmp_path):
     data = plain_data()
     np.save(tmp_path / "x.npy", data.x.numpy())
@@ -221,15 +238,19 @@ def test_a_split_gives_equal_counts_and_each_seed_once(group, folder):
         torch.manual_seed(group.rank)
         loader = NeighborLoader(data, [2], torch.arange(count), size, True, split=True)
         for _ in range(2):
+            if group.rank == 0:
+                next(iter(loader))
             seeds = [batch.n_id[: batch.batch_size].tolist() for batch in loader]
             assert len(seeds) == len(loader) == -(-count // (4 * size))
             batches = [batch for of_rank in gathered(group, seeds) for batch in of_rank]
             assert sorted(seed for batch in batches for seed in batch) == list(range(count))
             assert max(map(len, batches)) <= size and (count < 10 or all(batches))
-    arguments = {"batch_size": 15, "shuffle": True, "seed": 2}
-    alone = epoch(NeighborLoader(data, [3, 3], **arguments))
-    shared = epoch(NeighborLoader(data, [3, 3], split=True, **arguments))
-    assert_same_epoch(shared, alone[group.rank :: 4])
+    in_order = [batch.input_id for batch in NeighborLoader(data, [2], None, 16, split=True)]
+    assert torch.equal(torch.cat(in_order), own_nodes(group))
+    loader = NeighborLoader(data, [2], None, 16, True, split=True, drop_last=True, seed=0)
+    epochs = [torch.stack([batch.input_id for batch in loader]) for _ in range(8)]
+    assert {each.shape for each in epochs} == {(4, 16)}
+    assert len(torch.cat(gathered(group, torch.cat(epochs))).unique()) == 300
     with pytest.raises(wm.MismatchError, match="same `inputs`"):
         NeighborLoader(data, [2], own_nodes(group), split=True)
     with pytest.raises(wm.OutOfRangeError):

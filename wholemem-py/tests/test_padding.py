@@ -159,6 +159,14 @@ def test_a_transform_of_x_must_change_its_pools_too(group):
         first_batch(torch_geometric.transforms.NormalizeFeatures())
 
 
+def test_a_transform_of_the_edges_leaves_no_stale_layers(group):
+    transform = torch_geometric.transforms.AddSelfLoops()
+    batch = next(iter(NeighborLoader(plain_data(), [2], None, 10, pad=True, transform=transform)))
+    assert "layers" not in batch
+    with pytest.raises(wm.InvalidInputError, match="does not count the batch's edges"):
+        GraphSAGE(8, 16, 1).to(group.device)(batch)
+
+
 def test_the_graphs_own_tensors_keep_their_address_between_epochs(group):
     data = plain_data()
     data.class_weight = torch.rand(3)

@@ -1,19 +1,21 @@
 """Making PyG's batch of a subgraph."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 
 from .._errors import InvalidInputError
-from ._copies import version
+from ._changes import version
 from ._inputs import Fields
 from ._layout import Subgraph, layers
 from ._options import Options
 from ._outputs import Outputs
 from ._readers import POOLED, POOLED_FIELD, Reader
 from ._sources import store_of
+
+_WATCHED = (POOLED, POOLED_FIELD)
 
 
 def _identities(batch: Any, name: str) -> list[tuple[int, int | None]]:
@@ -28,6 +30,7 @@ class Assembler:
         self._template = template
         self._readers = readers
         self._options = options
+        self._has_layers = options.pad or options.pool_last_hop is not None
         self._fixed = fixed
         self._fresh = Outputs(str(fixed.device))
 
@@ -52,7 +55,7 @@ class Assembler:
             store = store_of(batch, owner)
             if isinstance(owner, str) and "num_nodes" in store:
                 store["num_nodes"] = ids.size
-            if isinstance(owner, tuple) and (self._options.pad or self._options.pool_last_hop):
+            if isinstance(owner, tuple) and self._has_layers:
                 ends = subgraph.ids[owner[0]].hops.sizes, subgraph.ids[owner[2]].hops.sizes
                 store["layers"] = layers(store["edge_index"], ids.hops.sizes, *ends)
         if self._options.pad:
@@ -65,27 +68,40 @@ class Assembler:
         transform = self._options.transform
         if transform is None:
             return batch
+        # It also keeps them alive, so that no new tensor gets the identity of one.
         known = {id(value): value for store in batch.stores for value in store.values()}
-        rows_before = _identities(batch, POOLED)
-        pools_before = _identities(batch, POOLED_FIELD)
+        before = {name: _identities(batch, name) for name in _WATCHED}
         transformed = transform(batch)
-        if self._options.pool_last_hop and hasattr(transformed, "stores"):
-            changes_rows = _identities(transformed, POOLED) != rows_before
-            if changes_rows and _identities(transformed, POOLED_FIELD) == pools_before:
-                raise InvalidInputError(
-                    f"`transform` changes `{POOLED}` but not `{POOLED_FIELD}`, which holds the "
-                    "neighbours' rows: change both, or the data itself"
-                )
-        if not padded:
-            return transformed
         if not hasattr(transformed, "stores"):
+            if not padded:
+                return transformed
             raise InvalidInputError(
                 f"with `pad=True`, `transform` must give a batch, not {type(transformed).__name__}"
             )
-        # The tensors that it has made get fixed addresses too.
-        for index, store in enumerate(transformed.stores):
+        changed = {name for name in _WATCHED if _identities(transformed, name) != before[name]}
+        if self._options.pool_last_hop and POOLED in changed and POOLED_FIELD not in changed:
+            raise InvalidInputError(
+                f"`transform` changes `{POOLED}` but not `{POOLED_FIELD}`, which holds the "
+                "neighbours' rows: change both, or the data itself"
+            )
+        if self._has_layers:
+            _drop_stale_layers(transformed, known)
+        if padded:
+            self._fix_addresses(transformed, known)
+        return transformed
+
+    def _fix_addresses(self, batch: Any, known: Container[int]) -> None:
+        """Gives the tensors that a transform has made fixed addresses too."""
+        for index, store in enumerate(batch.stores):
             for name, value in list(store.items()):
                 is_new = isinstance(value, torch.Tensor) and id(value) not in known
                 if is_new and value.device == self._fixed.device:
                     store[name] = self._fixed.adopt((f"the transform's `{name}`", index), value)
-        return transformed
+
+
+def _drop_stale_layers(batch: Any, known: Container[int]) -> None:
+    """They show the edges as they were sampled."""
+    for store in batch.stores:
+        is_ours = "layers" in store and id(store["layers"]) in known
+        if is_ours and id(store.get("edge_index")) not in known:
+            del store["layers"]

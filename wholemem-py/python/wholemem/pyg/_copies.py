@@ -13,6 +13,7 @@ from .._graph_inputs import EdgeType
 from .._group import Group
 from .._settings import Cache, Settings
 from .._table import Table
+from ._changes import checksum, version
 from ._feature_store import drop_misfits
 from ._values import Value, column
 
@@ -28,12 +29,6 @@ class Placement(NamedTuple):
 
     location: str | None = None
     cache: Cache | None = None
-
-
-def version(source: Any) -> int | None:
-    """How often torch has changed `source` in place, if it counts that."""
-    is_counted = isinstance(source, torch.Tensor) and not source.is_inference()
-    return source._version if is_counted else None
 
 
 def _identity(source: Any) -> Hashable:
@@ -57,10 +52,19 @@ class Copy:
         self.sources = sources
         self.cache = cache
         self.made = made
-        self._versions = list(map(version, sources))
+        self._note_sources()
+
+    def _note_sources(self) -> None:
+        self._versions: list[int | None] | None = list(map(version, self.sources))
+        self._checksums = list(map(checksum, self.sources))
 
     def is_current(self) -> bool:
         return list(map(version, self.sources)) == self._versions
+
+    def look_for_changes(self) -> None:
+        """Reads the sources, for changes that torch has not counted."""
+        if self.is_current() and list(map(checksum, self.sources)) != self._checksums:
+            self._versions = None
 
     def suits(self, wanted: Placement) -> bool:
         same_cache = wanted.cache is None or _terms(wanted.cache) == _terms(self.cache)
@@ -70,7 +74,7 @@ class Copy:
         """Gives a table the rows that its tensor has now."""
         if not self.is_current():
             self.made[:] = _flat(self.sources[0])
-            self._versions = list(map(version, self.sources))
+            self._note_sources()
 
 
 _alive: weakref.WeakSet[Copy] = weakref.WeakSet()
@@ -100,6 +104,7 @@ class Copies:
         self.graph_copy: Copy | None = None
         self.has_features = False
         """Whether some plain tensor has been placed as the user wants."""
+        self._checked: weakref.WeakSet[Copy] = weakref.WeakSet()
 
     def _placement_of(self, rows: torch.Tensor) -> Placement:
         if not _are_features(rows):
@@ -163,6 +168,9 @@ class Copies:
 
     def _find(self, key: Hashable, wanted: Placement) -> Copy | None:
         matches = [copy for copy in _alive if copy.key == key and copy.suits(wanted)]
+        for copy in set(matches) - set(self._checked):
+            copy.look_for_changes()
+            self._checked.add(copy)
         return max(matches, key=Copy.is_current, default=None)
 
     def _make(
@@ -176,6 +184,7 @@ class Copies:
         made = make(wanted.location or ("device" if self._fits(size) else "host"))
         copy = Copy(key, sources, wanted.cache, made)
         _alive.add(copy)
+        self._checked.add(copy)
         return copy
 
     def _fits(self, size: int) -> bool:

@@ -13,7 +13,7 @@ from .._sample import Sample
 from ._inputs import Inputs, Start
 from ._layout import Subgraph, add_reverse_edges, sizes_of
 from ._options import Options
-from ._order import Division, derive, generator
+from ._order import Division, derive
 from ._padding import Sizes, fits
 
 
@@ -46,18 +46,11 @@ class Draws:
         self._recipe = recipe
         self._key = (seeds.own, epoch)
         self._labor_key = (seeds.labor, epoch)
-        self._order: torch.Tensor | None = None
-        if recipe.options.shuffle:
-            random = generator(*self._key, "order")
-            self._order = torch.randperm(len(recipe.inputs), generator=random)
+        self._order = recipe.division.order(*self._key)
 
     def _start(self, index: int, step: int) -> Start:
         division = self._recipe.division
-        places = division.places(index)
-        if self._order is None:
-            positions = torch.arange(places.start, places.stop)
-        else:
-            positions = self._order[places].clone()
+        positions = self._order[division.places(index)].clone()
         seed = derive(*self._key, "negatives", division.number(step))
         return self._recipe.inputs.start(positions, seed)
 

@@ -35,13 +35,21 @@ def _edge_type(attr: EdgeAttr) -> EdgeType:
     return name
 
 
+def _expand(offsets: torch.Tensor) -> torch.Tensor:
+    """The node of each edge."""
+    degrees = offsets.diff()
+    if not len(offsets) or offsets[0] != 0 or (degrees < 0).any():
+        raise InvalidInputError("the offsets of a CSR or CSC layout must rise from 0")
+    return torch.repeat_interleave(degrees)
+
+
 def _as_coo(edge_index: Any, layout: EdgeLayout) -> Ends:
     Holder().pairs(edge_index, "`edge_index`")
     sources, targets = (as_tensor(each) for each in edge_index)
     if layout == EdgeLayout.CSR:
-        sources = torch.repeat_interleave(sources.diff())
+        sources = _expand(sources)
     if layout == EdgeLayout.CSC:
-        targets = torch.repeat_interleave(targets.diff())
+        targets = _expand(targets)
     return Ends(sources, targets)
 
 

@@ -25,7 +25,7 @@ from ._draws import Draws, RandomSeeds, Recipe
 from ._epoch import JOIN_ADVICE, Epoch, Parts, Position
 from ._graph_store import DrawnBy
 from ._inputs import Inputs
-from ._options import Options
+from ._options import Options, as_transform
 from ._order import Division
 from ._outputs import FixedOutputs, Outputs
 from ._overlap import InStream, OnThread, Overlap
@@ -40,9 +40,6 @@ _NONE, _SIZES, _CACHES_TOO = range(3)
 
 
 class _Loader(abc.ABC):
-    data: Any
-    batch_size: int
-
     def __init__(self, data: Any, num_neighbors: Any, given: dict[str, Any]) -> None:
         options = Options.checked(given)
         source = as_source(data)
@@ -50,8 +47,7 @@ class _Loader(abc.ABC):
         team = _team(options.split, groups)
         copies = Copies(_own_group(groups), Placement(options.location, options.cache))
         graph = source.build_graph(DrawnBy(options.weight_attr, options.time_attr), copies)
-        self.data = data
-        self.batch_size = options.batch_size
+        self._data = data
         self._source = source
         self._copies = copies
         self._options = options
@@ -65,7 +61,7 @@ class _Loader(abc.ABC):
             self._readers = self._make_readers()
             self._check_placement_is_used()
         rank, ranks = (team.rank, team.size) if team else (0, 1)
-        division = Division(len(inputs), options.batch_size, options.drop_last, rank, ranks)
+        division = Division(len(inputs), options, rank, ranks)
         if team:
             self._seed = _agree_to_split(team, self._seed, inputs, options)
         self._recipe = Recipe(graph, draws, inputs, division, options)
@@ -112,6 +108,26 @@ class _Loader(abc.ABC):
                 "`cache` is for features that are plain tensors, and the data has none: give it "
                 "to their table"
             )
+
+    @property
+    def data(self) -> Any:
+        return self._data
+
+    @property
+    def batch_size(self) -> int:
+        return self._options.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        return self._options.drop_last
+
+    @property
+    def transform(self) -> Any:
+        return self._options.transform
+
+    @transform.setter
+    def transform(self, transform: Any) -> None:
+        self._options.transform = as_transform(transform)
 
     @property
     def dataset(self) -> range:

@@ -41,6 +41,12 @@ def positive(value: Any, what: str, limit: int = 2**63) -> int:
     return int(value)
 
 
+def as_transform(value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise InvalidInputError(f"`transform` must be callable, not {value!r}")
+    return value
+
+
 def _choice(value: Any, what: str, choices: tuple[str, ...]) -> str:
     # PyG has enums for some of these.
     name = getattr(value, "value", value)
@@ -112,8 +118,7 @@ class Options:
         self.method = _choice(self.method, "`method`", ("uniform", "labor"))
         if self.pool_last_hop is not None:
             self.pool_last_hop = _choice(self.pool_last_hop, "`pool_last_hop`", ("mean", "sum"))
-        if self.transform is not None and not callable(self.transform):
-            raise InvalidInputError(f"`transform` must be callable, not {self.transform!r}")
+        self.transform = as_transform(self.transform)
         if not isinstance(self.generator, torch.Generator | None):
             raise InvalidInputError(f"`generator` must be torch's, not {self.generator!r}")
 

@@ -5,6 +5,8 @@ import math
 
 import torch
 
+from ._options import Options
+
 
 def derive(*parts: int | str) -> int:
     """A seed of 63 bits that depends on all of `parts`."""
@@ -17,22 +19,32 @@ def generator(*parts: int | str) -> torch.Generator:
 
 
 class Division:
-    """Cuts `count` inputs into batches, and deals them to the ranks in rounds.
+    """Gives each rank a share of `count` inputs, and cuts that into batches.
 
-    The inputs that do not fill a round are shared evenly. If they are too few to give each rank
-    one, the round before is shared with them.
+    The shares depend on neither the seed nor the epoch. So they still cover each input once after
+    one rank alone has begun a loop, as it does to look at a batch.
     """
 
-    def __init__(self, count: int, size: int, drop_last: bool, rank: int, ranks: int) -> None:
+    def __init__(self, count: int, options: Options, rank: int, ranks: int) -> None:
         self.count = count
-        self.size = size
+        self.size = options.batch_size
         self.rank = rank
         self.ranks = ranks
-        whole_rounds, rest = divmod(count, size * ranks)
-        self.rounds = whole_rounds if drop_last else math.ceil(count / (size * ranks))
-        if not drop_last and 0 < rest < ranks and whole_rounds > 0:
-            whole_rounds -= 1
-        self._whole_batches = whole_rounds * ranks
+        self._shuffles = options.shuffle
+        rounds = count / (self.size * ranks)
+        self.rounds = math.floor(rounds) if options.drop_last else math.ceil(rounds)
+        if options.shuffle and ranks > 1:
+            everything = torch.randperm(count, generator=generator("shares"))
+            self._share = everything[rank::ranks].clone()
+        else:
+            self._share = torch.arange(min(rank, count), count, ranks)
+
+    def order(self, *key: int) -> torch.Tensor:
+        """The positions of this rank's inputs, in the order of the epoch that `key` names."""
+        if not self._shuffles:
+            return self._share
+        random = generator(*key, "order", self.rank)
+        return self._share[torch.randperm(len(self._share), generator=random)]
 
     def number(self, index: int) -> int:
         """The number, among the batches of all ranks, of this rank's batch `index`."""
@@ -40,18 +52,15 @@ class Division:
 
     def places(self, index: int) -> slice:
         """The places of that batch's inputs in the epoch's order."""
-        number = self.number(index)
-        return slice(self._start(number), self._start(number + 1))
+        return slice(self._start(index), self._start(index + 1))
 
-    def _start(self, number: int) -> int:
-        if number <= self._whole_batches:
-            return number * self.size
-        first = self._whole_batches * self.size
-        later_batches = self.rounds * self.ranks - self._whole_batches
-        share = (number - self._whole_batches) * (self.count - first)
-        return first + math.ceil(share / later_batches)
+    def _start(self, index: int) -> int:
+        own = len(self._share)
+        # A last batch that would be empty takes half of the one before.
+        if 0 < index == self.rounds - 1 and index * self.size == own:
+            return own - self.size // 2
+        return min(index * self.size, own)
 
     def usual_size(self) -> int:
         """That of this rank's first batch."""
-        first = self.places(0) if self.rounds else slice(0, 0)
-        return int(first.stop - first.start)
+        return self._start(1)

@@ -45,6 +45,11 @@ class GraphSAGE(torch.nn.Module):
         """A row for each seed, and in a padded batch for a few spare nodes after them."""
         if "num_sampled_edges" not in batch:
             raise InvalidInputError("the batch must have no types, and `num_sampled_edges`")
+        if sum(batch.num_sampled_edges) != batch.edge_index.shape[1]:
+            raise InvalidInputError(
+                "`num_sampled_edges` does not count the batch's edges, so their hops are unknown: "
+                "change the edges of the data, not those of a batch"
+            )
         nodes = batch.num_sampled_nodes
         hops = layers(batch.edge_index, batch.num_sampled_edges, nodes, nodes)
         is_pooled = "x_pooled" in batch

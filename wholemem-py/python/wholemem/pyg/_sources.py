@@ -219,18 +219,18 @@ class StoreSource(Source):
                 yield Entry(owner, name, value)
 
     def _untyped_owner(self, name: str, value: Value) -> Owner:
+        by_name = NO_EDGE_TYPE if "edge" in name else NO_NODE_TYPE
         if self._graph is None:
-            return NO_EDGE_TYPE if "edge" in name else NO_NODE_TYPE
+            return by_name
         nodes = self._graph.num_nodes
-        owner = _untyped_owner(name, count_rows(value), nodes, self._graph.num_edges)
-        return owner or NO_NODE_TYPE
+        return _untyped_owner(name, count_rows(value), nodes, self._graph.num_edges) or by_name
 
     def _covers(self, graph: Graph, owner: Owner, name: str, rows: int) -> bool:
-        """Whether the graph has `owner`. If so, the attribute must have all of its rows."""
+        """Whether the graph has `owner`. If so, the attribute must have a row for each."""
         edges = graph.num_edges if self.is_typed else {NO_EDGE_TYPE: graph.num_edges}
         count = {**graph._nodes_by_type, **edges}.get(owner)
-        if count is not None and rows < count:
-            kind = "nodes" if isinstance(owner, str) else "edges"
+        if count is not None and rows != count:
+            kind = "nodes, which `size=` in a put can set" if isinstance(owner, str) else "edges"
             raise InvalidInputError(f"{describe(owner, name)} has {rows} rows for {count} {kind}")
         return count is not None
 
@@ -258,6 +258,7 @@ class StoreSource(Source):
         nodes: dict[str, int] = {}
         for entry in self.entries():
             if isinstance(entry.owner, str):
+                # Without types, one with more rows may be the edges'.
                 rows = count_rows(entry.value)
                 nodes[entry.owner] = min(rows, nodes.get(entry.owner, rows))
         for attr in self._graphs.get_all_edge_attrs():
@@ -314,7 +315,9 @@ def as_source(data: Any) -> Source:
     kinds = (torch_geometric.data.FeatureStore, torch_geometric.data.GraphStore)
     if isinstance(data, tuple | list) and len(data) == 2 and all(map(isinstance, data, kinds)):
         return StoreSource(*data)
+    found = type(data).__name__
+    if isinstance(data, tuple) and len(data) == 2:
+        found = f"({type(data[0]).__name__}, {type(data[1]).__name__})"
     raise InvalidInputError(
-        "`data` must be a Data, a HeteroData or a (FeatureStore, GraphStore) pair, not "
-        f"{type(data).__name__}"
+        f"`data` must be a Data, a HeteroData or a (FeatureStore, GraphStore) pair, not {found}"
     )
