@@ -40,8 +40,8 @@ def cora_accuracy(data: Data, loader_of: Callable[..., Any]) -> float:
     return float((predicted == data.y)[data.test_mask].float().mean())
 
 
-def link_auc(edges: torch.Tensor, loader_of: Callable[..., Any]) -> float:
-    """One epoch, with trained node embeddings. A fifth of the known edges supervise the others."""
+def link_auc(edges: torch.Tensor, epochs: int, loader_of: Callable[..., Any]) -> float:
+    """With trained node embeddings. A fifth of the known edges supervise the others."""
     nodes = int(edges.max()) + 1
     count = int(HELD_OUT * edges.shape[1])
     held_out, supervised, known = edges.tensor_split([count, 5 * count], 1)
@@ -56,12 +56,13 @@ def link_auc(edges: torch.Tensor, loader_of: Callable[..., Any]) -> float:
     def scores(x: torch.Tensor, links: torch.Tensor) -> torch.Tensor:
         return (x[links[0]] * x[links[1]]).sum(1)
 
-    for batch in loader:
-        optimizer.zero_grad()
-        x = model(embedding(batch.n_id), batch.edge_index)
-        logits = scores(x, batch.edge_label_index)
-        F.binary_cross_entropy_with_logits(logits, batch.edge_label).backward()
-        optimizer.step()
+    for _ in range(epochs):
+        for batch in loader:
+            optimizer.zero_grad()
+            x = model(embedding(batch.n_id), batch.edge_index)
+            logits = scores(x, batch.edge_label_index)
+            F.binary_cross_entropy_with_logits(logits, batch.edge_label).backward()
+            optimizer.step()
     with torch.no_grad():
         x = model(embedding.weight, data.edge_index)
     random_pairs = torch.randint(nodes, held_out.shape, generator=torch.Generator().manual_seed(0))
@@ -92,6 +93,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cora", type=Path, help="the folder of Cora's raw Planetoid files")
     parser.add_argument("edges", type=Path, help="a CSV of undirected edges, with a header")
+    parser.add_argument(
+        "--link-epochs", type=int, default=4, help="by default, about where the AUC peaks"
+    )
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "Using 'NeighborSampler'")
     wm.init("cpu")
@@ -100,7 +104,8 @@ def main() -> None:
     compare("Cora", "accuracy", "NeighborLoader", partial(cora_accuracy, cora))
     edges = torch.from_numpy(np.loadtxt(args.edges, np.int64, delimiter=",", skiprows=1)).T
     edges = edges[:, torch.randperm(edges.shape[1], generator=torch.Generator().manual_seed(0))]
-    compare(args.edges.stem, "AUC", "LinkNeighborLoader", partial(link_auc, edges))
+    train = partial(link_auc, edges, args.link_epochs)
+    compare(args.edges.stem, "AUC", "LinkNeighborLoader", train)
 
 
 if __name__ == "__main__":
