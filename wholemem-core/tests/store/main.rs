@@ -42,13 +42,13 @@ const ON_EACH_RANK: [OnEachRank; 12] = [
     pools::ON_EACH_RANK,
     encodings::ON_EACH_RANK,
     caches::ON_EACH_RANK,
-    lookaheads::ON_EACH_RANK,
     optimizers::ON_EACH_RANK,
     files::ON_EACH_RANK,
     threads::ON_EACH_RANK,
     graphs::cases::ON_EACH_RANK,
     graphs::model::ON_EACH_RANK,
     // Last, since one group runs them all under mpirun, and an uneven join changes its later steps.
+    lookaheads::ON_EACH_RANK,
     model::ON_EACH_RANK,
 ];
 const WHOLE: [Whole; 18] = [
