@@ -19,6 +19,15 @@ const HOST_READ_BLOCKS: usize = 128;
 /// The most copies in one batch, which bounds its list.
 const MAX_COPIES: usize = 1 << 20;
 
+/// The rows of some keys, and where they land in the table's format.
+#[derive(Clone, Copy)]
+pub(crate) struct KeyedRows {
+    pub keys: Span<u64>,
+    pub out: Output<'static>,
+    /// If present, the places of the keys in ascending order, in which host memory is read fastest.
+    pub order: Span<u32>,
+}
+
 /// Gathers from a table whose every row this rank can reach by itself.
 pub(crate) struct LocalRead<'a> {
     pub store: &'a Arc<Store>,
@@ -99,15 +108,13 @@ impl LocalRead<'_> {
         store.uses.after_read(queue, store)
     }
 
-    /// Copies the rows of `keys` to `out`, in the table's format. A settled cache is passed over,
-    /// since it holds none of them.
-    pub fn gather_keys(&self, queue: &Queue, keys: Span<u64>, out: Output) -> Result<()> {
+    /// Copies `rows`. A settled cache is passed over, since it holds none of them.
+    pub fn gather_keys(&self, queue: &Queue, rows: KeyedRows) -> Result<()> {
+        let KeyedRows { keys, out, order } = rows;
         let store = self.store;
         let to = out.dense(store.spec.format.dim);
         store.uses.before_read(queue)?;
-        if self.cache.is_none_or(HotRows::is_settled) {
-            store.read_keys(queue, keys, to)?;
-        } else {
+        if self.cache.is_some_and(|cache| !cache.is_settled()) {
             let request = Locate {
                 ids: Ids::new(keys.bytes(), DType::I64, false),
                 table: store.near(queue).by_key(),
@@ -115,6 +122,11 @@ impl LocalRead<'_> {
             };
             let copy = |rows| queue.copy_rows(rows, to, keys.len());
             self.read_distinct(queue, request, Landing::InOutput(out), copy)?;
+        } else if order.is_null() {
+            store.read_keys(queue, keys, to)?;
+        } else {
+            let from = Rows::by_key(store.map(queue), keys, store.spec.format);
+            queue.copy_rows(from.via(order), to.via(order), keys.len())?;
         }
         store.uses.after_read(queue, store)
     }

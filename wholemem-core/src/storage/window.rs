@@ -8,11 +8,12 @@
 //! - Through the exchange, every rank gives a key the same stage, so that a row enters the island
 //!   once. All rows are kept, and the first batch needs all stages.
 
-use super::{AccessPath, Batch, HotRows, Store};
+use super::stages::{Stage, find_early_rows, stages_of};
+use super::{AccessPath, Batch, HotRows, KeyedRows, Store};
 use crate::Result;
 use crate::backend::ops::{
-    AddLabels, Bucket, DedupSpace, DistinctSpace, Locate, NO_INDEX, NoteUses, RemoveLabels, Rows,
-    Segment,
+    AddLabels, Bucket, DedupSpace, DistinctSpace, Locate, MergeOrder, NO_INDEX, NoteUses,
+    RemoveLabels, Rows, Segment,
 };
 use crate::backend::{Output, Queue};
 use crate::base::RowFormat;
@@ -26,6 +27,8 @@ pub(crate) struct PlanSpace {
     addresses: SpanMut<u64>,
     /// The slow keys, by stage.
     distinct: DistinctSpace,
+    /// For each stage from host memory, the order in which it reads its keys.
+    order: SpanMut<u32>,
     segments: SpanMut<Segment>,
 }
 
@@ -35,6 +38,7 @@ impl PlanSpace {
         Self {
             addresses: carver.take(ids),
             distinct: DistinctSpace::carve(carver, ids),
+            order: carver.take(ids),
             segments: carver.take(batches.len()),
         }
     }
@@ -47,13 +51,6 @@ struct Workspace {
     label_starts: SpanMut<u64>,
     /// What the host reads: the cache hits, each batch's first bad id, and a [`Bucket`]'s report.
     report: SpanMut<u64>,
-}
-
-struct Stage {
-    /// Its places among the distinct keys.
-    keys: Range<usize>,
-    /// Where in the buffer its rows land, back to back.
-    first_row: usize,
 }
 
 pub(crate) struct WindowPlan {
@@ -126,7 +123,28 @@ impl WindowPlan {
             keys: space.distinct.keys.first(plan.slow_rows()),
             limit,
         })?;
+        if store.path == AccessPath::Pinned {
+            find_early_rows(&mut plan.stages);
+            plan.order_keys(queue)?;
+        }
         Ok(plan)
+    }
+
+    /// Has each stage read its kept rows and its others in one pass over the table. A second pass
+    /// would translate the address of every page again.
+    fn order_keys(&mut self, queue: &Queue) -> Result<()> {
+        for stage in &mut self.stages {
+            let places = stage.keys.start..stage.keys.end - stage.early;
+            stage.is_ordered = (1..places.len()).contains(&stage.kept);
+            if stage.is_ordered {
+                queue.run(&MergeOrder {
+                    keys: self.space.distinct.keys.slice(places.clone()).shared(),
+                    split: stage.kept as u64,
+                    order: self.space.order.slice(places),
+                })?;
+            }
+        }
+        Ok(())
     }
 
     /// Gives near and cached rows their address, and the others their key.
@@ -193,8 +211,7 @@ impl WindowPlan {
 
     /// The size of the buffer that they need.
     pub fn bytes(&self) -> usize {
-        let end = |stage: &Stage| stage.first_row + stage.keys.len();
-        self.stages.iter().map(end).max().unwrap_or(0) * self.format.bytes()
+        self.stages.iter().map(Stage::end_row).max().unwrap_or(0) * self.format.bytes()
     }
 
     /// Gives the slow rows their addresses in `buffer`.
@@ -212,17 +229,26 @@ impl WindowPlan {
         queue.resolve(inverse, segments, row_bytes, true, self.space.addresses)
     }
 
-    /// The keys of a stage, and the part of `buffer` that their rows land in.
-    pub fn stage(
-        &self,
-        index: usize,
-        queue: &Queue,
-        buffer: SpanMut<u8>,
-    ) -> (Span<u64>, Output<'static>) {
-        let Stage { keys, first_row } = &self.stages[index];
-        let landing = buffer.rows(*first_row..first_row + keys.len(), self.format.bytes());
-        let keys = self.space.distinct.keys.slice(keys.clone()).shared();
-        (keys, Output::in_queue(landing, self.format, queue))
+    /// A stage's rows in `buffer`: those that must wait for the batch before, and its early ones.
+    pub fn stage(&self, index: usize, queue: &Queue, buffer: SpanMut<u8>) -> [KeyedRows; 2] {
+        let stage = &self.stages[index];
+        let keys = self.space.distinct.keys.slice(stage.keys.clone()).shared();
+        let landing = buffer.rows(stage.first_row..stage.end_row(), self.format.bytes());
+        let part = |places: Range<usize>| {
+            let bytes = landing.rows(places.clone(), self.format.bytes());
+            KeyedRows {
+                keys: keys.slice(places),
+                out: Output::in_queue(bytes, self.format, queue),
+                order: Span::default(),
+            }
+        };
+        let split = keys.len() - stage.early;
+        let mut rest = part(0..split);
+        if stage.is_ordered {
+            let order = self.space.order.slice(stage.keys.clone());
+            rest.order = order.first(split).shared();
+        }
+        [rest, part(split..keys.len())]
     }
 
     pub fn batch_len(&self, batch: usize) -> usize {
@@ -234,18 +260,4 @@ impl WindowPlan {
         let addresses = self.space.addresses.slice(self.batches[batch].clone());
         Rows::by_address(addresses.shared(), 0, self.format)
     }
-}
-
-/// `bounds` says where each label's keys begin, and where the last one's end.
-fn stages_of(bounds: &[u64]) -> Vec<Stage> {
-    let mut stages = Vec::new();
-    let mut kept_rows = 0;
-    for of_stage in bounds.windows(3).step_by(2) {
-        stages.push(Stage {
-            keys: of_stage[0] as usize..of_stage[2] as usize,
-            first_row: kept_rows,
-        });
-        kept_rows += (of_stage[1] - of_stage[0]) as usize;
-    }
-    stages
 }

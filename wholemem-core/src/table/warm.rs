@@ -7,7 +7,8 @@ use crate::Result;
 use crate::backend::Queue;
 use crate::base::windows;
 use crate::group::{Collective, Operation, Request};
-use crate::storage::Staged;
+use crate::memory::Span;
+use crate::storage::{KeyedRows, Staged};
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::ensure;
@@ -93,7 +94,11 @@ impl Table {
             let unused = Staged::for_rows(scratch, &queue, keys.len(), self.spec().format)?;
             let out = unused.out;
             kept = Some((lease, unused));
-            Ok((queue.put(keys, list)?, out))
+            Ok(KeyedRows {
+                keys: queue.put(keys, list)?,
+                out,
+                order: Span::default(),
+            })
         };
         let landed = fetch_keys(self, queue, prepare())?.take_mark()?;
         queue.host().follow(&landed)

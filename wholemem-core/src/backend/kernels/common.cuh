@@ -38,6 +38,21 @@ struct Span {
 
 __device__ inline u64 thread_index() { return (u64)blockIdx.x * THREADS + threadIdx.x; }
 
+// The number of leading indices below `len` for which `before` holds.
+template <typename Before>
+__device__ u64 partition_point(u64 len, Before before) {
+  u64 low = 0;
+  while (low < len) {
+    u64 middle = (low + len) / 2;
+    if (before(middle)) {
+      low = middle + 1;
+    } else {
+      len = middle;
+    }
+  }
+  return low;
+}
+
 // SplitMix64's finalizer.
 __device__ inline u64 mix(u64 x) {
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;

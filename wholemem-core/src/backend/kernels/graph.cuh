@@ -42,18 +42,3 @@ struct EntryFormat {
     return words == 1 ? field[0] : field[0] | (u64)field[1] << 32;
   }
 };
-
-// The number of leading indices below `len` for which `before` holds.
-template <typename Before>
-__device__ u64 partition_point(u64 len, Before before) {
-  u64 low = 0;
-  while (low < len) {
-    u64 middle = (low + len) / 2;
-    if (before(middle)) {
-      low = middle + 1;
-    } else {
-      len = middle;
-    }
-  }
-  return low;
-}

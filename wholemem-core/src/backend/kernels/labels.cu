@@ -45,3 +45,21 @@ KERNEL remove_labels(RemoveLabels op) {
   u64 i = thread_index();
   if (i < op.keys.len()) op.keys[i] %= op.limit;
 }
+
+struct MergeOrder {
+  Span<const u64> keys;
+  u64 split;
+  Span<u32> order;
+};
+
+KERNEL merge_order(MergeOrder op) {
+  u64 i = thread_index();
+  if (i >= op.keys.len()) return;
+  bool in_first = i < op.split;
+  const u64* other = op.keys.data + (in_first ? op.split : 0);
+  u64 other_len = in_first ? op.keys.len() - op.split : op.split;
+  u64 below_in_own = in_first ? i : i - op.split;
+  u64 key = op.keys[i];
+  u64 below_in_other = partition_point(other_len, [&](u64 place) { return other[place] < key; });
+  op.order[below_in_own + below_in_other] = i;
+}

@@ -106,3 +106,58 @@ impl Op for RemoveLabels {
         queue.launch(Module::Routing, "remove_labels", grid, self)
     }
 }
+
+/// Lists the places of distinct `keys` in ascending order of key. The keys ascend before `split`,
+/// and again from it.
+#[repr(C)]
+pub(crate) struct MergeOrder {
+    pub keys: Span<u64>,
+    pub split: u64,
+    pub order: SpanMut<u32>,
+}
+kernel_struct!(MergeOrder: keys, split, order);
+
+impl Op for MergeOrder {
+    fn on_cpu(&self) {
+        let split = self.split as usize;
+        let first = self.keys.first(split).on_host();
+        let second = self.keys.slice(split..self.keys.len()).on_host();
+        let order = self.order.on_host();
+        for (own, other, start) in [(first, second, 0), (second, first, split)] {
+            for_each_index(own.len(), |i| {
+                let key = own.get(i);
+                let below_in_other = other.partition_point(|each| each < key);
+                order.set(i + below_in_other, (start + i) as u32);
+            });
+        }
+    }
+
+    fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
+        let grid = Grid::threads(self.keys.len());
+        queue.launch(Module::Routing, "merge_order", grid, self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_runs_merge_wherever_they_are_split() {
+        let mut random = fastrand::Rng::with_seed(0);
+        for split in 0..=20 {
+            let mut keys: Vec<u64> = (0..20).collect();
+            random.shuffle(&mut keys);
+            keys[..split].sort();
+            keys[split..].sort();
+            let mut order = vec![NO_INDEX; keys.len()];
+            let merge = MergeOrder {
+                keys: Span::of(&keys),
+                split: split as u64,
+                order: SpanMut::of(&mut order),
+            };
+            merge.on_cpu();
+            assert!(order.iter().map(|&place| keys[place as usize]).eq(0..20));
+        }
+    }
+}

@@ -39,7 +39,7 @@ pub(crate) use dedup::{DedupSpace, Distinct, DistinctSpace, Word};
 pub(super) use encode::first_unencodable;
 pub(crate) use grouped::{Grouped, Partials};
 pub(crate) use ids::Ids;
-pub(crate) use labels::{AddLabels, NoteUses, RemoveLabels};
+pub(crate) use labels::{AddLabels, MergeOrder, NoteUses, RemoveLabels};
 pub(crate) use op::{NO_INDEX, NO_KEY, Op};
 pub(crate) use parts::{LabelParts, ListParts};
 pub(crate) use pool::Pool;
@@ -82,6 +82,7 @@ pub(super) const ROUTING_LAYOUTS: &[StructLayout] = &[
     NoteUses::LAYOUT,
     AddLabels::LAYOUT,
     RemoveLabels::LAYOUT,
+    MergeOrder::LAYOUT,
 ];
 
 pub(super) const COPY_ROWS_LAYOUTS: &[StructLayout] = &[copy_rows::CopyRowsArgs::LAYOUT];

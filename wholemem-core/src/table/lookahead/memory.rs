@@ -73,11 +73,13 @@ impl Memory {
         Ok(self.latest_buffer)
     }
 
-    /// The buffer at `index`, which `queue` may write from now on.
-    pub fn take_buffer(&self, index: usize, queue: &Queue) -> Result<SpanMut<u8>> {
-        let buffer = &self.buffers[index];
-        queue.follow(&buffer.last_read)?;
-        Ok(buffer.bytes())
+    pub fn buffer(&self, index: usize) -> SpanMut<u8> {
+        self.buffers[index].bytes()
+    }
+
+    /// Lets `queue` overwrite what batches have read from the buffer at `index`.
+    pub fn follow_reads(&self, index: usize, queue: &Queue) -> Result<()> {
+        queue.follow(&self.buffers[index].last_read)
     }
 
     pub fn note_read(&mut self, planned: &Planned) {

@@ -1,10 +1,9 @@
 //! One stage: a prefetch of slow rows by key, in the table's own format.
 
 use crate::Result;
-use crate::backend::{Output, Queue};
+use crate::backend::Queue;
 use crate::exchange::{Fetch, ReadService, Waiting};
-use crate::memory::Span;
-use crate::storage::{LocalRead, RowReader};
+use crate::storage::{KeyedRows, LocalRead, RowReader};
 use crate::table::Table;
 use crate::table::fetch::{Together, gather_call};
 use crate::table::prefetch::{Pending, Progress, finish_later, start_alone};
@@ -16,26 +15,26 @@ use wholemem_comm::error;
 pub(in crate::table) fn fetch_keys(
     table: &Table,
     queue: Queue,
-    request: Result<(Span<u64>, Output<'static>)>,
+    request: Result<KeyedRows>,
 ) -> Result<Pending> {
     let _span = tracing::debug_span!("stage").entered();
     let progress = if table.needs_peers() {
         gather_call(std::slice::from_ref(table), queue, false, |together| {
-            let (keys, out) = request?;
-            start_together(together, keys, out)
+            start_together(together, request?)
         })?
     } else {
-        let (keys, out) = request?;
+        let rows = request?;
         start_alone(table, queue, false, move |alone| {
             let store = &*alone.store;
             let cache = alone.table.usable_cache(store);
-            LocalRead { store, cache }.gather_keys(&queue, keys, out)
+            LocalRead { store, cache }.gather_keys(&queue, rows)
         })?
     };
     Ok(Pending::new(table.group(), progress))
 }
 
-fn start_together(together: &Together, keys: Span<u64>, out: Output) -> Result<Progress> {
+fn start_together(together: &Together, rows: KeyedRows) -> Result<Progress> {
+    let KeyedRows { keys, out, .. } = rows;
     let Together { call, queue, .. } = *together;
     let table = &together.tables[0];
     let store = &together.stores[0];

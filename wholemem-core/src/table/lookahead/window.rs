@@ -53,14 +53,19 @@ impl<B> Window<B> {
                 queue.follow(&planned.ready)?;
                 planned.buffer = memory.next_buffer(&planned.plan)?;
             }
-            let buffer = memory.take_buffer(planned.buffer, &queue)?;
+            let buffer = memory.buffer(planned.buffer);
             if index == 0 {
                 planned.plan.place_in(&queue, buffer)?;
             }
-            let (keys, out) = planned.plan.stage(index, &queue, buffer);
+            let [rest, early] = planned.plan.stage(index, &queue, buffer);
+            if !early.keys.is_empty() {
+                // The mark of the rest covers these too.
+                fetch_keys(table, queue, Ok(early))?.take_mark()?;
+            }
+            memory.follow_reads(planned.buffer, &queue)?;
             let fetched = &table.hold_for_reading()?.counters.fetched_ahead;
-            fetched.fetch_add(keys.len() as u64, Relaxed);
-            Ok((keys, out))
+            fetched.fetch_add((early.keys.len() + rest.keys.len()) as u64, Relaxed);
+            Ok(rest)
         };
         fetch_keys(table, queue, prepare())
     }
