@@ -140,11 +140,11 @@ def start_ranks(scenario, folder):
             # torch's own group cannot be dropped in a forked process.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
             return rank
-    print(
-        scenario,
-        [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children],
-        flush=True,
-    )
+    codes = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
+    print(scenario, codes, flush=True)
+    if any(codes):
+        # The test then shows what the ranks have printed.
+        sys.exit(1)
 
 
 device, folder, *scenarios = sys.argv[1:]
