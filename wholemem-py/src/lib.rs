@@ -4,6 +4,7 @@
 mod array;
 mod blocks;
 mod call;
+mod checkpoint;
 mod create;
 mod dlpack;
 mod exit;
@@ -25,6 +26,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         blocks::{Edit, Join},
+        checkpoint::{Checkpoint, Snapshot},
         create::{Files, Plan},
         dlpack::{Foreign, View},
         exit::{any_poisoned, prepare_exit},
@@ -35,7 +37,7 @@ mod _native {
         prefetch::Prefetch,
         sample::{Sampling, append_unique, draw_positions},
         table::{Table, gather_many},
-        train::{Checkpoint, Optimizer, Snapshot, check_step},
+        train::{Optimizer, check_step},
         waiters::Waiters,
     };
 

@@ -1,12 +1,17 @@
-"""Which saved table belongs to which embedding."""
+"""The checkpoint of one sparse optimizer."""
 
 import collections
 import json
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .. import _native
+from .._arguments import PathLike, as_path
 from .._errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from ._optim import Optimizer
 
 
 def table_name(position: int) -> str:
@@ -69,7 +74,7 @@ def match_names(own: list[str], saved: list[str]) -> list[int]:
             warnings.warn(
                 f"the checkpoint has no embedding called {name!r}, "
                 f"which gets {other!r} by its position",
-                stacklevel=3,
+                stacklevel=4,
             )
     return [matched[position] for position in range(len(own))]
 
@@ -81,3 +86,81 @@ def parse_note(text: str) -> dict[str, Any]:
     except ValueError:
         return {}
     return note if isinstance(note, dict) else {}
+
+
+def _checkpoint(optimizer: "Optimizer", positions: Iterable[int]) -> _native.Checkpoint:
+    """The embeddings, as the tables at `positions`."""
+    named = []
+    for position, trained in zip(positions, optimizer._trained.values(), strict=True):
+        # A program that uses checkpoints needs no warning about `state_dict`.
+        trained.embedding._warned.add("state_dict")
+        named.append((table_name(position), trained.native))
+    return _native.Checkpoint(named)
+
+
+def save_optimizer(optimizer: "Optimizer", folder: PathLike, extra: Any = None) -> None:
+    """The body of `Optimizer.save`."""
+    group = optimizer._groups()[0]
+    with group._entry:
+        note = _note(optimizer, extra)
+        path = as_path(folder)
+        checkpoint = _checkpoint(optimizer, range(len(optimizer._trained)))
+        group._await_views()
+    checkpoint.save(path, note)
+
+
+def _note(optimizer: "Optimizer", extra: Any) -> str:
+    """All that a checkpoint holds beside its tables, as JSON."""
+    param_groups = []
+    for param_group in optimizer.param_groups:
+        param_groups.append({key: param_group[key] for key in param_group if key != "params"})
+    embeddings = [
+        {"name": trained.name, "group": trained.group_index}
+        for trained in optimizer._trained.values()
+    ]
+    note = {"param_groups": param_groups, "embeddings": embeddings, "extra": extra}
+    try:
+        return json.dumps(note, default=lambda number: number.item())
+    except (AttributeError, TypeError, ValueError, RuntimeError) as cause:
+        raise InvalidInputError(
+            f"`extra` and `param_groups` must convert to JSON: {cause}"
+        ) from cause
+
+
+def load_optimizer(optimizer: "Optimizer", folder: PathLike) -> Any:
+    """The body of `Optimizer.load`."""
+    group = optimizer._groups()[0]
+    trained = list(optimizer._trained.values())
+    with group._entry:
+        path = as_path(folder)
+        group._await_views()
+    snapshot = _native.Snapshot(group._native, path)
+    with group._entry:
+        note = parse_note(snapshot.note())
+        saved = note.get("embeddings")
+        if not saved:
+            saved = [{"name": "", "group": each.group_index} for each in trained]
+        own_names = [each.name for each in trained]
+        positions = match_names(own_names, [each["name"] for each in saved])
+        checkpoint = _checkpoint(optimizer, positions)
+    checkpoint.load(snapshot)
+    matched = [saved[position] for position in positions]
+    _restore_param_groups(optimizer, note.get("param_groups", []), matched)
+    optimizer.zero_grad()
+    return note.get("extra")
+
+
+def _restore_param_groups(
+    optimizer: "Optimizer", saved_groups: list[dict[str, Any]], matched: list[dict[str, Any]]
+) -> None:
+    """`matched` has, for each embedding, what the note says of the table that it has got."""
+    group_indices = [trained.group_index for trained in optimizer._trained.values()]
+    for index, param_group in enumerate(optimizer.param_groups):
+        source = index
+        if len(saved_groups) >= len(optimizer.param_groups):
+            # A group takes the settings with which its first embedding was saved.
+            source = matched[group_indices.index(index)]["group"]
+        if source >= len(saved_groups):
+            continue
+        for key, value in saved_groups[source].items():
+            param_group[key] = tuple(value) if key == "betas" else value

@@ -88,6 +88,8 @@ class Embedding(torch.nn.Module):
     """
 
     table: Table
+    # The ids of each named table, if `table` holds several back to back.
+    _sections: dict[str, range] | None = None
 
     def __init__(
         self,

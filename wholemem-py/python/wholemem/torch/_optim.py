@@ -1,21 +1,20 @@
 """The base of the sparse optimizers, with torch's conventions."""
 
 import functools
-import json
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from .. import _native
-from .._arguments import PathLike, as_path
+from .._arguments import PathLike
 from .._collective import Call, Entry, call_in_order, combined
 from .._errors import InvalidInputError, UnsupportedError
 from .._group import Group
 from .._init import default_entry
 from .._step import check_method, hyperparameters, step
 from .._table import Table
-from ._checkpoint import match_names, parse_note, table_name
+from ._checkpoint import load_optimizer, save_optimizer
 from ._embedding import Embedding
 
 Embeddings = torch.nn.Module | Iterable[torch.nn.Module] | Iterable[dict[str, Any]]
@@ -231,15 +230,6 @@ class Optimizer(torch.optim.Optimizer):
         for trained in self._trained.values():
             trained.embedding._warn_once("state_dict")
 
-    def _checkpoint(self, positions: Iterable[int]) -> _native.Checkpoint:
-        """The embeddings, as the tables at `positions`."""
-        named = []
-        for position, trained in zip(positions, self._trained.values(), strict=True):
-            # A program that uses checkpoints needs no warning about `state_dict`.
-            trained.embedding._warned.add("state_dict")
-            named.append((table_name(position), trained.native))
-        return _native.Checkpoint(named)
-
     def save(self, folder: PathLike, extra: Any = None) -> None:
         """Writes the embeddings, their states and `param_groups` as one atomic checkpoint.
 
@@ -248,30 +238,7 @@ class Optimizer(torch.optim.Optimizer):
         Args:
             extra: What `load` is to return, such as the epoch. It must convert to JSON.
         """
-        group = self._groups()[0]
-        with group._entry:
-            note = self._note(extra)
-            path = as_path(folder)
-            checkpoint = self._checkpoint(range(len(self._trained)))
-            group._await_views()
-        checkpoint.save(path, note)
-
-    def _note(self, extra: Any) -> str:
-        """All that a checkpoint holds beside its tables, as JSON."""
-        param_groups = []
-        for param_group in self.param_groups:
-            param_groups.append({key: param_group[key] for key in param_group if key != "params"})
-        embeddings = [
-            {"name": trained.name, "group": trained.group_index}
-            for trained in self._trained.values()
-        ]
-        note = {"param_groups": param_groups, "embeddings": embeddings, "extra": extra}
-        try:
-            return json.dumps(note, default=lambda number: number.item())
-        except (AttributeError, TypeError, ValueError, RuntimeError) as cause:
-            raise InvalidInputError(
-                f"`extra` and `param_groups` must convert to JSON: {cause}"
-            ) from cause
+        save_optimizer(self, folder, extra)
 
     def load(self, folder: PathLike) -> Any:
         """Restores what `save` wrote, on any number of ranks, and returns its `extra`. Collective.
@@ -279,37 +246,4 @@ class Optimizer(torch.optim.Optimizer):
         Embeddings are matched by their names in the module that each optimizer was given, and
         those without one by position.
         """
-        group = self._groups()[0]
-        trained = list(self._trained.values())
-        with group._entry:
-            path = as_path(folder)
-            group._await_views()
-        snapshot = _native.Snapshot(group._native, path)
-        with group._entry:
-            note = parse_note(snapshot.note())
-            saved = note.get("embeddings")
-            if not saved:
-                saved = [{"name": "", "group": each.group_index} for each in trained]
-            own_names = [each.name for each in trained]
-            positions = match_names(own_names, [each["name"] for each in saved])
-            checkpoint = self._checkpoint(positions)
-        checkpoint.load(snapshot)
-        matched = [saved[position] for position in positions]
-        self._restore_param_groups(note.get("param_groups", []), matched)
-        self.zero_grad()
-        return note.get("extra")
-
-    def _restore_param_groups(
-        self, saved_groups: list[dict[str, Any]], matched: list[dict[str, Any]]
-    ) -> None:
-        """`matched` has, for each embedding, what the note says of the table that it has got."""
-        group_indices = [trained.group_index for trained in self._trained.values()]
-        for index, param_group in enumerate(self.param_groups):
-            source = index
-            if len(saved_groups) >= len(self.param_groups):
-                # A group takes the settings with which its first embedding was saved.
-                source = matched[group_indices.index(index)]["group"]
-            if source >= len(saved_groups):
-                continue
-            for key, value in saved_groups[source].items():
-                param_group[key] = tuple(value) if key == "betas" else value
+        return load_optimizer(self, folder)
