@@ -217,7 +217,8 @@ impl Call {
             let count = move |vote: &Vote| vote.counts.get(rank).copied().unwrap_or(0);
             votes.iter().map(count)
         };
-        let inflows = (0..self.comm.size()).map(|rank| counts_for(rank).sum());
+        let inflows =
+            (0..self.comm.size()).map(|rank| counts_for(rank).fold(0, u64::saturating_add));
         let inflow = inflows.max().unwrap_or(0);
         let header = self.header(error);
         let frame_for = |target: usize| Frame {
@@ -255,7 +256,7 @@ impl Call {
                 tally.counts[rank] = count;
             }
             tally.load = tally.load.max(frame.vote.load);
-            tally.inflow += frame.inflow;
+            tally.inflow = tally.inflow.saturating_add(frame.inflow);
         }
         tally
     }

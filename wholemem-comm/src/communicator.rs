@@ -190,6 +190,13 @@ impl Communicator {
         }
     }
 
+    /// Whether the process of `rank`, which is of this node, has ended.
+    pub fn has_died(&self, rank: usize) -> bool {
+        let position = self.topology().nodes.position(rank);
+        let died = |node: &Node| node.board.has_died(position);
+        self.node.as_ref().is_some_and(died)
+    }
+
     /// Starts a collective call, whose waits have `deadline`.
     pub fn begin(self: &Arc<Self>, description: Description, deadline: Deadline) -> Result<Call> {
         self.check()

@@ -36,6 +36,8 @@ mod io;
 
 pub use backend::{Array, ArrayMut, BulkCopy, CUDA_HEADER, Staging, System, system};
 pub use base::{DType, Element, Encoding, Partition, Place, Pooling};
+#[doc(hidden)]
+pub use exchange::Route;
 pub use graph::{
     Edges, Graph, GraphBuilder, GraphStats, Sample, SampleMethod, SampledEdges, SampledNodes,
     Sampling, Seeds, Temporal,
@@ -50,8 +52,10 @@ pub use io::{Checkpoint, Files};
 pub use memory::{Allocations, allocations};
 pub use storage::{Bags, Cache, Layout, Location};
 #[doc(hidden)]
-pub use table::{BatchOutputs, read_array};
+pub use table::{BatchOutputs, FeatureIds, read_array};
 pub use table::{DeviceView, Edit, Lookahead, Prefetch, Stats, Table, TableBuilder, View};
+#[doc(hidden)]
+pub use train::{Gradients, OptimizerSet};
 pub use train::{Method, Optimizer, Step};
 pub use wholemem_comm::{Device, Error, ErrorKind, Result};
 

@@ -79,6 +79,13 @@ impl Edit {
 #[pymethods]
 impl Edit {
     /// Takes the rows with the ids from `first` on, and writes those that this rank owns.
+    fn write_local(&self, py: Python, first: usize, values: Raw) -> PyResult<()> {
+        detached(py, || match &*self.0.lock() {
+            Some(edit) => edit.write_local(first, &values),
+            None => Ok(()),
+        })
+    }
+
     fn write_rows(&self, py: Python, first: u64, values: Raw) -> PyResult<()> {
         detached(py, || match &*self.0.lock() {
             Some(edit) => edit.write_rows(first, &values),

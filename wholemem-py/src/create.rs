@@ -88,6 +88,7 @@ struct CacheSettings {
     bytes: Option<u64>,
     hotness: Option<PyBuffer<f32>>,
     private: bool,
+    write_back: bool,
 }
 
 impl CacheSettings {
@@ -99,7 +100,7 @@ impl CacheSettings {
         if let Some(hotness) = &self.hotness {
             cache = cache.hotness(hotness.to_vec(py)?);
         }
-        Ok(cache.private(self.private))
+        Ok(cache.private(self.private).write_back(self.write_back))
     }
 }
 

@@ -8,12 +8,13 @@ use crate::dlpack::View;
 use crate::group::Group;
 use crate::pool::RawPool;
 use crate::prefetch::Prefetch;
+use crate::train::Route;
 use pyo3::buffer::PyBuffer;
 
 use pyo3::prelude::*;
 
 use std::path::PathBuf;
-use wholemem_core::{ArrayMut, Options, Partition};
+use wholemem_core::{ArrayMut, FeatureIds, Options, Partition};
 
 #[pyclass(frozen)]
 pub struct Table(pub wholemem_core::Table);
@@ -107,11 +108,68 @@ impl Table {
         mut out: Raw,
         stream: usize,
         padding: bool,
+        deferred: bool,
+    ) -> PyResult<()> {
+        let options = options(stream, padding).deferred(deferred);
+        detached(py, || self.0.gather_with(&ids, &mut out, &options))
+    }
+
+    fn look_up(
+        &self,
+        py: Python,
+        ids: Raw,
+        mut out: Raw,
+        stream: usize,
+    ) -> PyResult<Option<Route>> {
+        let options = options(stream, false).deferred(true);
+        let route = detached(py, || {
+            self.0.look_up((&ids).into(), (&mut out).into(), &options)
+        })?;
+        Ok(route.map(Route))
+    }
+
+    fn set_sections(&self, sizes: Vec<(String, u64)>) -> PyResult<()> {
+        self.0.set_sections(sizes).map_err(exception)
+    }
+
+    fn join_ids(
+        &self,
+        py: Python,
+        features: Vec<RawFeature>,
+        mut ids: Raw,
+        mut offsets: Option<Raw>,
+        stream: usize,
     ) -> PyResult<()> {
         detached(py, || {
-            self.0
-                .gather_with(&ids, &mut out, &options(stream, padding))
+            let features: Vec<_> = features.iter().map(RawFeature::feature).collect();
+            let offsets = offsets.as_mut().map(ArrayMut::from);
+            self.0.join_ids(
+                &features,
+                (&mut ids).into(),
+                offsets,
+                &options(stream, false),
+            )
         })
+    }
+
+    fn raise_bad(&self, value: i64, position: u64, is_offset: bool) -> PyResult<()> {
+        Err(exception(self.0.explain(value, position, is_offset)))
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        self.0.is(&other.0)
+    }
+
+    fn is_replayed(&self) -> bool {
+        self.0.is_replayed()
+    }
+
+    fn may_miss_writes(&self, py: Python) -> PyResult<bool> {
+        detached(py, || self.0.may_miss_writes())
+    }
+
+    fn retire_write_back(&self, py: Python) -> PyResult<()> {
+        detached(py, || self.0.retire_write_back())
     }
 
     fn gather_ranges(
@@ -138,8 +196,11 @@ impl Table {
         stream: usize,
         flags: Flags,
     ) -> PyResult<()> {
-        let Flags(add, padding, unique, one_sided) = flags;
-        let options = options(stream, padding).unique(unique).one_sided(one_sided);
+        let Flags(add, padding, unique, one_sided, deferred) = flags;
+        let options = options(stream, padding)
+            .unique(unique)
+            .one_sided(one_sided)
+            .deferred(deferred);
         detached(py, || match add {
             true => self.0.scatter_add_with(&ids, &values, &options),
             false => self.0.scatter_with(&ids, &values, &options),
@@ -151,12 +212,10 @@ impl Table {
         &self,
         arrays: Bound<PyAny>,
         raw: (Raw, Raw),
-        stream: usize,
-        padding: bool,
-        multiprocessors: Option<usize>,
+        how: PrefetchOptions,
     ) -> PyResult<Prefetch> {
         let (ids, out) = raw;
-        let options = narrowed(options(stream, padding), multiprocessors);
+        let options = how.options();
         let pending = detached(arrays.py(), || self.0.prefetch_with(ids, out, &options))?;
         Ok(Prefetch::new(pending, arrays))
     }
@@ -168,8 +227,9 @@ impl Table {
         mut out: Raw,
         stream: usize,
         padding: bool,
+        deferred: bool,
     ) -> PyResult<()> {
-        let options = options(stream, padding);
+        let options = options(stream, padding).deferred(deferred);
         detached(py, || {
             self.0
                 .pool_with(pool.bags(), pool.pooling(), &mut out, &options)
@@ -181,12 +241,10 @@ impl Table {
         &self,
         arrays: Bound<PyAny>,
         raw: (RawPool, Raw),
-        stream: usize,
-        padding: bool,
-        multiprocessors: Option<usize>,
+        how: PrefetchOptions,
     ) -> PyResult<Prefetch> {
         let (pool, out) = raw;
-        let options = narrowed(options(stream, padding), multiprocessors);
+        let options = how.options();
         let pending = detached(arrays.py(), || {
             self.0
                 .prefetch_pool(pool, RawPool::bags, pool.pooling(), out, &options)
@@ -285,17 +343,48 @@ impl Table {
     }
 }
 
-fn narrowed(options: Options, multiprocessors: Option<usize>) -> Options {
-    match multiprocessors {
-        Some(count) => options.multiprocessors(count),
-        None => options,
+/// Python's `How`. Without a stream, the prefetch follows none of the caller's.
+#[derive(FromPyObject)]
+struct PrefetchOptions {
+    stream: Option<usize>,
+    padding: bool,
+    deferred: bool,
+    multiprocessors: Option<usize>,
+}
+
+impl PrefetchOptions {
+    fn options(&self) -> Options {
+        let options = options(self.stream.unwrap_or(0), self.padding)
+            .ahead(self.stream.is_none())
+            .deferred(self.deferred);
+        match self.multiprocessors {
+            Some(count) => options.multiprocessors(count),
+            None => options,
+        }
+    }
+}
+
+/// The tuple `(section, ids, offsets, first offset, number of bags)`.
+#[derive(FromPyObject)]
+struct RawFeature(usize, Raw, Option<Raw>, i64, usize);
+
+impl RawFeature {
+    fn feature(&self) -> FeatureIds<'_> {
+        let Self(section, ids, offsets, origin, bags) = self;
+        FeatureIds {
+            section: *section,
+            ids: ids.into(),
+            offsets: offsets.as_ref().map(Into::into),
+            origin: *origin,
+            bags: *bags,
+        }
     }
 }
 
 /// Python's `Flags`, as a tuple since that is the quickest to read: add, padding, unique,
-/// one-sided.
+/// one-sided, deferred.
 #[derive(FromPyObject)]
-struct Flags(bool, bool, bool, bool);
+struct Flags(bool, bool, bool, bool, bool);
 
 #[pyfunction]
 pub fn gather_many(

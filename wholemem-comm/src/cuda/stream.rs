@@ -76,6 +76,28 @@ impl Stream {
         unsafe { cu!(cuStreamWaitEvent(self.raw(), event.raw(), 0)) }
     }
 
+    /// Sets the 32-bit word at `address`, once the work so far has run and its writes are visible.
+    ///
+    /// # Safety
+    /// The GPU can reach the word, which stays valid until the stream has passed this point.
+    pub unsafe fn write_word(self, address: u64, value: u32) -> Result<()> {
+        let _context = self.gpu.enter()?;
+        // SAFETY: passed on from the caller.
+        unsafe { cu!(cuStreamWriteValue32_v2(self.raw(), address, value, 0)) }
+    }
+
+    /// Makes later work wait until the word at `address` has reached `value`, counting in a
+    /// circle. Neither the host nor a multiprocessor is occupied meanwhile.
+    ///
+    /// # Safety
+    /// As for [`Stream::write_word`].
+    pub unsafe fn wait_for_word(self, address: u64, value: u32) -> Result<()> {
+        let _context = self.gpu.enter()?;
+        let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+        // SAFETY: passed on from the caller.
+        unsafe { cu!(cuStreamWaitValue32_v2(self.raw(), address, value, at_least)) }
+    }
+
     /// Waits for the work queued so far.
     pub fn drain(self, deadline: &Deadline) -> Result<()> {
         let event = Event::new(self.gpu)?;

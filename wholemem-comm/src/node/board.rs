@@ -225,7 +225,7 @@ impl Board {
         Ok(first_failure)
     }
 
-    fn has_died(&self, position: usize) -> bool {
+    pub fn has_died(&self, position: usize) -> bool {
         let Some(pidfd) = &self.pidfds[position] else {
             return false;
         };

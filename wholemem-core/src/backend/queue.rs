@@ -7,8 +7,9 @@ use crate::Result;
 use crate::base::in_pieces;
 use crate::memory::{Space, Span, SpanMut, zeroed};
 use bytemuck::Pod;
+use std::sync::Arc;
 use std::time::Duration;
-use wholemem_comm::cuda::{Event, Gpu, Stream};
+use wholemem_comm::cuda::{Event, Gpu, OwnedStream, RelaxedCapture, Stream};
 use wholemem_comm::{Call, Deadline};
 
 /// Values that one CPU task fills or copies.
@@ -149,6 +150,31 @@ impl Queue {
     /// As [`Queue::upload`], from a slice.
     pub fn put<T: Pod>(&self, values: &[T], to: SpanMut<T>) -> Result<Span<T>> {
         self.upload(Span::of(values), to)
+    }
+
+    /// As [`Queue::put`], to memory that is this call's own and that nothing else writes. A CUDA
+    /// graph can then hold what it cannot copy from the host.
+    pub fn put_constant<T: Pod>(&self, values: &[T], to: SpanMut<T>) -> Result<Span<T>> {
+        let Some(stream) = self.stream() else {
+            return self.put(values, to);
+        };
+        if !stream.is_capturing()? {
+            return self.put(values, to);
+        }
+        let _relaxed = RelaxedCapture::enter()?;
+        let outside = OwnedStream::new(stream.gpu())?;
+        let queue = self.in_stream(Some(outside.get()));
+        let copy = queue.put(values, to)?;
+        queue.drain()?;
+        Ok(copy)
+    }
+
+    /// Has the graph that it is capturing, if any, keep `owner` for its replays.
+    pub fn keep_with_graph<T: Send + Sync + 'static>(&self, owner: &Arc<T>) -> Result<()> {
+        match self.stream() {
+            Some(stream) if stream.is_capturing()? => stream.keep_with_graph(owner.clone()),
+            _ => Ok(()),
+        }
     }
 
     /// Waits for the work so far, and copies to the start of the host memory `to`.

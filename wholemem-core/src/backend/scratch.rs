@@ -67,17 +67,25 @@ pub(crate) struct ScratchPool(Arc<Mutex<Vec<Scratch>>>);
 /// Borrowed scratch memory. It returns to the pool behind the work queued so far.
 pub(crate) struct Lease {
     pool: ScratchPool,
-    /// Absent only during the drop.
+    /// Absent where a graph owns the memory, and during the drop.
     scratch: Option<Scratch>,
 }
 
 impl ScratchPool {
-    /// Borrows the arrays of `layout`, in `queue`'s memory. They are valid while the lease lives.
+    /// Borrows the arrays of `layout`, in `queue`'s memory. They are valid while the lease lives,
+    /// or the graph that `queue` is capturing.
     pub fn borrow<T>(
         &self,
         queue: &Queue,
         layout: impl Fn(&mut Carver) -> T,
     ) -> Result<(Lease, T)> {
+        if queue.is_capturing()? {
+            let lease = Lease {
+                pool: self.clone(),
+                scratch: None,
+            };
+            return Ok((lease, Self::give_to_graph(queue, layout)?));
+        }
         let len = Carver::measure(&layout);
         let mut scratch = match self.take_idle(queue.stream(), len) {
             Some(scratch) => scratch,
@@ -101,9 +109,9 @@ impl ScratchPool {
     }
 
     /// Allocates the arrays of `layout` for the graph that `queue` is capturing, which owns them.
-    pub fn give_to_graph<T>(queue: &Queue, layout: impl Fn(&mut Carver) -> T) -> Result<T> {
+    fn give_to_graph<T>(queue: &Queue, layout: impl Fn(&mut Carver) -> T) -> Result<T> {
         let _relaxed = RelaxedCapture::enter()?;
-        let memory = Allocation::new(queue.space(), Carver::measure(&layout))?;
+        let memory = Allocation::new(queue.space(), Carver::measure(&layout).max(1))?;
         let arrays = Carver::cut(memory.bytes(), layout);
         match queue.stream() {
             Some(stream) if Stream::graphs_can_keep()? => stream.keep_with_graph(memory)?,

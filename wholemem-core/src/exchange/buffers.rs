@@ -51,8 +51,10 @@ pub(super) struct Buffers {
     /// The size of each buffer of rows.
     pub bytes: usize,
     pub own: Private,
-    /// The end of the last fetch's work on the island's buffers.
+    /// The end of the last call's work on the island's buffers.
     pub last_use: Mutex<Mark>,
+    /// Whether no peer can still be reading this rank's, once `last_use` has passed.
+    pub are_quiet: AtomicBool,
     island: Island,
     /// By position in the island.
     mapped: Vec<Mapped>,
@@ -69,6 +71,9 @@ struct Connection {
 
 /// Sets up what an exchange between such islands needs, unless an earlier call has. Collective.
 pub(crate) fn connect(call: &Collective, island: &Island) -> Result<()> {
+    if island.is_whole_group() {
+        call.prepare_to_defer()?;
+    }
     if call.group().size() == 1 {
         return Ok(());
     }
@@ -174,11 +179,17 @@ impl Buffers {
             bytes,
             own: Carver::cut(allocation.bytes(), private),
             last_use: Mutex::default(),
+            are_quiet: true.into(),
             mapped: parts.map(|part| Carver::cut(part, mapped)).collect(),
             island,
             comm: call.comm().clone(),
             memory: Some((region, allocation)),
         })
+    }
+
+    /// The keys that it takes with a row of `row_bytes` for each.
+    pub fn capacity(&self, row_bytes: usize) -> usize {
+        self.keys.min(self.bytes / row_bytes)
     }
 
     /// What `rank`, a member of this rank's island, shows.

@@ -3,10 +3,10 @@
 use super::plan::Plan;
 use super::route::{Limits, Router};
 use super::transfer::{Launched, Services, Transfer};
-use super::{KeySpace, ReadService, Replies};
+use super::{KeySpace, ReadService, Replies, Route};
 use crate::backend::ops::{DedupSpace, Distinct, DistinctSpace, Rows, RowsMut, Segment, SortSpace};
 use crate::backend::{Lease, Queue};
-use crate::group::Collective;
+use crate::group::{Collective, Group};
 use crate::memory::{Carver, SpanMut};
 use crate::{Error, Result};
 use std::sync::Arc;
@@ -132,6 +132,20 @@ impl Fetch {
     /// Waits for the last round, and queues the work on its replies.
     pub fn finish(self) -> Result<()> {
         self.finish_with(|| Ok(()))
+    }
+
+    /// As [`Fetch::finish`]. It gives the route of the keys, if they have gone in one round.
+    pub fn finish_keeping(mut self, group: &Group) -> Result<Option<Route>> {
+        let mut route = None;
+        if let Some(landed) = self.land()? {
+            self.fill(&landed)?;
+            if self.router.took_one_round() {
+                // Without the memory for it, the write finds its own.
+                route = Route::keep(group, &self.router, self.posted, &landed).ok();
+            }
+        }
+        self.finish()?;
+        Ok(route)
     }
 
     /// As [`Fetch::finish`]. What `more_work` queues after that counts as part of the fetch.

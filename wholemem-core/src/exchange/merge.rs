@@ -1,8 +1,10 @@
 //! Merges the rows of equal keys into one: the last of them, or their sum.
 
 use crate::Result;
-use crate::backend::Queue;
-use crate::backend::ops::{Formula, Grouped, Partials, Rows, RowsMut, SortSpace, Update};
+use crate::backend::ops::{
+    DedupSpace, Distinct, DistinctSpace, Formula, Grouped, Partials, Rows, RowsMut, SortSpace,
+};
+use crate::backend::{Lease, Queue, ScratchPool};
 use crate::base::RowFormat;
 use crate::memory::{Carver, Span, SpanMut};
 use std::ops::Range;
@@ -10,24 +12,24 @@ use std::ops::Range;
 /// What a write does with its rows.
 #[derive(Clone, Copy)]
 pub(crate) struct Combine {
-    /// [`Formula::Store`] keeps the last row of each key. The others sum them.
-    pub update: Update,
+    /// [`Formula::Store`] keeps the last row of each key, and [`Formula::Add`] sums them.
+    pub formula: Formula,
     /// The format in which merged rows travel.
     pub carried: RowFormat,
 }
 
 impl Combine {
     /// For rows that end up as `stored`.
-    pub fn new(update: Update, stored: RowFormat) -> Self {
-        let carried = match update.formula {
+    pub fn new(formula: Formula, stored: RowFormat) -> Self {
+        let carried = match formula {
             Formula::Store => stored,
-            _ => stored.cast(stored.dtype.sum_type()),
+            Formula::Add => stored.cast(stored.dtype.sum_type()),
         };
-        Self { update, carried }
+        Self { formula, carried }
     }
 
     pub fn sums(&self) -> bool {
-        self.update.formula != Formula::Store
+        self.formula != Formula::Store
     }
 }
 
@@ -115,26 +117,40 @@ pub(crate) struct Merged {
 }
 
 impl Merged {
-    fn write(&self, indices: Range<usize>, to: RowsMut, update: Update) -> Result<()> {
+    fn write(&self, indices: Range<usize>, to: RowsMut, formula: Formula) -> Result<()> {
         match &self.groups {
             Groups::Winners { rows, winners } => {
                 let winners = winners.slice(indices);
                 self.queue.copy_rows(rows.via(winners), to, winners.len())
             }
-            Groups::Sums(grouped) => grouped.reduce(&self.queue, indices, to, update),
+            Groups::Sums(grouped) => grouped.reduce(&self.queue, indices, to, formula),
         }
     }
 
     /// Writes the rows of the keys at `indices` back to back.
     pub(super) fn emit(&self, indices: Range<usize>, to: SpanMut<u8>) -> Result<()> {
         let to = RowsMut::dense(to, self.combine.carried);
-        self.write(indices, to, Update::default())
+        self.write(indices, to, Formula::Store)
+    }
+
+    /// As [`Merged::emit`], for all of `keys` up to the first `NO_KEY`.
+    pub(super) fn emit_all(&self, keys: Span<u64>, to: SpanMut<u8>) -> Result<()> {
+        let to = RowsMut::per_key(to, keys, self.combine.carried);
+        self.write(0..keys.len(), to, Formula::Store)
     }
 
     /// Updates `rows`, one for each of `count` keys.
     pub fn apply(&self, count: usize, rows: RowsMut) -> Result<()> {
         let _span = tracing::debug_span!("apply").entered();
-        self.write(0..count, rows, self.combine.update)
+        self.write(0..count, rows, self.combine.formula)
+    }
+
+    /// Each key's rows, if they are summed.
+    pub fn sums(&self) -> Option<Grouped> {
+        match self.groups {
+            Groups::Winners { .. } => None,
+            Groups::Sums(grouped) => Some(grouped),
+        }
     }
 
     /// For each key, the position of the row that won, unless rows are summed.
@@ -143,5 +159,56 @@ impl Merged {
             Groups::Winners { winners, .. } => Some(winners),
             Groups::Sums(_) => None,
         }
+    }
+}
+
+/// One rank's rows for a write.
+#[derive(Clone, Copy)]
+pub(crate) struct Updates {
+    /// For each row, its key or `NO_KEY`.
+    pub keys: Span<u64>,
+    pub rows: Rows,
+    /// The queue that can reach them. Host rows are merged by the CPU, and so never fill a GPU.
+    pub queue: Queue,
+    pub combine: Combine,
+}
+
+/// One rank's rows, with one for each of its distinct keys.
+pub(crate) struct OwnRows {
+    /// In order, and then `NO_KEY`.
+    pub keys: Span<u64>,
+    pub rows: Merged,
+    _scratch: Lease,
+}
+
+impl Updates {
+    /// Merges the rows, whose keys lie below `limit`.
+    pub fn merge(&self, scratch: &ScratchPool, limit: u64) -> Result<OwnRows> {
+        let Self { keys, queue, .. } = self;
+        let layout = |carver: &mut Carver| {
+            let distinct = DistinctSpace::carve(carver, keys.len());
+            let dedup = DedupSpace::carve(carver, queue, keys.len());
+            let merge = MergeSpace::carve(carver, keys.len(), &self.combine);
+            (distinct, dedup, merge)
+        };
+        let (lease, (distinct, dedup, merge)) = scratch.borrow(queue, layout)?;
+        let distinct = dedup.run(queue, *keys, limit, distinct)?;
+        self.merge_in(merge, distinct, lease)
+    }
+
+    /// As [`Updates::merge`], where the keys have been deduplicated.
+    pub(super) fn merge_as(&self, scratch: &ScratchPool, distinct: Distinct) -> Result<OwnRows> {
+        let len = distinct.inverse.len();
+        let layout = |carver: &mut Carver| MergeSpace::carve(carver, len, &self.combine);
+        let (lease, merge) = scratch.borrow(&self.queue, layout)?;
+        self.merge_in(merge, distinct, lease)
+    }
+
+    fn merge_in(&self, space: MergeSpace, distinct: Distinct, lease: Lease) -> Result<OwnRows> {
+        Ok(OwnRows {
+            keys: distinct.keys,
+            rows: space.merge(&self.queue, self.combine, distinct.inverse, self.rows, None)?,
+            _scratch: lease,
+        })
     }
 }

@@ -10,6 +10,7 @@ use std::ops::Range;
 /// Where each key of one round goes, as all ranks have agreed. It names no service, so any number
 /// of them can use it, in either direction. `asked` lies in the group's buffers, until the round
 /// after the next.
+#[derive(Clone)]
 pub(super) struct Plan {
     /// As requester: by owner, the indices of this rank's keys.
     pub own: ByRank,

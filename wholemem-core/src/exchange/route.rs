@@ -11,6 +11,7 @@ use crate::group::{Collective, Island};
 use crate::memory::{Span, SpanMut};
 use crate::{Error, Result};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::{Call, Vote, error};
 
 /// How many keys a round may move.
@@ -90,6 +91,7 @@ impl Router {
         let buffers = Buffers::of_group(call.group())?;
         // Peers learn that this rank has finished with their buffers from its next wait.
         queue.follow(&buffers.last_use.lock())?;
+        buffers.are_quiet.store(false, Relaxed);
         let limits = Limits {
             single_round: limits.single_round.min(buffers.keys),
             each_round: limits.each_round.min(buffers.keys),
@@ -112,6 +114,10 @@ impl Router {
 
     pub fn island(&self) -> &Island {
         &self.space.island
+    }
+
+    pub fn took_one_round(&self) -> bool {
+        self.listed.is_none()
     }
 
     /// Waits on the host for the work so far.

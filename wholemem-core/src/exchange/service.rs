@@ -6,6 +6,7 @@ use crate::backend::Queue;
 use crate::backend::ops::{Distinct, Segment};
 use crate::group::Island;
 use crate::memory::{Span, SpanMut};
+use std::ops::Range;
 
 /// Keys from 0 on, of which each rank owns one range.
 #[derive(Clone)]
@@ -19,8 +20,15 @@ pub(crate) struct KeySpace {
 }
 
 impl KeySpace {
-    pub(super) fn len(&self) -> u64 {
+    pub fn len(&self) -> u64 {
         self.host_starts.on_host().get(self.host_starts.len() - 1)
+    }
+
+    /// The keys that this rank owns.
+    pub(super) fn own(&self) -> Range<u64> {
+        let starts = self.host_starts.on_host();
+        let rank = self.island.rank();
+        starts.get(rank)..starts.get(rank + 1)
     }
 
     pub(super) fn starts_in(&self, queue: &Queue) -> Span<u64> {
@@ -32,18 +40,16 @@ impl KeySpace {
     }
 }
 
-/// One rank's part in one exchange. The same value acts as requester, as relay and as owner.
-pub(crate) trait Service {
+/// One rank's part in an exchange whose owners reply to each key. The same value acts as
+/// requester, as relay and as owner.
+pub(crate) trait ReadService: Send + Sync {
     /// As requester: gives each position of the batch its key, or `NO_KEY` if nothing has to travel
     /// for it. Lowers `bad` to the first position that is an error.
     fn locate(&self, queue: &Queue, keys: SpanMut<u64>, bad: SpanMut<u32>) -> Result<()>;
 
     /// Where to count what crosses nodes.
     fn traffic(&self) -> &Traffic;
-}
 
-/// A service whose owners reply to each key.
-pub(crate) trait ReadService: Service + Send + Sync {
     /// The size of one reply.
     fn reply_bytes(&self) -> usize;
 
@@ -83,8 +89,12 @@ pub(crate) struct Replies {
     pub segments: Span<Segment>,
 }
 
-/// A service whose owners get a row with each key.
-pub(crate) trait WriteService: Service {
-    /// As owner: takes one merged row for each of the distinct `keys`.
-    fn apply(&self, keys: Span<u64>, rows: &Merged) -> Result<()>;
+/// One rank's part in an exchange whose owners get a row with each key.
+pub(crate) trait WriteService {
+    /// Where to count what crosses nodes.
+    fn traffic(&self) -> &Traffic;
+
+    /// As owner: takes one merged row for each of the distinct `keys`, up to the first `NO_KEY`.
+    /// It writes nothing if `bad` holds a position by then.
+    fn apply(&self, keys: Span<u64>, rows: &Merged, bad: Span<u32>) -> Result<()>;
 }

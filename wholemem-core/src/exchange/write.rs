@@ -5,93 +5,91 @@ use super::by_rank::ByRank;
 use super::link::Link;
 use super::plan::{Plan, Pull, pulled_keys, pulls};
 use super::route::{Limits, Router};
-use super::{Combine, KeySpace, MergeSpace, Merged, WriteService};
+use super::{Combine, KeySpace, Merged, Route, Updates, WriteService};
 use crate::backend::Queue;
-use crate::backend::ops::{DedupSpace, DistinctSpace, Rows, RowsMut, Segment};
-use crate::group::Collective;
-use crate::memory::{Carver, Span, SpanMut};
+use crate::backend::ops::{Rows, RowsMut, Segment};
+use crate::group::{Collective, Group};
+use crate::memory::{Span, SpanMut};
 use crate::{Error, Result};
 
-/// One rank's rows for a write.
-pub(crate) struct Updates {
-    pub rows: Rows,
-    pub len: usize,
-    /// The queue that can reach them. Host rows are merged by the CPU, and so never fill a GPU.
-    pub queue: Queue,
-    pub combine: Combine,
+/// The size of each half of a rank's private buffer.
+fn half_bytes(group: &Group) -> usize {
+    group.buffer_bytes() / 512 * 256
 }
 
-/// The working memory of one batch.
-struct Workspace {
-    bad: SpanMut<u32>,
-    keys: SpanMut<u64>,
-    distinct: DistinctSpace,
-    dedup: DedupSpace,
-    merge: MergeSpace,
-    staging: Option<SpanMut<u8>>,
+/// The rows that one round of a write can take.
+pub(super) fn capacity(group: &Group, combine: Combine) -> usize {
+    half_bytes(group) / combine.carried.bytes()
 }
 
-/// Brings `updates` to their owners, and returns once `service` has applied those of this rank's
-/// keys. An agreement must be due. `bad_key` gives the error for a position that the service has
-/// rejected.
-pub(crate) fn write(
+fn new_router(
     call: &Collective,
     queue: Queue,
     space: KeySpace,
-    service: &dyn WriteService,
-    updates: Updates,
-    bad_key: impl FnOnce(usize) -> Error,
-) -> Result<()> {
-    let Updates { len, combine, .. } = updates;
-    let source = &updates.queue;
-    let half = call.group().buffer_bytes() / 512 * 256;
-    let capacity = half / combine.carried.bytes();
-    let staged = queue.is_gpu() && !source.is_gpu();
-    let layout = |carver: &mut Carver| Workspace {
-        bad: carver.take(1),
-        keys: carver.take(len),
-        distinct: DistinctSpace::carve(carver, len),
-        dedup: DedupSpace::carve(carver, source, len),
-        merge: MergeSpace::carve(carver, len, &combine),
-        staging: staged.then(|| carver.take(len.min(capacity) * combine.carried.bytes())),
-    };
-    let (_scratch, work) = call.group().scratch().borrow(source, layout)?;
+    combine: Combine,
+) -> Result<Router> {
+    let capacity = capacity(call.group(), combine);
     let limits = Limits {
         single_round: capacity,
         each_round: capacity,
         on_own_keys: true,
         repeats: false,
     };
-    let mut router = Router::new(call, queue, space, limits)?;
+    Router::new(call, queue, space, limits)
+}
 
-    source.fill(work.bad, 0xff)?;
-    service.locate(source, work.keys, work.bad)?;
-    let limit = router.space.len();
-    let distinct = work
-        .dedup
-        .run(source, work.keys.shared(), limit, work.distinct)?;
-    let own_rows = work
-        .merge
-        .merge(source, combine, distinct.inverse, updates.rows, None)?;
-    router.post(source, distinct.keys, work.bad.shared(), bad_key)?;
-
-    let packed = router.buffers.own.packed;
+/// Brings `updates` to their owners, and returns once `service` has applied those of this rank's
+/// keys. An agreement must be due. If `bad` holds a position, it fails with `bad_key` of that.
+pub(crate) fn write(
+    call: &Collective,
+    queue: Queue,
+    space: KeySpace,
+    service: &dyn WriteService,
+    updates: Updates,
+    bad: Span<u32>,
+    bad_key: impl FnOnce(usize) -> Error,
+) -> Result<()> {
+    let combine = updates.combine;
+    let source = &updates.queue;
+    let scratch = call.group().scratch();
+    let mut staging = None;
+    if queue.is_gpu() && !source.is_gpu() {
+        let rows = updates.keys.len().min(capacity(call.group(), combine));
+        let bytes = rows * combine.carried.bytes();
+        staging = Some(scratch.borrow(source, |carver| carver.take(bytes))?);
+    }
+    let mut router = new_router(call, queue, space, combine)?;
+    let own = updates.merge(scratch, router.space.len())?;
+    router.post(source, own.keys, bad, bad_key)?;
     loop {
         let plan = router.relay()?;
-        let round = Round {
-            router: &router,
-            plan: &plan,
-            service,
-            combine,
-            outgoing: packed.rows(0..1, half),
-            incoming: packed.rows(1..2, half),
-        };
-        round.run(&own_rows, work.staging)?;
+        let round = Round::new(call, &router, &plan, service, combine);
+        round.run(&own.rows, staging.as_ref().map(|(_, bytes)| *bytes))?;
         router.wait()?;
         if plan.last {
             return Ok(());
         }
     }
+}
+
+/// As [`write`], for rows in the group's memory whose keys are those of `route` on every rank. No
+/// key and no count travels. An agreement must be due.
+pub(crate) fn write_along(
+    call: &Collective,
+    route: &Route,
+    space: KeySpace,
+    service: &dyn WriteService,
+    updates: Updates,
+) -> Result<()> {
+    let router = new_router(call, updates.queue, space, updates.combine)?;
+    let own = updates.merge_as(call.group().scratch(), route.posted)?;
+    // The peers write their buffers once every rank has finished reading them.
+    router.wait()?;
+    call.confirm()?;
+    let mut round = Round::new(call, &router, &route.plan, service, updates.combine);
+    round.inbox = Some(route.inbox);
+    round.run(&own.rows, None)?;
+    router.wait()
 }
 
 /// One round of a write.
@@ -103,9 +101,31 @@ struct Round<'a> {
     /// The halves of the private buffer.
     outgoing: SpanMut<u8>,
     incoming: SpanMut<u8>,
+    /// The keys of the incoming rows, if this rank knows them already.
+    inbox: Option<Span<u64>>,
 }
 
-impl Round<'_> {
+impl<'a> Round<'a> {
+    fn new(
+        call: &Collective,
+        router: &'a Router,
+        plan: &'a Plan,
+        service: &'a dyn WriteService,
+        combine: Combine,
+    ) -> Self {
+        let half = half_bytes(call.group());
+        let packed = router.buffers.own.packed;
+        Self {
+            router,
+            plan,
+            service,
+            combine,
+            outgoing: packed.rows(0..1, half),
+            incoming: packed.rows(1..2, half),
+            inbox: None,
+        }
+    }
+
     /// `staging` is where the CPU puts merged rows on their way to a GPU.
     fn run(&self, own_rows: &Merged, staging: Option<SpanMut<u8>>) -> Result<()> {
         let Router { buffers, call, .. } = self.router;
@@ -122,7 +142,7 @@ impl Round<'_> {
         let merged = self.merge_island(&pulls)?;
         let keys = self.plan.asked.keys;
         if island.is_whole_group() {
-            return self.service.apply(keys, &merged);
+            return self.service.apply(keys, &merged, Span::default());
         }
         merged.emit(0..keys.len(), self.outgoing)?;
         // Where the islands interleave, the order of their rows does not tell the highest rank.
@@ -218,8 +238,10 @@ impl Round<'_> {
             link.swap(from, to, item_bytes)
         };
         let word = size_of::<u64>();
-        send(self.plan.asked.keys.bytes(), own.inbox.bytes(), word)?;
-        link.count_ids(self.service.traffic(), word);
+        if self.inbox.is_none() {
+            send(self.plan.asked.keys.bytes(), own.inbox.bytes(), word)?;
+            link.count_ids(self.service.traffic(), word);
+        }
         if let Some(writers) = writers {
             send(writers.bytes(), own.incoming_writers.bytes(), word)?;
             link.count_ids(self.service.traffic(), word);
@@ -231,7 +253,8 @@ impl Round<'_> {
         self.router.wait()?;
         drop(span);
 
-        let keys = own.inbox.first(self.plan.incoming.total()).shared();
+        let received = own.inbox.first(self.plan.incoming.total()).shared();
+        let keys = self.inbox.unwrap_or(received);
         let distinct = own
             .dedup
             .run(queue, keys, self.router.space.len(), own.distinct)?;
@@ -240,6 +263,6 @@ impl Round<'_> {
         let merged = own
             .merge
             .merge(queue, self.combine, distinct.inverse, rows, priorities)?;
-        self.service.apply(distinct.keys, &merged)
+        self.service.apply(distinct.keys, &merged, Span::default())
     }
 }

@@ -74,6 +74,7 @@ impl Group {
         };
         let run = || {
             let prepared = prepare(&collective)?;
+            self.raise_deferred()?;
             if !operation.agrees_in_body() {
                 collective.confirm()?;
             }
@@ -84,7 +85,8 @@ impl Group {
         if lane.is_none() && outcome.is_ok() {
             return outcome;
         }
-        collective.call.finish(outcome)
+        let outcome = collective.call.finish(outcome);
+        outcome.inspect_err(|error| self.note_raised(error))
     }
 
     /// Takes the place of a collective call that this rank cannot make: the other ranks' call fails

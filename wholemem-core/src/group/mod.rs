@@ -4,6 +4,7 @@ mod block;
 mod builder;
 mod calls;
 mod collective;
+mod deferred;
 mod device_buffer;
 mod island;
 mod join;
@@ -11,10 +12,13 @@ mod long_work;
 mod options;
 mod region;
 mod services;
+mod statuses;
+mod watchdog;
 
 pub(crate) use block::Block;
 pub use builder::GroupBuilder;
 pub(crate) use collective::{Collective, Operation};
+pub(crate) use deferred::Guard;
 pub use device_buffer::DeviceBuffer;
 pub(crate) use island::Island;
 pub use join::Join;
@@ -26,12 +30,13 @@ use crate::Result;
 use crate::backend::{HostWords, Queue, ScratchPool};
 use block::Exits;
 use builder::Settings;
+use deferred::Deferred;
 use join::JoinState;
 use parking_lot::Mutex;
 use services::Services;
 use std::any::Any;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 use wholemem_comm::cuda::{OwnedStream, Stream};
 use wholemem_comm::{Communicator, Description};
 
@@ -43,6 +48,8 @@ pub struct Group(Arc<Shared>);
 
 struct Shared {
     exits: Exits,
+    /// Dropped before the peers hear that this rank has left.
+    deferred: OnceLock<Arc<Deferred>>,
     comm: Arc<Communicator>,
     settings: Settings,
     resources: Resources,
@@ -100,6 +107,7 @@ impl Group {
         let resources = call.finish(Resources::new(&comm, &settings))?;
         Ok(Self(Arc::new(Shared {
             exits: Exits::new(&comm),
+            deferred: OnceLock::new(),
             comm,
             settings,
             resources,
@@ -149,6 +157,9 @@ impl Group {
     pub fn leave(&self) {
         self.0.exits.abandon();
         let _after_any_prefetch = self.take_turn();
+        if let Some(deferred) = self.0.deferred.get() {
+            deferred.deliver();
+        }
         self.0.comm.leave();
     }
 

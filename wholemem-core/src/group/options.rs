@@ -8,6 +8,7 @@ pub struct Options {
     pub(crate) unique: bool,
     pub(crate) one_sided: bool,
     pub(crate) ahead: bool,
+    pub(crate) deferred: bool,
     pub(crate) stream: usize,
     pub(crate) multiprocessors: Option<usize>,
 }
@@ -29,6 +30,14 @@ impl Options {
     /// another writes it, may hold any mix of their bytes; no other row is harmed.
     pub fn one_sided(self, one_sided: bool) -> Self {
         Self { one_sided, ..self }
+    }
+
+    /// Inside one island, a collective gather, pool, scatter or step on a GPU's arrays returns
+    /// without waiting for the GPU, if every rank asks for that and the batches fit the group's
+    /// buffers. After a bad id no rank writes, and [`Table::synchronize`](crate::Table::synchronize)
+    /// or a later collective call raises the error on every rank.
+    pub fn deferred(self, deferred: bool) -> Self {
+        Self { deferred, ..self }
     }
 
     /// Queues the GPU work in a stream of the group's own, which waits for no other. It is for

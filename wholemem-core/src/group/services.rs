@@ -1,7 +1,8 @@
 //! What a group can serve for the working ranks of a join, by the number that all ranks know.
 
 use super::{Collective, Group};
-use crate::{ErrorKind, Result};
+use crate::backend::ops::Fault;
+use crate::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use std::any::Any;
@@ -18,6 +19,11 @@ pub(crate) trait JoinService: Any + Send + Sync {
     /// Waits for its work so far, as a barrier must.
     fn synchronize(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// The error for a bad id or offset that a call on it has had.
+    fn explain(&self, fault: Fault) -> Error {
+        error!(OutOfRange, "{} is out of range", fault.value)
     }
 }
 

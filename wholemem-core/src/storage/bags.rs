@@ -1,11 +1,11 @@
 //! The bags of a pool: as the caller gives them, and checked.
 
-use super::{Batch, Staged, Store};
+use super::{Batch, Spec, Staged, Store};
+use crate::Result;
 use crate::backend::ops::{Bounds, Ids};
 use crate::backend::{Array, Queue};
 use crate::base::{DType, check_batch};
 use crate::memory::{Span, SpanMut};
-use crate::{Error, Result};
 use wholemem_comm::{ensure, error};
 
 /// Ids that are divided into bags, for [`Table::pool`](crate::Table::pool).
@@ -120,13 +120,6 @@ impl<'a> Bags<'a> {
     }
 }
 
-pub(super) fn bad_offset(offset: i64, position: usize, problem: &str) -> Error {
-    error!(
-        OutOfRange,
-        "offset {offset} at position {position} {problem}"
-    )
-}
-
 /// What the host has learnt from offsets that it has checked.
 struct Checked {
     end: usize,
@@ -134,7 +127,7 @@ struct Checked {
     longest: usize,
 }
 
-fn check_offsets(offsets: Array, len: usize) -> Result<Checked> {
+fn check_offsets(spec: &Spec, offsets: Array, len: usize) -> Result<Checked> {
     let offsets = Ids::new(offsets.bytes, offsets.dtype, false);
     let end = offsets.get(offsets.len() - 1);
     let steps = offsets.bits_of_steps();
@@ -152,7 +145,7 @@ fn check_offsets(offsets: Array, len: usize) -> Result<Checked> {
                 previous = offset;
                 continue;
             };
-            return Err(bad_offset(offset, position, &problem));
+            return Err(spec.bad_offset(offset, position, &problem));
         }
     }
     Ok(Checked {
@@ -218,13 +211,16 @@ impl<'a> BagBatch<'a> {
                 if all_on_gpu && checks == GpuChecks::Deferred {
                     end = as_ids(offsets.rows(offsets.len() - 1..offsets.len(), 1));
                 } else {
-                    let checked =
-                        check_offsets(bring(&queue.host(), offsets, offsets.dtype)?, len)?;
+                    let checked = check_offsets(
+                        &store.spec,
+                        bring(&queue.host(), offsets, offsets.dtype)?,
+                        len,
+                    )?;
                     len = checked.end;
                     longest = checked.longest;
                 }
                 let offsets = as_ids(bring(queue, offsets, offsets.dtype)?);
-                Bounds::of_offsets(offsets, len, store.offset_fault).at_most(longest)
+                Bounds::of_offsets(offsets, len, store.offset_fault()).at_most(longest)
             }
         };
         let weights = match bags.weights {
@@ -242,7 +238,7 @@ impl<'a> BagBatch<'a> {
                 end,
                 fault: match checks {
                     GpuChecks::Awaited => SpanMut::default(),
-                    GpuChecks::Deferred => store.fault,
+                    GpuChecks::Deferred => store.fault(),
                 },
             },
             batch,

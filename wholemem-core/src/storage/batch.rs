@@ -1,25 +1,15 @@
 //! A call's ids, checked and brought to where a queue can reach them.
 
-use super::{Staged, Store};
-use crate::backend::ops::{Bucket, Ids, Locate, NO_INDEX};
+use super::{Spec, Staged, Store};
+use crate::backend::ops::{Bucket, CheckShort, Few, Ids, Locate, NO_INDEX, Source};
 use crate::backend::{Array, ArrayMut, Queue};
 use crate::base::{DType, check_batch};
-use crate::group::Collective;
+use crate::group::{Collective, Guard};
 use crate::memory::{Span, SpanMut};
 use crate::{Error, Result};
 use std::ops::Range;
-use wholemem_comm::{ensure, error};
-
-pub(super) fn bad_id(id: i64, position: usize, rows: u64) -> Error {
-    let hint = match id {
-        ..0 => ": ids do not count from the end",
-        _ => "",
-    };
-    error!(
-        OutOfRange,
-        "id {id} at position {position} is out of range for a table of {rows} rows{hint}"
-    )
-}
+use std::sync::Arc;
+use wholemem_comm::ensure;
 
 impl Store {
     /// Checks that `rows`, which the caller knows as `name`, has one row for each of `ids`, and
@@ -50,10 +40,10 @@ impl Store {
 pub(crate) struct Batch<'a> {
     pub queue: Queue,
     /// Whether they are known to be good. Those on a GPU are not, until a kernel has seen them.
-    pub(super) checked: bool,
+    pub checked: bool,
     pub(super) array: Array<'a>,
     pub(super) padding: bool,
-    table_rows: u64,
+    spec: Arc<Spec>,
     /// Holds the ids if the caller's lie elsewhere.
     _copy: Option<Staged<'a>>,
 }
@@ -67,11 +57,11 @@ impl<'a> Batch<'a> {
         ids: Array<'a>,
         padding: bool,
     ) -> Result<Self> {
-        let table_rows = store.spec.rows();
+        let spec = &store.spec;
         let check = |on_host: Array| {
             let ids = Ids::new(on_host.bytes, on_host.dtype, padding);
-            match ids.first_bad(table_rows) {
-                Some(position) => Err(bad_id(ids.get(position), position, table_rows)),
+            match ids.first_bad(spec.rows()) {
+                Some(position) => Err(spec.bad_id(ids.get(position), position)),
                 None => Ok(()),
             }
         };
@@ -80,17 +70,26 @@ impl<'a> Batch<'a> {
             checked: ids.gpu.is_none(),
             array: ids,
             padding,
-            table_rows,
+            spec: spec.clone(),
             _copy: None,
         };
         if batch.checked {
             check(ids)?;
         }
-        if !ids.is_in(&queue) {
+        if !ids.is_in(&queue) && ids.len() > 0 {
+            ensure!(
+                !caller.is_capturing()?,
+                Unsupported,
+                "a call in a CUDA graph needs its ids on the GPU"
+            );
             let copy = Staged::new(&store.scratch, &queue, ids.len(), ids.dtype)?;
             caller.transfer(ids, copy.out, 1)?;
             batch.array = copy.out.shared();
             batch._copy = Some(copy);
+        }
+        if ids.len() == 0 {
+            batch.array = Array::empty(ids.dtype);
+            batch.checked = true;
         }
         if !batch.checked && !queue.is_gpu() {
             check(batch.array)?;
@@ -103,7 +102,7 @@ impl<'a> Batch<'a> {
         self.array.len()
     }
 
-    pub(super) fn ids(&self) -> Ids {
+    pub fn ids(&self) -> Ids {
         self.window(0..self.len())
     }
 
@@ -112,13 +111,21 @@ impl<'a> Batch<'a> {
         Ids::new(array.bytes, array.dtype, self.padding)
     }
 
+    /// The table of `store` as a source of these ids.
+    pub fn source(&self, store: &Store) -> Source {
+        Source {
+            ids: self.ids(),
+            ..store.source(&self.queue)
+        }
+    }
+
     /// The error for the id at `position`.
     pub fn bad_id(&self, position: usize) -> Error {
         let mut id = [0i64];
         let ArrayMut(out) = ArrayMut::from(&mut id[..]);
         let from = self.array.rows(position..position + 1, 1);
         match self.queue.transfer(from, out, 1) {
-            Ok(()) => bad_id(id[0], position, self.table_rows),
+            Ok(()) => self.spec.bad_id(id[0], position),
             Err(error) => error,
         }
     }
@@ -145,48 +152,107 @@ impl<'a> Batch<'a> {
         Ok(bad.shared())
     }
 
+    /// Queues the same check, for the host.
+    fn queue_report(&self, call: &Collective, store: &Store, bad: SpanMut<u32>) -> Result<Report> {
+        let starts = store.map(&self.queue).starts;
+        let report = call.report();
+        let word = report.slice(starts.len()..starts.len() + 1);
+        if self.len() <= CheckShort::MAX_IDS {
+            self.queue.run(&CheckShort {
+                ids: self.ids(),
+                rows: store.spec.rows(),
+                bad,
+                report: word,
+            })?;
+        } else {
+            self.queue.run(&Bucket {
+                keys: Span::default(),
+                starts,
+                bad: self.queue_check(store, bad, SpanMut::default())?,
+                report,
+            })?;
+        }
+        Ok(Report {
+            bad: bad.shared(),
+            word: word.shared(),
+        })
+    }
+
+    fn raise_reported(&self, report: Report) -> Result<()> {
+        if report.word.is_null() {
+            return Ok(());
+        }
+        match report.word.on_host().get(0) as u32 {
+            NO_INDEX => Ok(()),
+            position => Err(self.bad_id(position as usize)),
+        }
+    }
+
     /// Holds the agreement that is due, on which no rank has a bad id, and runs `work` on mapped
-    /// rows. `work` gets the word of [`Batch::queue_check`].
+    /// rows. `work` gets the word of [`Batch::queue_check`]. Says whether any rank is
+    /// [ahead](Collective::fence_queues).
     pub fn agree_then(
         &self,
         call: &Collective,
         store: &Store,
         work: impl FnOnce(Span<u32>) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let queue = &self.queue;
         let (_scratch, bad) = store.scratch.borrow(queue, |carver| carver.take(1))?;
-        let bad = self.queue_check(store, bad, SpanMut::default())?;
-        let starts = store.map(queue).starts;
-        let report = call.report();
-        if !self.checked {
-            queue.run(&Bucket {
-                keys: Span::default(),
-                starts,
-                bad,
-                report,
-            })?;
-        }
-        let raise_bad_id = || match report.shared().on_host().get(starts.len()) as u32 {
-            position if position != NO_INDEX && !self.checked => {
-                Err(self.bad_id(position as usize))
-            }
-            _ => Ok(()),
+        let report = match self.checked {
+            true => Report::default(),
+            false => self.queue_report(call, store, bad)?,
         };
         if call.group().size() > 1 {
             // A peer may have written its shard through a view, on its way to this call.
             queue.mark()?.reached(call)?;
-            raise_bad_id()?;
-            call.confirm()?;
-            return work(bad);
+            self.raise_reported(report)?;
+            let any_ahead = call.fence_queues(queue, false, 0)?.any_ahead;
+            work(report.bad)?;
+            return Ok(any_ahead);
         }
         if self.checked {
-            return work(bad);
+            work(report.bad)?;
+            return Ok(false);
         }
         // Alone, a rank keeps its GPU busy during the wait. After a bad id, kernels write no row.
         let checked = queue.mark()?;
-        let queued = work(bad);
+        let queued = work(report.bad);
         checked.reached(call)?;
-        raise_bad_id()?;
-        queued
+        self.raise_reported(report)?;
+        queued?;
+        Ok(false)
     }
+
+    /// Holds the agreement that is due, and runs `read` on the mapped rows of `store`. If
+    /// `deferred`, nothing waits, and `read` leaves a bad id as a fault.
+    pub fn read_together(
+        &self,
+        call: &Collective,
+        store: &Arc<Store>,
+        deferred: bool,
+        read: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let queue = &self.queue;
+        let any_ahead = if deferred {
+            let any_ahead = call.fence_queues(queue, true, 0)?.any_ahead;
+            read()?;
+            call.publish(queue, Few::one(store.source(queue)), Guard::default())?;
+            any_ahead
+        } else {
+            self.agree_then(call, store, |_| read())?
+        };
+        // Every rank's `synchronize` then sees every rank's fault.
+        if any_ahead {
+            call.fence_queues(queue, deferred, 0)?;
+        }
+        store.uses.after_read(queue, store)
+    }
+}
+
+/// Where a check leaves the position of the first bad id. Both are absent if there is no check.
+#[derive(Clone, Copy, Default)]
+struct Report {
+    bad: Span<u32>,
+    word: Span<u64>,
 }

@@ -88,7 +88,7 @@ impl LocalRead<'_> {
             slots,
             base,
         };
-        let segments = queue.put(&[segment], work.segment)?;
+        let segments = queue.put_constant(&[segment], work.segment)?;
         queue.resolve(
             distinct.inverse,
             segments,

@@ -41,15 +41,18 @@ impl LocalRead<'_> {
         let store = self.store;
         if out.is_in(queue) {
             let batch = Batch::new(store, queue, *queue, ids, padding)?;
-            return self.copy(&batch, out, store.fault);
+            return self.gather_unchecked(&batch, out);
         }
         let on_host = Batch::new(store, queue, queue.host(), ids, padding)?;
         let cpu_reads = match store.path {
             AccessPath::Pinned => true,
             AccessPath::Files => store.cache.is_none(),
-            AccessPath::InPlace | AccessPath::Exchange => false,
+            AccessPath::InPlace | AccessPath::WrittenBack | AccessPath::Exchange => false,
         };
         if cpu_reads {
+            if store.uses.is_captured() {
+                queue.drain()?;
+            }
             return self.gather_checked(&on_host, out);
         }
         let format = out.format(store.spec.format.dim);
@@ -66,6 +69,11 @@ impl LocalRead<'_> {
     /// Queues the copy of a batch that the caller checks, to `out` in the batch's memory.
     pub fn gather_checked(&self, batch: &Batch, out: Output) -> Result<()> {
         self.copy(batch, out, SpanMut::default())
+    }
+
+    /// As [`LocalRead::gather_checked`], but a kernel that meets a bad id leaves it as a fault.
+    pub fn gather_unchecked(&self, batch: &Batch, out: Output) -> Result<()> {
+        self.copy(batch, out, self.store.fault())
     }
 
     fn copy(&self, batch: &Batch, out: Output, fault: SpanMut<u64>) -> Result<()> {
@@ -102,7 +110,7 @@ impl LocalRead<'_> {
         take(Rows::by_id(
             store.map(queue),
             batch.ids(),
-            store.fault,
+            store.fault(),
             format,
         ))?;
         store.uses.after_read(queue, store)
@@ -140,7 +148,7 @@ impl LocalRead<'_> {
                 let small = store.cache.is_none() && bytes < SORT_FROM;
                 small || !queue.is_gpu() || queue.is_capturing()?
             }
-            AccessPath::Files => false,
+            AccessPath::WrittenBack | AccessPath::Files => false,
             AccessPath::Exchange => store.is_near(store.spec.rank()),
         })
     }
@@ -156,8 +164,20 @@ impl Store {
             true => queue.narrowed(HOST_READ_BLOCKS),
             false => *queue,
         };
+        if let Some(cache) = &self.write_back {
+            let (_scratch, rows) = cache.find(self, &queue, keys, self.hits(&queue))?;
+            return queue.copy_rows(rows.shared(), to, keys.len());
+        }
         let rows = Rows::by_key(self.map(&queue), keys, self.spec.format);
         queue.copy_rows(rows, to, keys.len())
+    }
+
+    /// Waits until this rank's shard in host memory holds the writes so far.
+    fn settle_on_host(&self, queue: &Queue) -> Result<()> {
+        if let Some(cache) = &self.write_back {
+            cache.flush(self)?;
+        }
+        self.uses.before_read(&queue.host())
     }
 
     /// Copies rows of this rank's shard, from its `first` on, until `out` is full.
@@ -166,6 +186,9 @@ impl Store {
         let rows = first..first + out.len() / dim;
         if let Backing::Files(files) = &self.backing {
             return files.read_own(queue, rows, out);
+        }
+        if self.on_host() {
+            self.settle_on_host(queue)?;
         }
         self.uses.before_read(queue)?;
         queue.transfer(self.own_shard()?.rows(rows, dim).shared(), out, dim)?;
@@ -183,6 +206,7 @@ impl Store {
     ) -> Result<Array<'a>> {
         let in_memory = matches!(self.backing, Backing::Memory(_));
         if self.on_host() && in_memory && format == self.spec.format {
+            self.settle_on_host(queue)?;
             return Ok(self.own_shard()?.rows(rows, format.dim).shared());
         }
         let out = buffer.take_rows(rows.len(), format)?;

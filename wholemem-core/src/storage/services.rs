@@ -1,11 +1,12 @@
 //! Reading and writing a table's rows, as services of the exchange.
 
-use super::{Batch, HotRows, Store};
+use super::bags::BagList;
+use super::{BagBatch, Batch, HotRows, Store};
 use crate::Result;
-use crate::backend::ops::{CacheIndex, Ids, Locate, Rows, RowsMut, TableMap};
+use crate::backend::ops::{CacheIndex, Ids, Locate, Pool, Rows, RowsMut, TableMap};
 use crate::backend::{Lease, Output, Queue};
-use crate::base::{DType, RowFormat};
-use crate::exchange::{Merged, ReadService, Repeats, Replies, Service, Traffic, WriteService};
+use crate::base::{DType, Pooling, RowFormat};
+use crate::exchange::{Merged, ReadService, Repeats, Replies, Traffic, WriteService};
 use crate::memory::{Carver, Span, SpanMut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -26,6 +27,12 @@ pub(crate) struct RowReader {
     /// The shards that are read in place.
     near: TableMap,
     out: RowsMut,
+    /// If present, the rows are pooled into `out`. That takes a fetch of one round.
+    bags: Option<(BagList, Pooling)>,
+    /// If present, where a bad id is left.
+    fault: SpanMut<u64>,
+    /// Whether the rows that lie near get keys too.
+    routes_all: bool,
     wire: RowFormat,
     cache: CacheIndex,
     /// Whether each rank admits rows to the cache for itself. Otherwise their relay does.
@@ -99,6 +106,9 @@ impl RowReader {
             ids,
             near: store.near(queue),
             out,
+            bags: None,
+            fault: SpanMut::default(),
+            routes_all: false,
             wire: store.spec.wire,
             cache: cache
                 .map(|cache| cache.index_for(call_number))
@@ -110,11 +120,40 @@ impl RowReader {
         })
     }
 
-    /// Copies to the output the rows that have an address.
+    /// The same reader, for a direct exchange: it leaves a bad id as a fault.
+    pub fn unchecked(mut self) -> Self {
+        self.fault = self.store.fault();
+        self
+    }
+
+    /// The same reader of the ids of `bags`, for a direct exchange: it pools them.
+    pub fn pooling(mut self, bags: &BagBatch, pooling: Pooling) -> Self {
+        self.bags = Some((bags.list, pooling));
+        self
+    }
+
+    /// The same reader, which gets every row through the exchange, as a write sends every row.
+    pub fn routing_all(mut self) -> Self {
+        self.routes_all = true;
+        self
+    }
+
+    /// Copies or pools to the output the rows that have an address.
     fn copy(&self, queue: &Queue, format: RowFormat) -> Result<()> {
         let addresses = self.work.addresses.shared();
         let rows = Rows::by_address(addresses, 0, format);
-        queue.copy_rows(rows, self.out, addresses.len())
+        let Some((bags, pooling)) = self.bags else {
+            return queue.copy_rows(rows, self.out, addresses.len());
+        };
+        let pool = Pool {
+            rows,
+            bounds: bags.bounds,
+            pooling,
+            weights: bags.weights,
+            divisors: Span::default(),
+            to: self.out,
+        };
+        queue.pool(&self.store.scratch, pool)
     }
 
     fn admit(
@@ -130,28 +169,30 @@ impl RowReader {
     }
 }
 
-impl Service for RowReader {
+impl ReadService for RowReader {
     /// Rows of the island's shards and of the cache get an address, and all others a key.
     fn locate(&self, queue: &Queue, keys: SpanMut<u64>, bad: SpanMut<u32>) -> Result<()> {
         self.store.uses.before_read(queue)?;
         queue.run(&Locate {
             ids: self.ids,
-            table: self.near,
+            table: match self.routes_all {
+                true => self.store.unmapped(queue),
+                false => self.near,
+            },
             cache: self.cache,
             keys,
             addresses: self.work.addresses,
             bad,
             hits: self.store.hits(queue),
-            ..Locate::default()
+            fault: self.fault,
+            end: self.bags.map(|(bags, _)| bags.end).unwrap_or_default(),
         })
     }
 
     fn traffic(&self) -> &Traffic {
         &self.store.counters.traffic
     }
-}
 
-impl ReadService for RowReader {
     fn reply_bytes(&self) -> usize {
         self.wire.bytes()
     }
@@ -217,30 +258,23 @@ impl ReadService for RowReader {
     }
 }
 
-/// Writes one batch to one table.
+/// Writes the rows that reach their owner.
 pub(crate) struct RowWriter<'a> {
     pub store: &'a Store,
-    pub batch: &'a Batch<'a>,
-}
-
-impl Service for RowWriter<'_> {
-    fn locate(&self, queue: &Queue, keys: SpanMut<u64>, bad: SpanMut<u32>) -> Result<()> {
-        queue.run(&Locate {
-            ids: self.batch.ids(),
-            table: self.store.map(queue),
-            keys,
-            bad,
-            ..Locate::default()
-        })
-    }
-
-    fn traffic(&self) -> &Traffic {
-        &self.store.counters.traffic
-    }
+    pub queue: Queue,
 }
 
 impl WriteService for RowWriter<'_> {
-    fn apply(&self, keys: Span<u64>, rows: &Merged) -> Result<()> {
-        rows.apply(keys.len(), self.store.own_rows(keys)?)
+    fn traffic(&self) -> &Traffic {
+        &self.store.counters.traffic
+    }
+
+    fn apply(&self, keys: Span<u64>, rows: &Merged, bad: Span<u32>) -> Result<()> {
+        let store = self.store;
+        let Some(cache) = &store.write_back else {
+            return rows.apply(keys.len(), store.own_rows(keys)?.unless(bad));
+        };
+        let (_scratch, to) = cache.find(store, &self.queue, keys, SpanMut::default())?;
+        rows.apply(keys.len(), to.unless(bad))
     }
 }

@@ -9,6 +9,7 @@ use crate::memory::{Allocation, Carver, Space, Span, SpanMut, page_bytes};
 /// The ranks that map each other's shards.
 pub(super) fn sharers(spec: &Spec, group: &Group) -> Island {
     match spec.location {
+        _ if spec.writes_back => Island::alone(group),
         Location::Device => spec.island.clone(),
         _ if spec.layout.is_one_sided() => Island::of_host_memory(group),
         Location::Host if group.gpu().is_none() => spec.island.clone(),
@@ -68,6 +69,8 @@ pub(super) struct Lists {
     pub mapped: Span<u64>,
     /// The same, for those shards that lie in the fastest memory.
     pub near: Span<u64>,
+    /// A 0 for each rank.
+    pub absent: Span<u64>,
     /// The count of cache hits.
     pub hits: SpanMut<u64>,
     pub allocation: Allocation,
@@ -75,15 +78,17 @@ pub(super) struct Lists {
 
 impl Lists {
     pub fn new(queue: &Queue, starts: &[u64], mapped: &[u64], near: &[u64]) -> Result<Self> {
-        let lens = [starts.len(), mapped.len(), near.len(), 1];
+        let lens = [starts.len(), mapped.len(), near.len(), near.len(), 1];
         let layout = |carver: &mut Carver| lens.map(|len| carver.take::<u64>(len));
         let allocation = Allocation::new(queue.space(), Carver::measure(layout))?;
-        let [starts_out, mapped_out, near_out, hits] = Carver::cut(allocation.bytes(), layout);
+        let [starts_out, mapped_out, near_out, absent, hits] =
+            Carver::cut(allocation.bytes(), layout);
         queue.put(&[0], hits)?;
         let lists = Self {
             starts: queue.put(starts, starts_out)?,
             mapped: queue.put(mapped, mapped_out)?,
             near: queue.put(near, near_out)?,
+            absent: queue.put(&vec![0; near.len()], absent)?,
             hits,
             allocation,
         };

@@ -1,11 +1,12 @@
 //! What a table is, apart from its memory.
 
-use super::{Layout, Location};
+use super::{Layout, Location, Section};
 use crate::Result;
 use crate::backend::{Array, Misfit, Queue};
 use crate::base::{Partition, RowFormat, Shards};
 use crate::exchange::Repeats;
 use crate::group::Island;
+use std::sync::OnceLock;
 
 /// A table's settings, checked and resolved. They never change.
 pub(crate) struct Spec {
@@ -22,6 +23,10 @@ pub(crate) struct Spec {
     pub island: Island,
     /// Whether it was given a cache, even one that holds no row.
     pub cached: bool,
+    /// Whether its owners keep hot rows in a write-back cache.
+    pub writes_back: bool,
+    /// The named tables that it holds, if it is a collection's. They are set once.
+    pub sections: OnceLock<Vec<Section>>,
 }
 
 impl Spec {
@@ -32,6 +37,11 @@ impl Spec {
     /// This rank.
     pub fn rank(&self) -> usize {
         self.island.rank()
+    }
+
+    /// The key of the first row of this rank's shard.
+    pub fn first_key(&self) -> u64 {
+        self.shards.starts[self.rank()]
     }
 
     /// Checks that the encoding can hold each row of `values` that `counts`. They are those of a

@@ -1,10 +1,8 @@
 //! A table on one rank: its shard, the peers' shards that it maps, its files and its cache.
 
-use super::bags::bad_offset;
-use super::batch::bad_id;
 use super::shard_memory::{Lists, ShardMemory, sharers};
 use super::uses::Uses;
-use super::{Cache, HotRows, Layout, Spec};
+use super::{Cache, HotRows, Layout, Spec, WriteBack};
 use crate::Result;
 use crate::backend::ops::{RowsMut, TableMap};
 use crate::backend::{HostWords, Output, Queue, ScratchPool};
@@ -23,6 +21,8 @@ pub(crate) enum AccessPath {
     InPlace,
     /// Every shard is mapped, in pinned host memory that a GPU reads over PCIe.
     Pinned,
+    /// A lone rank has every row in host memory, or else in its write-back cache.
+    WrittenBack,
     /// The rank reads any row from the table's files.
     Files,
     /// Other ranks answer for some rows.
@@ -62,17 +62,27 @@ struct WriteCount {
     seen: AtomicU64,
 }
 
+/// The cache that a store is to have.
+#[derive(Clone, Copy)]
+pub(crate) enum Caching<'a> {
+    None,
+    Own(&'a Cache),
+    /// For an optimizer's state: slots for the same rows as in its table's write-back cache.
+    Beside(&'a WriteBack),
+}
+
 pub(crate) struct Store {
     pub spec: Arc<Spec>,
     pub path: AccessPath,
     pub uses: Uses,
     pub cache: Option<HotRows>,
+    pub write_back: Option<WriteBack>,
     pub counters: Counters,
     pub(super) scratch: ScratchPool,
-    /// Where a one-sided kernel leaves a bad id and its position + 1.
-    pub(super) fault: SpanMut<u64>,
-    /// The same for a bad offset of a pool.
-    pub(super) offset_fault: SpanMut<u64>,
+    /// That of its table, by which the ranks know it.
+    pub(super) number: u64,
+    /// Host words for a bad id and a bad offset.
+    pub(super) faults: SpanMut<u64>,
     pub(super) backing: Backing,
     /// The ranks that map each other's shards.
     pub(super) sharers: Island,
@@ -89,9 +99,10 @@ impl Store {
     /// `files` are those of a table that stays in them. Collective.
     pub fn create(
         call: &Collective,
+        number: u64,
         spec: Arc<Spec>,
         files: Option<Box<dyn FileTier>>,
-        cache: Option<&Cache>,
+        caching: Caching,
     ) -> Result<Self> {
         let group = call.group();
         let sharers = sharers(&spec, group);
@@ -103,6 +114,7 @@ impl Store {
         };
         let path = match space {
             _ if !sharers.is_whole_group() => AccessPath::Exchange,
+            _ if spec.writes_back => AccessPath::WrittenBack,
             None => AccessPath::Files,
             Some(Space::Pinned(_)) => AccessPath::Pinned,
             Some(_) => AccessPath::InPlace,
@@ -113,7 +125,11 @@ impl Store {
             Backing::Memory(memory) => memory.shards.iter().map(|shard| shard.address()).collect(),
             Backing::Files(_) => absent.clone(),
         };
-        let near = if fast { &mapped } else { &absent };
+        let near = if fast && !spec.writes_back {
+            &mapped
+        } else {
+            &absent
+        };
         let one_range = spec.layout == Layout::Continuous || group.size() == 1;
 
         let mut store = call.try_all(|| {
@@ -121,18 +137,18 @@ impl Store {
             let lists_in = |queue: &Queue| Lists::new(queue, &spec.shards.starts, &mapped, near);
             let mut queue_lists = lists_in(&queue)?;
             let fault_words = HostWords::new(&queue, 4)?;
-            let fault = fault_words.words.first(2);
-            let offset_fault = fault_words.words.slice(2..4);
+            let faults = fault_words.words;
             queue_lists.allocation.keep(fault_words);
             Ok(Self {
                 spec: spec.clone(),
                 path,
                 uses: Uses::new(),
                 cache: None,
+                write_back: None,
                 counters: Counters::default(),
                 scratch: group.scratch().clone(),
-                fault,
-                offset_fault,
+                number,
+                faults,
                 backing,
                 sharers: sharers.clone(),
                 gpu: group.gpu().filter(|_| fast),
@@ -145,8 +161,18 @@ impl Store {
                 queue_lists,
             })
         })?;
-        if let Some(cache) = cache {
-            store.cache = HotRows::create(call, cache, &store)?;
+        match caching {
+            Caching::None => {}
+            Caching::Own(cache) if !spec.writes_back => {
+                store.cache = HotRows::create(call, cache, &store)?;
+            }
+            Caching::Own(cache) => {
+                let create = || WriteBack::create(&group.queue(), cache, &store);
+                store.write_back = Some(call.try_all(create)?);
+            }
+            Caching::Beside(other) => {
+                store.write_back = Some(call.try_all(|| other.for_state(&store))?);
+            }
         }
         Ok(store)
     }
@@ -183,6 +209,14 @@ impl Store {
         }
     }
 
+    /// The table as if no shard were mapped.
+    pub(super) fn unmapped(&self, queue: &Queue) -> TableMap {
+        TableMap {
+            shards: self.lists(queue).absent,
+            ..self.map(queue)
+        }
+    }
+
     pub(super) fn is_near(&self, rank: usize) -> bool {
         self.host_lists.near.on_host().get(rank) != 0
     }
@@ -194,7 +228,7 @@ impl Store {
 
     /// The ids that were read from the cache. On a GPU, this waits for the queued gathers.
     pub fn count_hits(&self, queue: &Queue) -> Result<u64> {
-        if self.cache.is_none() {
+        if self.cache.is_none() && self.write_back.is_none() {
             return Ok(0);
         }
         self.uses.follow_all(queue)?;
@@ -261,9 +295,9 @@ impl Store {
     }
 
     /// This rank's shard, addressed by key.
-    pub fn own_map(&self) -> Result<TableMap> {
+    fn own_map(&self) -> Result<TableMap> {
         let address = self.own_shard()?.bytes.address();
-        let first_key = self.spec.shards.starts[self.spec.rank()];
+        let first_key = self.spec.first_key();
         Ok(TableMap::flat(address, first_key, self.spec.format.bytes()))
     }
 
@@ -280,42 +314,13 @@ impl Store {
         }
     }
 
-    /// Reports, once, a bad id or offset that a one-sided kernel has met.
-    pub fn take_fault(&self) -> Result<()> {
-        self.raise_fault()
-            .map_err(|error| error.prefixed("in an earlier one-sided call"))
-    }
-
-    /// As [`Store::take_fault`], for the call that has launched the kernel.
-    pub fn raise_fault(&self) -> Result<()> {
-        let of_offset = self.take_from(self.offset_fault);
-        let of_id = self.take_from(self.fault);
-        match (of_offset, of_id) {
-            (Some((offset, position)), _) => {
-                let rule = "is not allowed: offsets rise from 0, and end within the ids";
-                Err(bad_offset(offset, position, rule))
-            }
-            (None, Some((id, position))) => Err(bad_id(id, position, self.spec.rows())),
-            (None, None) => Ok(()),
-        }
-    }
-
-    /// The value and position in the words of a fault, which it clears.
-    fn take_from(&self, fault: SpanMut<u64>) -> Option<(i64, usize)> {
-        let words = fault.on_host();
-        let position = words.atomic(1);
-        // A forked process shares the words with its parent, whose error this is.
-        if position.load(Acquire) == 0 || self.uses.process.forked() {
-            return None;
-        }
-        let position = position.swap(0, AcqRel).checked_sub(1)?;
-        Some((words.atomic(0).load(Relaxed) as i64, position as usize))
-    }
-
     /// Notes that the rows are about to change, and makes `queue` follow every use so far.
     pub fn before_write(&self, queue: &Queue) -> Result<()> {
         let count = self.writes.shared.word().fetch_add(1, AcqRel) + 1;
         self.writes.seen.store(count, Relaxed);
+        if let Some(cache) = &self.write_back {
+            cache.note_write();
+        }
         self.uses.follow_all(queue)
     }
 

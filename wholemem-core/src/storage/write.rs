@@ -1,46 +1,22 @@
-//! Writes to rows that are all mapped.
+//! Scatters to rows that this rank reaches by itself.
 
-use super::{Batch, Staged, Store};
+use super::{Batch, RowWriter, Staged, Store};
 use crate::Result;
-use crate::backend::ops::{DedupSpace, DistinctSpace, Formula, Ids, Locate, Rows, RowsMut, Update};
+use crate::backend::ops::{Few, Formula, Ids, Locate, Rows, RowsMut};
 use crate::backend::{Array, WINDOW_BYTES};
 use crate::base::windows;
-use crate::exchange::{Combine, MergeSpace};
-use crate::memory::{Carver, Span, SpanMut};
-
-/// How the ids of an optimizer step share its gradients. By default each id has a row of its own.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Shares {
-    /// For each id, the index of its row.
-    pub rows: Span<u32>,
-    /// For each id, what its row is multiplied by. It may be absent.
-    pub factors: Span<f32>,
-}
-
-impl Shares {
-    /// A row for each id.
-    pub fn of(self, values: Array, dim: usize) -> Rows {
-        values.dense(dim).via(self.rows).times(self.factors)
-    }
-}
+use crate::exchange::{Combine, Updates, WriteService};
+use crate::group::{Collective, Guard};
+use crate::memory::{Span, SpanMut};
 
 /// One batch of rows to be written where they lie.
 pub(crate) struct LocalWrite<'a> {
     pub store: &'a Store,
     pub batch: &'a Batch<'a>,
     pub values: Array<'a>,
-    /// Only for values in the batch's memory.
-    pub shares: Shares,
-    pub update: Update,
+    pub formula: Formula,
     /// Whether the caller promises that no id repeats.
     pub unique: bool,
-}
-
-struct Workspace {
-    keys: SpanMut<u64>,
-    distinct: DistinctSpace,
-    dedup: DedupSpace,
-    merge: MergeSpace,
 }
 
 impl LocalWrite<'_> {
@@ -51,27 +27,32 @@ impl LocalWrite<'_> {
         let (_scratch, bad) = store
             .scratch
             .borrow(&batch.queue, |carver| carver.take(1))?;
-        self.run_unless(batch.queue_check(store, bad, store.fault)?)
+        self.run_unless(batch.queue_check(store, bad, store.fault())?)
+    }
+
+    /// As [`LocalWrite::run_one_sided`] on a lone rank, which publishes a bad id.
+    pub fn run_deferred(&self, call: &Collective) -> Result<()> {
+        let Self { store, batch, .. } = self;
+        let queue = &batch.queue;
+        let (_scratch, bad) = store.scratch.borrow(queue, |carver| carver.take(1))?;
+        batch.queue_check(store, bad, SpanMut::default())?;
+        let guard = Guard {
+            bad,
+            ..Guard::default()
+        };
+        call.publish(queue, Few::one(batch.source(store)), guard)?;
+        self.run_unless(bad.shared())
     }
 
     /// Writes, unless the word `bad` holds a position by then.
     pub fn run_unless(&self, bad: Span<u32>) -> Result<()> {
         let queue = &self.batch.queue;
         let format = self.store.spec.format.cast(self.values.dtype);
-        let len = self.batch.len();
         if self.values.is_in(queue) {
-            return self.write(
-                self.batch.ids(),
-                self.shares.of(self.values, format.dim),
-                bad,
-            );
+            return self.write(self.batch.ids(), self.values.dense(format.dim), bad);
         }
-        // Host values reach a GPU window by window, in order. An optimizer must see each row once.
-        let window_rows = match self.update.formula {
-            Formula::Store | Formula::Add => WINDOW_BYTES / format.bytes(),
-            _ => len,
-        };
-        for window in windows(len, window_rows) {
+        // Host values reach a GPU window by window, in order.
+        for window in windows(self.batch.len(), WINDOW_BYTES / format.bytes()) {
             let values = self.values.rows(window.clone(), format.dim);
             let staged = Staged::new(&self.store.scratch, queue, values.len(), values.dtype)?;
             queue.transfer(values, staged.out, 1)?;
@@ -83,39 +64,34 @@ impl LocalWrite<'_> {
 
     fn write(&self, ids: Ids, values: Rows, bad: Span<u32>) -> Result<()> {
         let store = self.store;
-        let queue = &self.batch.queue;
-        let table = store.map(queue);
+        let queue = self.batch.queue;
+        let table = store.map(&queue);
         let format = store.spec.format;
         let len = ids.len();
         if len == 0 {
             return Ok(());
         }
-        if self.unique {
+        if self.unique && store.write_back.is_none() {
             return queue.copy_rows(values, RowsMut::by_id(table, ids, format).unless(bad), len);
         }
-        let combine = Combine::new(self.update, format);
-        let layout = |carver: &mut Carver| Workspace {
-            keys: carver.take(len),
-            distinct: DistinctSpace::carve(carver, len),
-            dedup: DedupSpace::carve(carver, queue, len),
-            merge: MergeSpace::carve(carver, len, &combine),
-        };
-        let (_scratch, work) = store.scratch.borrow(queue, layout)?;
+        let (_scratch, keys) = store.scratch.borrow(&queue, |carver| carver.take(len))?;
         queue.run(&Locate {
             ids,
             table,
-            keys: work.keys,
+            keys,
             ..Locate::default()
         })?;
-        let distinct = work
-            .dedup
-            .run(queue, work.keys.shared(), table.rows, work.distinct)?;
-        let merged = work
-            .merge
-            .merge(queue, combine, distinct.inverse, values, None)?;
-        merged.apply(
-            len,
-            RowsMut::by_key(table, distinct.keys, format).unless(bad),
-        )
+        let updates = Updates {
+            keys: keys.shared(),
+            rows: values,
+            queue,
+            combine: Combine::new(self.formula, format),
+        };
+        let own = updates.merge(&store.scratch, table.rows)?;
+        if store.write_back.is_some() {
+            return RowWriter { store, queue }.apply(own.keys, &own.rows, bad);
+        }
+        let to = RowsMut::by_key(table, own.keys, format);
+        own.rows.apply(len, to.unless(bad))
     }
 }

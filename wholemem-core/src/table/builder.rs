@@ -10,7 +10,7 @@ use crate::backend::Array;
 use crate::base::{DType, Encoding, Partition, RowFormat, Shards, check_shape};
 use crate::exchange::{self, Repeats};
 use crate::group::{Collective, Group};
-use crate::storage::{Cache, CacheTerms, FileTier, Layout, Location, Spec, Store};
+use crate::storage::{Cache, CacheTerms, Caching, FileTier, Layout, Location, Spec, Store};
 use serde::Serialize;
 use std::sync::Arc;
 use wholemem_comm::{Description, Named, ensure};
@@ -28,6 +28,8 @@ pub struct TableBuilder<'a> {
     location: Option<Location>,
     partition: Option<Partition>,
     cache: Option<Cache>,
+    /// The table whose write-back cache it shares.
+    beside: Option<Arc<Store>>,
     wire: Option<DType>,
     dedup: bool,
 }
@@ -42,6 +44,7 @@ impl<'a> TableBuilder<'a> {
             location: None,
             partition: None,
             cache: None,
+            beside: None,
             wire: None,
             dedup: true,
         }
@@ -123,6 +126,15 @@ impl<'a> TableBuilder<'a> {
         self
     }
 
+    /// For an optimizer's state: its rows lie wherever those of the table of `store` do.
+    pub(crate) fn beside(mut self, store: &Arc<Store>) -> Self {
+        let spec = &store.spec;
+        self.beside = spec.writes_back.then(|| store.clone());
+        self.layout(spec.layout)
+            .location(spec.location)
+            .partition(spec.partition.clone())
+    }
+
     /// Makes the table. Collective: if it fails on one rank, it fails on all.
     pub fn build(self, group: &Group) -> Result<Table> {
         group.collective(
@@ -200,7 +212,12 @@ impl<'a> TableBuilder<'a> {
             .clone()
             .unwrap_or_else(|| content.partition());
         let shards = Shards::new(&partition, extent.rows, group.size())?;
-        let layout = self.layout.resolve(group, location, &shards)?;
+        let writes_back =
+            self.beside.is_some() || self.cache.as_ref().is_some_and(|cache| cache.write_back);
+        let layout = match writes_back {
+            true => self.layout_for_write_back(location, format)?,
+            false => self.layout.resolve(group, location, &shards)?,
+        };
         ensure!(
             self.dedup || (layout == Layout::Distributed && self.cache.is_none()),
             InvalidInput,
@@ -235,8 +252,49 @@ impl<'a> TableBuilder<'a> {
             partition,
             shards,
             island,
-            cached: self.cache.is_some(),
+            cached: self.cache.is_some() || writes_back,
+            writes_back,
+            sections: Default::default(),
         })
+    }
+
+    /// Checks that a write-back cache suits the table.
+    fn layout_for_write_back(&self, location: Location, format: RowFormat) -> Result<Layout> {
+        ensure!(
+            location == Location::Host,
+            InvalidInput,
+            "a write-back cache is for a table in host memory, not in {location} memory: set its \
+             location"
+        );
+        ensure!(
+            !format.is_encoded() && matches!(format.dtype, DType::F32 | DType::F16 | DType::BF16),
+            InvalidInput,
+            "a write-back cache is for a table that can be trained: plain float32, float16 or \
+             bfloat16"
+        );
+        ensure!(
+            !self.layout.is_one_sided(),
+            Unsupported,
+            "only its owner sees a row in a write-back cache, so the {} layout cannot have one: \
+             use the hierarchy layout",
+            self.layout
+        );
+        Ok(match self.layout {
+            Layout::Auto => Layout::Hierarchy,
+            given => given,
+        })
+    }
+
+    fn caching(&self) -> Caching<'_> {
+        let shared = self.beside.as_ref();
+        match (
+            &self.cache,
+            shared.and_then(|store| store.write_back.as_ref()),
+        ) {
+            (Some(cache), _) => Caching::Own(cache),
+            (None, Some(shared)) => Caching::Beside(shared),
+            (None, None) => Caching::None,
+        }
     }
 
     fn create(&self, call: &Collective, prepared: Prepared) -> Result<Table> {
@@ -248,7 +306,11 @@ impl<'a> TableBuilder<'a> {
         let group = call.group();
         call.try_all(|| content.confirm())?;
         let number = call.new_number()?;
-        let store = Store::create(call, spec.clone(), files, self.cache.as_ref())?;
+        let store = Store::create(call, number, spec.clone(), files, self.caching())?;
+        let store = Arc::new(store);
+        if let Some(cache) = &store.write_back {
+            cache.enrol(&store);
+        }
         exchange::connect(call, &spec.island)?;
         let text = format!("table {number} ({})", Size(&spec.shape, spec.format.dtype));
         let core = Arc::new(Core {
@@ -257,6 +319,7 @@ impl<'a> TableBuilder<'a> {
             path: store.path,
             edits: Edits::default(),
             version: 0.into(),
+            is_replayed: false.into(),
             home: group.clone(),
             store: StoreLock::new(store),
         });
@@ -268,13 +331,14 @@ impl<'a> TableBuilder<'a> {
         if table.location() == Location::Managed {
             call.try_all(|| table.migrate(Location::Device, false))?;
         }
-        if table.location() == Location::File {
+        if table.location() != Location::File {
+            content.fill(call, &table)?;
+        }
+        if table.location() == Location::File || table.spec().writes_back {
             call.try_all(|| {
                 let store = table.core.hold(Access::Read)?;
                 fill_cache(call, &table, &store, &group.queue())
             })?;
-        } else {
-            content.fill(call, &table)?;
         }
         Ok(table)
     }

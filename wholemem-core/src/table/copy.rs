@@ -7,7 +7,7 @@ use super::{Table, check_rows, rewrite};
 use crate::Result;
 use crate::backend::{ArrayMut, Fit, Output, WINDOW_BYTES};
 use crate::base::{DType, RowFormat};
-use crate::group::Collective;
+use crate::group::{Collective, Options};
 use crate::storage::{AccessPath, Precision};
 use std::ops::Range;
 
@@ -29,7 +29,7 @@ pub(super) fn copy_table(call: &Collective, source: &Table, target: &Table) -> R
 fn copy_shard(call: &Collective, source: &Table, target: &Table, shard: Output) -> Result<()> {
     let queue = source.group.queue();
     let tables = std::slice::from_ref(source);
-    let stores = fetch::prepare(call, tables, &queue)?;
+    let stores = fetch::prepare(call, tables, &queue, &Options::default())?;
     let store = &stores[0];
     if store.can_copy_ranges(&shard) {
         // A GPU reaches host shards too, since they are pinned.
@@ -47,7 +47,14 @@ fn copy_shard(call: &Collective, source: &Table, target: &Table, shard: Output) 
         let alone = Alone::new(source, queue, false)?;
         return gather_in_batches(Reader::Alone(&alone), ids, batch_ids, shard);
     }
-    let together = Together::new(call, tables, stores, queue, false, Precision::Exact);
+    let together = Together::new(
+        call,
+        tables,
+        stores,
+        queue,
+        &Options::default(),
+        Precision::Exact,
+    );
     gather_in_batches(Reader::Together(&together), ids, batch_ids, shard)?;
     let delivered = together.finish()?;
     call.try_all(|| delivered)

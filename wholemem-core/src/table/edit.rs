@@ -4,6 +4,7 @@ use super::shard::ShardWriter;
 use super::{Access, Core, Table, TableName, rewrite};
 use crate::backend::{Array, Fit, Queue};
 use crate::group::{Block, Collective, Operation, Options};
+use crate::storage::{Pause, Store, WriteBack};
 use crate::{Error, Result};
 use serde::Serialize;
 use std::sync::Arc;
@@ -43,15 +44,22 @@ impl Edits {
 struct OpenEdit {
     core: Arc<Core>,
     queue: Queue,
+    _pause: Option<Pause>,
 }
 
 impl OpenEdit {
-    fn new(table: &Table, queue: Queue) -> Self {
+    fn new(table: &Table, store: &Store, queue: Queue) -> Result<Self> {
+        let pause = store
+            .write_back
+            .as_ref()
+            .map(WriteBack::pause)
+            .transpose()?;
         table.core.edits.open.fetch_add(1, Relaxed);
-        Self {
+        Ok(Self {
             core: table.core.clone(),
             queue,
-        }
+            _pause: pause,
+        })
     }
 }
 
@@ -92,10 +100,15 @@ impl Table {
     /// As [`Table::edit`], for writes in the stream of `options`.
     pub fn edit_with(&self, options: &Options) -> Result<Edit> {
         let queue = self.group.queue_for(options);
-        let open = |call: &Collective, ()| rewrite(call, self, |_| Ok(OpenEdit::new(self, queue)));
+        let open =
+            |call: &Collective, ()| rewrite(call, self, |store| OpenEdit::new(self, store, queue));
+        let await_replays = |_: &Collective| match self.is_replayed() {
+            true => queue.drain(),
+            false => Ok(()),
+        };
         let open = self
             .group
-            .collective(&EditCall::Start(self.name()), |_| Ok(()), open)?;
+            .collective(&EditCall::Start(self.name()), await_replays, open)?;
         Ok(Edit {
             open: Some(open),
             block: Block::new(&self.group, "edit"),

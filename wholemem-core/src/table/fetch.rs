@@ -4,10 +4,11 @@ use super::gather::Batches;
 use super::hold::Held;
 use super::serve::TableRequest;
 use super::{Access, Table, TableName};
+use crate::backend::ops::Few;
 use crate::backend::{Array, Output, Queue};
 use crate::base::DType;
-use crate::exchange::{self, Fetch, ReadService, Waiting};
-use crate::group::{Collective, Operation, Request};
+use crate::exchange::{self, Direct, Fetch, ReadService, Repeats, Route, Waiting};
+use crate::group::{Collective, Group, Guard, Operation, Options, Request};
 use crate::storage::{AccessPath, Batch, LocalRead, Precision, RowReader, Staged, Store};
 use crate::{Error, Result};
 use serde::Serialize;
@@ -50,13 +51,13 @@ impl std::fmt::Display for FillCache<'_> {
 pub(super) fn gather_call<T>(
     tables: &[Table],
     queue: Queue,
-    padding: bool,
+    options: &Options,
     work: impl FnOnce(&Together) -> Result<T>,
 ) -> Result<T> {
     let operation = Gather(tables.iter().map(Table::name).collect());
-    let prepare = |call: &Collective| prepare(call, tables, &queue);
+    let prepare = |call: &Collective| prepare(call, tables, &queue, options);
     let body = |call: &Collective, stores| {
-        let together = Together::new(call, tables, stores, queue, padding, Precision::Wire);
+        let together = Together::new(call, tables, stores, queue, options, Precision::Wire);
         let value = work(&together)?;
         Ok(together.finish()?.and(Ok(value)))
     };
@@ -64,8 +65,13 @@ pub(super) fn gather_call<T>(
 }
 
 /// Holds the stores, and readies the exchange and the caches.
-pub(super) fn prepare(call: &Collective, tables: &[Table], queue: &Queue) -> Result<Arc<[Held]>> {
-    ensure_not_captured(queue)?;
+pub(super) fn prepare(
+    call: &Collective,
+    tables: &[Table],
+    queue: &Queue,
+    options: &Options,
+) -> Result<Arc<[Held]>> {
+    check_capture(call.group(), queue, options)?;
     let mut stores = Vec::new();
     for table in tables {
         stores.push(table.hold_in(call, Access::Read)?);
@@ -81,9 +87,18 @@ pub(super) fn ensure_not_captured(queue: &Queue) -> Result<()> {
     ensure!(
         !queue.is_capturing()?,
         Unsupported,
-        "only one-sided gathers and pools can be captured in a CUDA graph"
+        "only one-sided gathers and pools can be captured in a CUDA graph, and on one rank the \
+         lookups and steps of an embedding"
     );
     Ok(())
+}
+
+/// A graph can hold a collective call only if that waits for no GPU and no other rank.
+pub(crate) fn check_capture(group: &Group, queue: &Queue, options: &Options) -> Result<()> {
+    if options.deferred && group.size() == 1 {
+        return Ok(());
+    }
+    ensure_not_captured(queue)
 }
 
 /// Tables that all ranks gather from, inside one call.
@@ -93,6 +108,8 @@ pub(super) struct Together<'a> {
     pub stores: Arc<[Held]>,
     pub queue: Queue,
     padding: bool,
+    /// Whether this rank asks not to wait, and its island allows that.
+    pub deferred: bool,
     precision: Precision,
     /// The first failure to move rows to a host output. It concerns no other rank.
     undelivered: OnceCell<Error>,
@@ -105,7 +122,7 @@ impl<'a> Together<'a> {
         tables: &'a [Table],
         stores: Arc<[Held]>,
         queue: Queue,
-        padding: bool,
+        options: &Options,
         precision: Precision,
     ) -> Self {
         Self {
@@ -113,7 +130,8 @@ impl<'a> Together<'a> {
             tables,
             stores,
             queue,
-            padding,
+            padding: options.padding,
+            deferred: options.deferred && tables[0].spec().island.is_whole_group(),
             precision,
             undelivered: OnceCell::new(),
         }
@@ -137,6 +155,29 @@ impl<'a> Together<'a> {
             }
         }
         Ok(())
+    }
+
+    /// As [`Together::gather`] from one table. Gives the route of the rows, where a write would
+    /// take the same.
+    pub fn look_up(&self, ids: Array, out: Output) -> Result<Option<Route>> {
+        let store = &self.stores[0];
+        let spec = &store.spec;
+        let is_as_a_write = store.path == AccessPath::Exchange
+            && !spec.island.is_whole_group()
+            && store.cache.is_none()
+            && spec.wire == spec.format
+            && spec.repeats == Repeats::Removed;
+        if !is_as_a_write || !out.is_in(&self.queue) {
+            self.gather(ids, &[out], Batches::Last)?;
+            return Ok(None);
+        }
+        self.call.expect_agreement();
+        let batch = self.check(ids, &[out])?;
+        self.call.set_continues(false);
+        let reader = self.reader(0, &batch, out)?.routing_all();
+        let readers: Vec<Box<dyn ReadService>> = vec![Box::new(reader)];
+        let fetch = start_fetch(self.call, store, &batch, readers, Waiting::AtOnce)?;
+        fetch.finish_keeping(self.call.group())
     }
 
     /// Takes part, with no ids, for as long as another rank has batches. The inner result says
@@ -172,25 +213,65 @@ impl<'a> Together<'a> {
     /// have to travel.
     pub fn start(&self, batch: &Batch, outs: &[Output], waiting: Waiting) -> Result<Option<Fetch>> {
         let first = &self.stores[0];
-        let targets = self.tables.iter().zip(self.stores.iter()).zip(outs);
         if first.path != AccessPath::Exchange {
-            batch.agree_then(self.call, first, |_| {
-                for ((table, store), &out) in targets {
-                    let cache = table.usable_cache(store);
-                    LocalRead { store, cache }.gather_checked(batch, out)?;
+            let deferred = self.deferred && self.tables.len() == 1;
+            batch.read_together(self.call, first, deferred, || {
+                for (index, &out) in outs.iter().enumerate() {
+                    match deferred {
+                        true => self.local(index).gather_unchecked(batch, out)?,
+                        false => self.local(index).gather_checked(batch, out)?,
+                    }
                 }
                 Ok(())
             })?;
             return Ok(None);
         }
+        if let Some(direct) = self.agree_on_direct(Some(batch))? {
+            self.fetch_directly(direct, batch, self.reader(0, batch, outs[0])?)?;
+            return Ok(None);
+        }
         let mut readers: Vec<Box<dyn ReadService>> = Vec::new();
-        for ((table, store), &out) in targets {
-            let cache = table.usable_cache(store);
-            let number = self.call.number();
-            let reader = RowReader::new(store, cache, batch, out, self.precision, number)?;
-            readers.push(Box::new(reader));
+        for (index, &out) in outs.iter().enumerate() {
+            readers.push(Box::new(self.reader(index, batch, out)?));
         }
         start_fetch(self.call, first, batch, readers, waiting).map(Some)
+    }
+
+    pub fn local(&self, index: usize) -> LocalRead<'_> {
+        let store = &self.stores[index];
+        let cache = self.tables[index].usable_cache(store);
+        LocalRead { store, cache }
+    }
+
+    pub fn reader(&self, index: usize, batch: &Batch, out: Output) -> Result<RowReader> {
+        let LocalRead { store, cache } = self.local(index);
+        RowReader::new(store, cache, batch, out, self.precision, self.call.number())
+    }
+
+    /// Inside one island, every rank asks this before it goes to the exchange. One without a
+    /// `batch` refuses. An agreement is due before and after.
+    pub fn agree_on_direct(&self, batch: Option<&Batch>) -> Result<Option<Direct<'a>>> {
+        let spec = self.tables[0].spec();
+        if !spec.island.is_whole_group() || self.tables.len() > 1 {
+            return Ok(None);
+        }
+        let len = batch.map(Batch::len);
+        let bound = len.filter(|&len| self.deferred || len == 0);
+        let bound = bound.map(|len| len.min(spec.rows() as usize));
+        let direct = Direct::agree(self.call, self.queue, bound)?;
+        Ok(direct.filter(|direct| direct.takes_fetch(spec.wire.bytes())))
+    }
+
+    pub fn fetch_directly(&self, direct: Direct, batch: &Batch, reader: RowReader) -> Result<()> {
+        let store = &self.stores[0];
+        let source = Few::one(store.source(&self.queue));
+        let publish = || self.call.publish(&self.queue, source, Guard::default());
+        direct.fetch(
+            &store.key_space(),
+            &reader.unchecked(),
+            batch.len(),
+            publish,
+        )
     }
 }
 
@@ -222,6 +303,11 @@ pub(super) fn fill_cache(
     store: &Arc<Store>,
     queue: &Queue,
 ) -> Result<()> {
+    if let Some(cache) = &store.write_back
+        && !queue.is_capturing()?
+    {
+        return cache.resume(store);
+    }
     let cache = table.usable_cache(store);
     let read = LocalRead { store, cache };
     if store.path != AccessPath::Exchange {

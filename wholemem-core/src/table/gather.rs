@@ -6,6 +6,7 @@ use super::hold::Held;
 use crate::Result;
 use crate::backend::{Array, ArrayMut, Output, Queue};
 use crate::base::Element;
+use crate::exchange::Route;
 use crate::group::Options;
 use crate::memory::zeroed;
 use crate::storage::LocalRead;
@@ -44,6 +45,16 @@ impl Table {
             reader.gather(ids, out, Batches::Last)
         })
     }
+
+    /// For the Python package: as [`Table::gather_with`], for rows whose gradients will come back.
+    /// Across islands it gives their route, which the step can follow.
+    #[doc(hidden)]
+    pub fn look_up(&self, ids: Array, out: ArrayMut, options: &Options) -> Result<Option<Route>> {
+        read(self, options, |reader| match reader {
+            Reader::Alone(alone) => alone.gather(ids, out.0).map(|()| None),
+            Reader::Together(together) => together.look_up(ids, out.0),
+        })
+    }
 }
 
 /// Runs `work`, which gathers from `table`. On a collective layout that is one collective call, so
@@ -56,7 +67,7 @@ pub(super) fn read<T>(
     let queue = table.group.queue_for(options);
     if !table.layout().is_one_sided() {
         let tables = std::slice::from_ref(table);
-        return fetch::gather_call(tables, queue, options.padding, |together| {
+        return fetch::gather_call(tables, queue, options, |together| {
             work(Reader::Together(together))
         });
     }

@@ -86,7 +86,7 @@ fn gather_routes(
 ) -> Result<()> {
     for route in routes {
         let queue = route.tables[0].group.queue_for(options);
-        gather_call(&route.tables, queue, options.padding, |together| {
+        gather_call(&route.tables, queue, options, |together| {
             earlier.clone()?;
             together.gather(ids, &route.outs, Batches::Last)
         })?;

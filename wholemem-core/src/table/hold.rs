@@ -50,8 +50,8 @@ impl Held {
 }
 
 impl StoreLock {
-    pub fn new(store: Store) -> Self {
-        Self(Arc::new(RwLock::new(Some(Arc::new(store)))))
+    pub fn new(store: Arc<Store>) -> Self {
+        Self(Arc::new(RwLock::new(Some(store))))
     }
 
     pub fn is_closed(&self) -> bool {

@@ -16,6 +16,7 @@ mod prefetch;
 mod ranges;
 mod rewrite;
 mod scatter;
+mod sections;
 mod serve;
 mod shard;
 mod sources;
@@ -23,18 +24,21 @@ mod stats;
 mod view;
 mod warm;
 mod write;
+mod writing;
 
 pub use builder::TableBuilder;
 pub use edit::Edit;
+pub(crate) use fetch::check_capture;
 pub(crate) use fill::{Normal, RowSource, check_rows, fill_rows};
 pub(crate) use hold::{Access, Held};
 pub use lookahead::{BatchOutputs, Lookahead, read_array};
 pub use prefetch::Prefetch;
 pub(crate) use rewrite::rewrite;
+pub use sections::FeatureIds;
 pub(crate) use sources::{Content, Origin, StoredSource};
 pub use stats::Stats;
 pub use view::{DeviceView, View};
-pub(crate) use write::{PreparedWrite, Write};
+pub(crate) use writing::Writing;
 
 use crate::Result;
 use crate::base::{DType, Encoding, Partition};
@@ -44,7 +48,7 @@ use edit::Edits;
 use hold::StoreLock;
 use serde::Serialize;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use wholemem_comm::ensure;
 
 /// One rank's handle on a table. Clones share it, and dropping the last never waits for a peer.
@@ -62,6 +66,8 @@ struct Core {
     edits: Edits,
     /// The writes that this rank has taken part in.
     version: AtomicU64,
+    /// Whether a CUDA graph writes it, which the version does not count.
+    is_replayed: AtomicBool,
     /// The group that it was made on.
     home: Group,
     store: StoreLock,
@@ -152,6 +158,11 @@ impl Table {
             InvalidInput,
             "the group is no duplicate of the table's"
         );
+        ensure!(
+            !self.spec().writes_back || group.is(&self.core.home),
+            Unsupported,
+            "a table with a write-back cache is used on its own group, not on a duplicate"
+        );
         group.register(self.core.name.number, &self.core);
         Ok(Self {
             core: self.core.clone(),
@@ -160,9 +171,23 @@ impl Table {
     }
 
     /// Waits for this rank's prefetches and queued work on the table, and reports a bad id that a
-    /// one-sided call met.
+    /// one-sided call on it has met, or any [deferred](crate::Options::deferred) call of the group.
     pub fn synchronize(&self) -> Result<()> {
-        self.core.wait_for_uses()
+        self.core.wait_for_uses()?;
+        self.group.raise_deferred()
+    }
+
+    /// For the Python package: whether a CUDA graph has captured a step on it.
+    #[doc(hidden)]
+    pub fn is_replayed(&self) -> bool {
+        self.core.is_replayed.load(Relaxed)
+    }
+
+    /// For the Python package: whether the caller's stream may hold a write to it, through a view
+    /// or by a graph, that a read in another stream would not follow.
+    #[doc(hidden)]
+    pub fn may_miss_writes(&self) -> Result<bool> {
+        Ok(self.core.hold(Access::Read)?.uses.may_miss_writes())
     }
 
     pub(crate) fn spec(&self) -> &Spec {
@@ -185,7 +210,8 @@ impl Table {
     }
 
     /// Whether both are handles on one table.
-    pub(crate) fn is(&self, other: &Self) -> bool {
+    #[doc(hidden)]
+    pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.core, &other.core)
     }
 

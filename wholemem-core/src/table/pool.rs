@@ -1,8 +1,7 @@
 //! Pools: by this rank alone on a one-sided layout, and otherwise in a collective call.
 
-use super::fetch::{self, ensure_not_captured};
+use super::fetch::{self, Together, ensure_not_captured};
 use super::gather::Alone;
-use super::hold::Held;
 use super::prefetch::{self, Progress};
 use super::serve::TableRequest;
 use super::{Prefetch, Table, TableName};
@@ -12,9 +11,10 @@ use crate::base::{Element, Pooling};
 use crate::exchange::Waiting;
 use crate::group::{Collective, Operation, Options, Request};
 use crate::memory::zeroed;
-use crate::storage::{AccessPath, BagBatch, Bags, GpuChecks, LocalRead, PoolAcross, Staged, Store};
+use crate::storage::{
+    AccessPath, BagBatch, Bags, GpuChecks, LocalRead, PoolAcross, Precision, Staged, Store,
+};
 use serde::Serialize;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::ensure;
 
@@ -171,57 +171,62 @@ impl Operation for Pool<'_> {
     }
 }
 
-/// A collective call in which this rank pools.
-struct Together<'a> {
-    call: &'a Collective<'a>,
-    table: &'a Table,
-    stores: Arc<[Held]>,
+/// Makes one collective call, in which `work` pools this rank's bags.
+fn pool_call<T>(
+    table: &Table,
+    pooling: Pooling,
+    queue: Queue,
+    options: &Options,
+    work: impl FnOnce(Together) -> Result<T>,
+) -> Result<T> {
+    let operation = Pool {
+        table: table.name(),
+        pooling,
+    };
+    let tables = std::slice::from_ref(table);
+    let prepare = |call: &Collective| fetch::prepare(call, tables, &queue, options);
+    table.group.collective(&operation, prepare, |call, stores| {
+        let precision = Precision::Wire;
+        work(Together::new(
+            call, tables, stores, queue, options, precision,
+        ))
+    })
 }
 
-impl Together<'_> {
-    fn run<T>(
-        table: &Table,
-        pooling: Pooling,
-        queue: Queue,
-        work: impl FnOnce(Together) -> Result<T>,
-    ) -> Result<T> {
-        let operation = Pool {
-            table: table.name(),
-            pooling,
-        };
-        let prepare = |call: &Collective| fetch::prepare(call, std::slice::from_ref(table), &queue);
-        table.group.collective(&operation, prepare, |call, stores| {
-            work(Together {
-                call,
-                table,
-                stores,
-            })
-        })
-    }
-
-    fn check(&self, job: &Job, queue: &Queue, padding: bool) -> Result<BagBatch<'static>> {
-        job.check(&self.stores[0], queue, padding, GpuChecks::Awaited)
-    }
-
+impl Job {
     /// Starts to pool into `out`, in the queue's memory. Gives what is left to do, if anything has
     /// to travel.
     fn start(
         &self,
-        bags: &BagBatch,
-        pooling: Pooling,
+        together: &Together,
+        padding: bool,
         out: Output,
         waiting: Waiting,
     ) -> Result<Option<PoolAcross>> {
-        let store = &self.stores[0];
-        let cache = self.table.usable_cache(store);
-        let to = out.dense(self.table.dim());
-        if store.path == AccessPath::Exchange {
-            return PoolAcross::start(self.call, store, cache, bags, pooling, to, waiting)
-                .map(Some);
+        let Together { call, queue, .. } = together;
+        let read = together.local(0);
+        let LocalRead { store, cache } = read;
+        let checks = match together.deferred {
+            true => GpuChecks::Deferred,
+            false => GpuChecks::Awaited,
+        };
+        let mut bags = self.check(store, queue, padding, checks)?;
+        let to = out.dense(store.spec.format.dim);
+        if store.path != AccessPath::Exchange {
+            let pool = || read.pool(&bags, self.pooling, to);
+            bags.batch
+                .read_together(call, store, together.deferred, pool)?;
+            return Ok(None);
         }
-        let pool = |_| LocalRead { store, cache }.pool(bags, pooling, to);
-        bags.batch.agree_then(self.call, store, pool)?;
-        Ok(None)
+        if let Some(direct) = together.agree_on_direct(Some(&bags.batch))? {
+            let reader = together.reader(0, &bags.batch, out)?;
+            together.fetch_directly(direct, &bags.batch, reader.pooling(&bags, self.pooling))?;
+            return Ok(None);
+        }
+        if checks == GpuChecks::Deferred {
+            bags = BagBatch::new(store, queue, self.bags, padding, GpuChecks::Awaited)?;
+        }
+        PoolAcross::start(call, store, cache, &bags, self.pooling, to, waiting).map(Some)
     }
 }
 
@@ -237,11 +242,11 @@ fn pool_now(
         let run = || job()?.run_alone(&Alone::new(table, queue, options.padding)?);
         return run().map_err(|error| error.prefixed(format_args!("pool from {}", table.name())));
     }
-    let staged = Together::run(table, pooling, queue, |together| {
+    let staged = pool_call(table, pooling, queue, options, |together| {
         let job = job()?;
-        let bags = together.check(&job, &queue, options.padding)?;
+        job.out.check_device("output rows", &queue)?;
         let staged = Staged::for_output(table.group.scratch(), &queue, job.out)?;
-        if let Some(rest) = together.start(&bags, pooling, staged.out, Waiting::AtOnce)? {
+        if let Some(rest) = job.start(&together, options.padding, staged.out, Waiting::AtOnce)? {
             rest.finish()?;
         }
         Ok(staged)
@@ -269,11 +274,10 @@ fn start(table: &Table, job: Job, options: &Options) -> Result<Progress> {
             job.run_alone(alone)
         });
     }
-    Together::run(table, job.pooling, queue, |together| {
+    pool_call(table, job.pooling, queue, options, |together| {
         ensure_not_captured(&caller)?;
         queue.follow(&caller.mark()?)?;
-        let bags = together.check(&job, &queue, options.padding)?;
-        match together.start(&bags, job.pooling, job.out, Waiting::Later)? {
+        match job.start(&together, options.padding, job.out, Waiting::Later)? {
             Some(rest) => {
                 prefetch::finish_on_thread(together.call, together.stores, queue, || rest.finish())
             }

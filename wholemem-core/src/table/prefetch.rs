@@ -158,7 +158,7 @@ where
         })?
     } else {
         let tables = std::slice::from_ref(table);
-        gather_call(tables, queue, options.padding, |together| {
+        gather_call(tables, queue, options, |together| {
             ensure_not_captured(&caller)?;
             queue.follow(&caller.mark()?)?;
             start_together(together, arrays()?)

@@ -5,9 +5,8 @@ use super::write::{self, PreparedWrite, Write};
 use super::{Table, TableName};
 use crate::Result;
 use crate::backend::Array;
-use crate::backend::ops::{Formula, Update};
+use crate::backend::ops::Formula;
 use crate::group::{Operation, Options, Request};
-use crate::storage::Shares;
 use serde::{Deserialize, Serialize};
 
 impl Table {
@@ -113,15 +112,10 @@ impl Scatter<'_> {
         };
         let write = Write {
             table,
-            states: &[],
-            update: Update {
-                formula,
-                ..Update::default()
-            },
+            formula,
             unique: kind == ScatterKind::StoreUnique,
             ids,
             values,
-            shares: Shares::default(),
             options: *options,
         };
         let operation = Scatter {

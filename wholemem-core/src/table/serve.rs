@@ -6,10 +6,11 @@ use super::pool::pool_nothing;
 use super::scatter::{Scatter, ScatterKind};
 use super::warm::Warming;
 use super::{Core, Table};
-use crate::Result;
 use crate::backend::Array;
+use crate::backend::ops::Fault;
 use crate::base::{DType, Pooling};
 use crate::group::{Group, JoinService, Options, Request};
+use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::any::Any;
 use std::sync::Arc;
@@ -36,7 +37,7 @@ impl JoinService for Core {
             TableRequest::Gather(numbers) => {
                 let find = |number| find_table(group, number);
                 let tables: Vec<Table> = numbers.into_iter().map(find).collect::<Result<_>>()?;
-                gather_call(&tables, group.queue(), false, |together| {
+                gather_call(&tables, group.queue(), &Options::default(), |together| {
                     together.gather_nothing()
                 })
             }
@@ -53,6 +54,10 @@ impl JoinService for Core {
 
     fn synchronize(&self) -> Result<()> {
         self.wait_for_uses()
+    }
+
+    fn explain(&self, fault: Fault) -> Error {
+        self.spec.explain(fault).prefixed(&self.name)
     }
 }
 

@@ -20,6 +20,7 @@ pub struct View {
     edit: Option<u64>,
     store: Arc<Store>,
     host: Queue,
+    _counted: Arc<()>,
 }
 
 impl View {
@@ -54,7 +55,7 @@ impl View {
 /// A table as `wholemem::Table` of [`CUDA_HEADER`](crate::CUDA_HEADER), which it keeps alive.
 pub struct DeviceView {
     map: TableMap,
-    _store: Arc<Store>,
+    _view: View,
 }
 
 impl DeviceView {
@@ -68,10 +69,22 @@ impl View {
     fn new(table: &Table, find: impl FnOnce(&Store) -> Result<Output<'static>>) -> Result<Self> {
         table.ensure_plain("has no views, since its memory holds codes: gather its rows")?;
         let store = table.core.hold_for_reading(&table.group)?;
+        let edit = table.core.edits.current();
+        ensure!(
+            store
+                .write_back
+                .as_ref()
+                .is_none_or(|cache| cache.is_retired())
+                || edit.is_some(),
+            Unsupported,
+            "a table with a write-back cache has views only inside an edit, since the cache holds \
+             its latest rows"
+        );
         Ok(Self {
+            _counted: store.uses.begin_view(),
             elements: find(&store)?,
             table: Arc::downgrade(&table.core),
-            edit: table.core.edits.current(),
+            edit,
             store: Arc::clone(&store),
             host: table.group.queue().host(),
         })
@@ -129,6 +142,16 @@ impl Table {
             .is_some_and(HotRows::may_hold_rows))
     }
 
+    /// For the Python package: empties this rank's write-back cache for good, if it has one, so
+    /// that the table has views at any time. Inside an edit it has them anyway.
+    #[doc(hidden)]
+    pub fn retire_write_back(&self) -> Result<()> {
+        match &self.core.hold(Access::Write)?.write_back {
+            Some(cache) if self.core.edits.current().is_none() => cache.retire(),
+            _ => Ok(()),
+        }
+    }
+
     /// A Continuous or Chunked table, for the caller's own kernels.
     pub fn device_view(&self) -> Result<DeviceView> {
         ensure!(
@@ -141,10 +164,10 @@ impl Table {
             Unsupported,
             "this group runs on CPUs"
         );
-        let store = self.local()?.store;
+        let view = self.local()?;
         Ok(DeviceView {
-            map: store.map(&self.group.queue()),
-            _store: store,
+            map: view.store.map(&self.group.queue()),
+            _view: view,
         })
     }
 

@@ -1,32 +1,28 @@
-//! The writes of scatters and optimizer steps: in place, or through the exchange.
+//! The writes of scatters: in place, or through the exchange.
 
 use super::fetch::ensure_not_captured;
-use super::hold::Held;
-use super::{Access, Table};
+use super::{Access, Table, Writing};
 use crate::Result;
-use crate::backend::ops::{Formula, Update};
-use crate::backend::{Array, Queue};
-use crate::exchange::{self, Combine, Updates};
-use crate::group::{Collective, Options};
-use crate::storage::{AccessPath, Batch, LocalWrite, RowWriter, Shares, Store};
+use crate::backend::ops::{Few, Formula, Locate};
+use crate::backend::{Array, Lease, Queue};
+use crate::exchange::{self, Combine, Direct, Updates};
+use crate::group::{Collective, Guard, Options};
+use crate::memory::{Carver, SpanMut};
+use crate::storage::{AccessPath, Batch, LocalWrite, RowWriter};
 use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::{FORK_ADVICE, ensure};
 
 /// One rank's part of a write.
-pub(crate) struct Write<'a> {
+pub(super) struct Write<'a> {
     pub table: &'a Table,
-    /// The tables that an optimizer changes along with the rows.
-    pub states: &'a [Table],
-    pub update: Update,
+    pub formula: Formula,
     pub unique: bool,
     pub ids: Array<'a>,
     pub values: Array<'a>,
-    /// Whoever gives any has checked them, with the ids and values.
-    pub shares: Shares,
     pub options: Options,
 }
 
-/// Who writes a row.
+/// Who writes a row, in a write that waits.
 #[derive(Clone, Copy, PartialEq)]
 enum Writer {
     /// The rank that has its values.
@@ -35,14 +31,22 @@ enum Writer {
     Owner,
 }
 
-/// A write that this rank has checked, and holds the stores for.
-pub(crate) struct PreparedWrite<'a> {
+/// A write that this rank has checked, and holds the store for.
+pub(super) struct PreparedWrite<'a> {
     write: Write<'a>,
-    /// The table's, and then those of the states.
-    stores: Vec<Held>,
+    writing: Writing<'a>,
     queue: Queue,
     batch: Batch<'a>,
     writer: Writer,
+    /// Whether this rank can do without waiting, and is asked to.
+    deferred: bool,
+}
+
+/// A batch's rows with their keys.
+struct Located {
+    updates: Updates,
+    bad: SpanMut<u32>,
+    _scratch: Lease,
 }
 
 /// Makes a write that involves no other rank.
@@ -65,27 +69,16 @@ pub(super) fn one_sided(write: Write) -> Result<()> {
         "a forked process cannot write a table: {FORK_ADVICE}"
     );
     table.group.comm().check()?;
-    let stores = vec![table.core.hold(Access::Write)?];
-    let prepared = PreparedWrite::check(write, stores, Writer::Caller)?;
+    let writing = Writing::of(table, table.core.hold(Access::Write)?)?;
+    let prepared = PreparedWrite::check(write, writing, Writer::Caller)?;
     prepared.begin()?;
     prepared.local().run_one_sided()?;
-    prepared.end()
-}
-
-/// Checks that this handle may write the rows of `store`.
-pub(super) fn ensure_writable(table: &Table, store: &Store) -> Result<()> {
-    store.own_shard()?;
-    ensure!(
-        !table.spec().cached || table.at_home(),
-        Unsupported,
-        "a cached table is written on its own group, not on a duplicate"
-    );
-    Ok(())
+    prepared.end(false)
 }
 
 /// Checks that the table's encoding, if it has one, takes the write.
 fn check_encoding(write: &Write, queue: &Queue) -> Result<()> {
-    if write.update.formula == Formula::Add {
+    if write.formula == Formula::Add {
         let cannot = "takes no scatter-add, which would round the whole row again each time";
         return write.table.ensure_plain(cannot);
     }
@@ -101,54 +94,61 @@ fn check_encoding(write: &Write, queue: &Queue) -> Result<()> {
 
 impl<'a> PreparedWrite<'a> {
     /// The preparation of a collective write.
-    pub fn new(call: &Collective, mut write: Write<'a>) -> Result<Self> {
-        let mut stores = vec![write.table.hold_in(call, Access::Write)?];
-        for (base, state) in write.update.states.iter_mut().zip(write.states) {
-            let store = state.hold_in(call, Access::Write)?;
-            *base = store.own_map()?.base;
-            stores.push(store);
-        }
-        let conflict_free = write.unique && stores[0].path != AccessPath::Exchange;
+    pub fn new(call: &Collective, write: Write<'a>) -> Result<Self> {
+        let writing = Writing::hold(call, write.table)?;
+        let conflict_free = write.unique && writing.store.path != AccessPath::Exchange;
         let writer = match call.group().size() == 1 || conflict_free {
             true => Writer::Caller,
             false => Writer::Owner,
         };
         let island = &write.table.spec().island;
-        let prepared = Self::check(write, stores, writer)?;
+        let prepared = Self::check(write, writing, writer)?;
         exchange::connect(call, island)?;
         Ok(prepared)
     }
 
     /// Checks a write, and puts its ids where the work will be done.
-    fn check(write: Write<'a>, stores: Vec<Held>, writer: Writer) -> Result<Self> {
-        let store = &stores[0];
+    fn check(write: Write<'a>, writing: Writing<'a>, writer: Writer) -> Result<Self> {
+        let store = &writing.store;
         let queue = write.table.group.queue_for(&write.options);
-        if write.shares.rows.is_null() {
-            store.check_arrays(&queue, write.ids, write.values, "values")?;
-        }
-        ensure_writable(write.table, store)?;
+        store.check_arrays(&queue, write.ids, write.values, "values")?;
         store.take_fault()?;
         ensure_not_captured(&queue)?;
         check_encoding(&write, &queue)?;
-        // The CPU takes host values, unless they go straight to rows on a GPU.
-        let worker = match writer == Writer::Owner || store.on_host() {
+        // The CPU takes host values, unless they go straight to rows that a GPU holds.
+        let cpu_reaches = store.on_host() && store.write_back.is_none();
+        let worker = match writer == Writer::Owner || cpu_reaches {
             true => write.values.queue(&queue),
             false => queue,
         };
         let batch = Batch::new(store, &queue, worker, write.ids, write.options.padding)?;
+        let deferred = write.options.deferred && write.values.is_in(&queue);
         Ok(Self {
             write,
-            stores,
+            writing,
             queue,
             batch,
             writer,
+            deferred,
         })
     }
 
     /// The body of a collective write, which holds the call's first agreement.
     pub fn run(self, call: &Collective) -> Result<()> {
-        let store = &self.stores[0];
+        let store = &self.writing.store;
+        let is_alone = call.group().size() == 1;
         self.begin()?;
+        if is_alone && self.deferred && !self.batch.checked {
+            self.local().run_deferred(call)?;
+            self.clear_cache(call)?;
+            return self.end(true);
+        }
+        if !is_alone
+            && store.spec.island.is_whole_group()
+            && let Some(direct) = Direct::agree(call, self.queue, self.direct_bound())?
+        {
+            return self.run_directly(call, direct);
+        }
         match self.writer {
             Writer::Caller => {
                 let write = |bad| self.local().run_unless(bad);
@@ -157,8 +157,8 @@ impl<'a> PreparedWrite<'a> {
             Writer::Owner => self.send_to_owners(call)?,
         }
         self.clear_cache(call)?;
-        self.end()?;
-        if call.group().size() > 1 {
+        self.end(false)?;
+        if !is_alone {
             self.queue.mark()?.reached(call)?;
         }
         store.fence(call)
@@ -166,74 +166,110 @@ impl<'a> PreparedWrite<'a> {
 
     fn local(&self) -> LocalWrite<'_> {
         LocalWrite {
-            store: &self.stores[0],
+            store: &self.writing.store,
             batch: &self.batch,
             values: self.write.values,
-            shares: self.write.shares,
-            update: self.write.update,
+            formula: self.write.formula,
             unique: self.write.unique,
         }
     }
 
-    fn send_to_owners(&self, call: &Collective) -> Result<()> {
-        let store = &self.stores[0];
-        let batch = &self.batch;
-        let format = store.spec.format;
-        let updates = Updates {
-            rows: self.write.shares.of(self.write.values, format.dim),
-            len: batch.len(),
-            queue: batch.queue,
-            combine: Combine::new(self.write.update, format),
+    fn combine(&self) -> Combine {
+        Combine::new(self.write.formula, self.writing.store.spec.format)
+    }
+
+    /// The keys that this rank would show in a direct exchange, if it can take part in one.
+    fn direct_bound(&self) -> Option<usize> {
+        let table = self.write.table;
+        let bound = self.batch.len().min(table.rows() as usize);
+        let fits = Direct::takes_write(&table.group, bound, self.combine());
+        (self.batch.len() == 0 || self.deferred && fits).then_some(bound)
+    }
+
+    /// Finds the keys of the batch, which is empty or lies in the memory of `queue`.
+    fn locate(&self, queue: Queue) -> Result<Located> {
+        let store = &self.writing.store;
+        let layout = |carver: &mut Carver| (carver.take(1), carver.take(self.batch.len()));
+        let (scratch, (bad, keys)) = self.write.table.group.scratch().borrow(&queue, layout)?;
+        queue.fill(bad, 0xff)?;
+        queue.run(&Locate {
+            ids: self.batch.ids(),
+            table: store.map(&queue),
+            keys,
+            bad,
+            ..Locate::default()
+        })?;
+        Ok(Located {
+            updates: Updates {
+                keys: keys.shared(),
+                rows: self.write.values.dense(store.spec.format.dim),
+                queue,
+                combine: self.combine(),
+            },
+            bad,
+            _scratch: scratch,
+        })
+    }
+
+    fn row_writer(&self) -> RowWriter<'_> {
+        RowWriter {
+            store: &self.writing.store,
+            queue: self.queue,
+        }
+    }
+
+    fn run_directly(&self, call: &Collective, mut direct: Direct) -> Result<()> {
+        let store = &self.writing.store;
+        let located = self.locate(self.queue)?;
+        let guard = Guard {
+            bad: located.bad,
+            ..Guard::default()
         };
-        let service = RowWriter { store, batch };
-        let bad_id = |position| batch.bad_id(position);
+        call.publish(&self.queue, Few::one(self.batch.source(store)), guard)?;
+        direct.write(
+            &store.key_space(),
+            &self.row_writer(),
+            located.updates,
+            guard,
+        )?;
+        self.clear_cache(call)?;
+        direct.finish_writes()?;
+        self.end(self.deferred)
+    }
+
+    fn send_to_owners(&self, call: &Collective) -> Result<()> {
+        let located = self.locate(self.batch.queue)?;
         exchange::write(
             call,
             self.queue,
-            store.key_space(),
-            &service,
-            updates,
-            bad_id,
+            self.writing.store.key_space(),
+            &self.row_writer(),
+            located.updates,
+            located.bad.shared(),
+            |position| self.batch.bad_id(position),
         )
     }
 
     fn clear_cache(&self, call: &Collective) -> Result<()> {
-        let Some(cache) = &self.stores[0].cache else {
+        let Some(cache) = &self.writing.store.cache else {
             return Ok(());
         };
         let longest_batch = call.maximum(self.batch.len() as u64)?;
-        let written = match self.write.update.formula {
-            Formula::Store | Formula::Add => longest_batch * call.group().size() as u64,
-            // The next step would undo a refill.
-            _ => 0,
-        };
-        cache.clear(&self.queue, written)
+        cache.clear(&self.queue, longest_batch * call.group().size() as u64)
     }
 
     fn begin(&self) -> Result<()> {
-        for store in &self.stores {
-            store.before_write(&self.queue)?;
-        }
+        Writing::begin(&[&self.writing], &self.queue)?;
         // The CPU is about to write, after all that the caller has queued.
-        if !self.batch.queue.is_gpu() {
+        if !self.batch.queue.is_gpu() && self.batch.len() > 0 {
             self.queue.drain()?;
         }
         Ok(())
     }
 
-    fn end(&self) -> Result<()> {
-        for table in [self.write.table].into_iter().chain(self.write.states) {
-            table.core.version.fetch_add(1, Relaxed);
-        }
-        let written = &self.stores[0].counters.written;
+    fn end(&self, deferred: bool) -> Result<()> {
+        let written = &self.writing.store.counters.written;
         written.fetch_add(self.batch.len() as u64, Relaxed);
-        for store in &self.stores {
-            store.uses.after_write(&self.queue)?;
-        }
-        // A host view has no stream to wait in.
-        if self.stores[0].on_host() {
-            self.queue.drain()?;
-        }
-        Ok(())
+        Writing::end(&[&self.writing], &self.queue, deferred)
     }
 }

@@ -1,7 +1,7 @@
 //! The rules of the optimizers, and their hyperparameters.
 
 use crate::Result;
-use crate::backend::ops::{Formula, Update};
+use crate::backend::ops::{Constants, Rule};
 use crate::base::named;
 use serde::{Deserialize, Serialize};
 use wholemem_comm::ensure;
@@ -22,6 +22,10 @@ pub enum Method {
     Adagrad,
     /// v = alpha v + (1 − alpha) g²; w −= lr g / (√v + eps). Its state is `v`.
     RmsProp,
+    /// s += the mean of g² over the row; w −= lr g / (√s + eps). Its state is `state_sum`, with
+    /// one number for each row.
+    #[serde(rename = "rowwise_adagrad")]
+    RowwiseAdagrad,
 }
 
 named!(Method, "optimizer":
@@ -29,19 +33,21 @@ named!(Method, "optimizer":
     Adam "adam",
     AdamW "adamw",
     Adagrad "adagrad",
-    RmsProp "rmsprop"
+    RmsProp "rmsprop",
+    RowwiseAdagrad "rowwise_adagrad"
 );
 
 /// Adam's state that holds, for each row, both betas to the power of its steps.
 pub(super) const BETA_POWERS: &str = "beta12t";
 
 impl Method {
-    fn formula(self) -> Formula {
+    pub(crate) fn rule(self) -> Rule {
         match self {
-            Self::Sgd => Formula::Sgd,
-            Self::Adam | Self::AdamW => Formula::Adam,
-            Self::Adagrad => Formula::Adagrad,
-            Self::RmsProp => Formula::RmsProp,
+            Self::Sgd => Rule::Sgd,
+            Self::Adam | Self::AdamW => Rule::Adam,
+            Self::Adagrad => Rule::Adagrad,
+            Self::RmsProp => Rule::RmsProp,
+            Self::RowwiseAdagrad => Rule::RowwiseAdagrad,
         }
     }
 
@@ -49,7 +55,7 @@ impl Method {
         match self {
             Self::Sgd => &[],
             Self::Adam | Self::AdamW => &["m", "v", BETA_POWERS],
-            Self::Adagrad => &["state_sum"],
+            Self::Adagrad | Self::RowwiseAdagrad => &["state_sum"],
             Self::RmsProp => &["v"],
         }
     }
@@ -103,16 +109,13 @@ impl Step {
         check_fraction("alpha", self.alpha)
     }
 
-    /// The constants of `method`'s kernel. `seed` is for the rounding.
-    pub(super) fn update(&self, method: Method, seed: u64) -> Update {
-        let mut update = Update {
-            formula: method.formula(),
-            states: [0; 3],
-            seed,
+    /// The constants of `method`'s kernel.
+    pub(super) fn constants(&self, method: Method) -> Constants {
+        let mut constants = Constants {
             lr: self.lr,
             scale: self.scale,
             decay: self.weight_decay,
-            shrink: 1.0,
+            decoupled_decay: 0.0,
             beta1: self.betas.0,
             beta2: self.betas.1,
             eps: self.eps,
@@ -120,13 +123,13 @@ impl Step {
         };
         match method {
             Method::AdamW => {
-                update.decay = 0.0;
-                update.shrink = 1.0 - self.lr * self.weight_decay;
+                constants.decay = 0.0;
+                constants.decoupled_decay = self.weight_decay;
             }
-            Method::RmsProp => update.beta2 = self.alpha,
+            Method::RmsProp => constants.beta2 = self.alpha,
             _ => {}
         }
-        update
+        constants
     }
 }
 

@@ -7,13 +7,13 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _native
-from ._arguments import as_ids, check_out, natural
+from ._arguments import as_ids, check_out, is_deferred
 from ._collective import NO_PEERS
 from ._dtype import DTYPES, DType, as_dtype
 from ._errors import InvalidInputError, UnsupportedError
 from ._group import Group
-from ._libraries import Held, Library, current_stream, library_of
-from ._prefetch import Prefetch
+from ._libraries import Held, Library, WriteShortcut, current_stream, library_of
+from ._prefetch import Prefetch, as_how, starting_stream
 from ._writes import piece_rows, write
 
 # A longer slice is read as a range, whose ids are never spelled out at once.
@@ -56,6 +56,7 @@ class Access:
         # The fields of a `Shortcut`, which `gather` reads fastest from here.
         self._shortcut_type: type | None = None
         self._shortcut: Any = None
+        self._write_shortcut: WriteShortcut | None = None
         self._piece_rows = piece_rows(self._row_shape)
         self._addresses: range | None = None
 
@@ -94,7 +95,15 @@ class Access:
             )
         return self._new_output(library, out, shape, dtype)
 
-    def gather(self, ids: Any, out: Any = None, dtype: Any = None, padding: bool = False) -> Any:
+    def gather(
+        self,
+        ids: Any,
+        out: Any = None,
+        dtype: Any = None,
+        padding: bool = False,
+        *,
+        check: str | None = None,
+    ) -> Any:
         """The rows of `ids`, in the shape `ids.shape + (columns,)`.
 
         Collective, except on mapped layouts. torch ids give a tensor on the group's device, CuPy
@@ -106,15 +115,18 @@ class Access:
             out: An array to fill and return.
             dtype: The type to cast to.
             padding: Whether a negative id reads as zeros, where it would be an error.
+            check: "deferred" lets a collective call on a GPU's ids return without waiting for the
+                GPU, inside one island. `synchronize` or a later call then raises a bad id on every
+                rank.
         """
-        if type(ids) is self._shortcut_type and out is None and dtype is None:
+        if type(ids) is self._shortcut_type and out is None and dtype is None and check is None:
             rows = self._shortcut(ids, bool(padding))
             if rows is not None:
                 return rows
         if isinstance(ids, slice):
-            rows = self._gather_slice(ids, out, dtype, padding)
+            rows = self._gather_slice(ids, out, dtype, padding, check)
         else:
-            rows = self._gather_ids(ids, out, dtype, padding)
+            rows = self._gather_ids(ids, out, dtype, padding, check)
         return rows if out is None else self._deliver(rows, out)
 
     def _deliver(self, rows: Any, out: Any) -> Any:
@@ -125,7 +137,7 @@ class Access:
             out[...] = rows
         return out
 
-    def _gather_ids(self, ids: Any, out: Any, dtype: Any, padding: bool) -> Any:
+    def _gather_ids(self, ids: Any, out: Any, dtype: Any, padding: bool, check: Any) -> Any:
         """Returns the array that has got the rows, which may not be `out`."""
         with self._gather_entry:
             library = library_of(ids)
@@ -138,11 +150,23 @@ class Access:
             else:
                 output = self._output_for(out, index.shape, dtype, [index])
             padding = bool(padding)
+            deferred = is_deferred(check)
             stream = current_stream(self._gpu)
-        self._native.gather(index.raw, output.raw, stream, padding)
+        self._native.gather(index.raw, output.raw, stream, padding, deferred)
         if library.needs_wait:
             self._native.synchronize()
         return output.array
+
+    def _look_up(self, ids: Any, dtype: Any) -> tuple[Any, _native.Route | None]:
+        """As a deferred `gather` of a tensor's rows, with the route for their gradients, if any."""
+        if not self._collective:
+            return self.gather(ids, None, dtype), None
+        with self._gather_entry:
+            library = library_of(ids)
+            index = library.hold(as_ids(library, ids, self.shape[0]))
+            output = self._new_output(library, index.array, index.shape, dtype)
+            stream = current_stream(self._gpu)
+        return output.array, self._native.look_up(index.raw, output.raw, stream)
 
     def _find_shortcut(self, library: Library) -> None:
         shortcut = library.shortcut(self._native, self._row_shape, self.dtype, self._gpu)
@@ -152,12 +176,13 @@ class Access:
             self._shortcut_type = shortcut.ids_type
             self._seeks_shortcut = False
 
-    def _gather_slice(self, ids: slice, out: Any, dtype: Any, padding: bool) -> Any:
+    def _gather_slice(self, ids: slice, out: Any, dtype: Any, padding: bool, check: Any) -> Any:
         """As `_gather_ids`."""
         with self._gather_entry:
             run = range(self.shape[0])[ids]
+            is_deferred(check)
         if len(run) <= _LONG_SLICE or run.step != 1:
-            return self._gather_ids(run, out, dtype, padding)
+            return self._gather_ids(run, out, dtype, padding, check)
         with self._gather_entry:
             if out is None:
                 output = self._new_output(Library(), None, (len(run),), dtype)
@@ -192,8 +217,12 @@ class Access:
         padding: bool = False,
         *,
         multiprocessors: int | None = None,
+        check: str | None = None,
     ) -> Prefetch:
         """Starts a `gather`, and returns once its transfers are under way.
+
+        It follows the work so far in torch's stream, or for ids on the host only the earlier writes
+        to the table.
 
         Args:
             multiprocessors: The most that copying the rows may occupy on a GPU.
@@ -201,20 +230,17 @@ class Access:
         with self._gather_entry:
             library = library_of(ids)
         if library.needs_wait:
-            return Prefetch(self.gather(ids, None, dtype, padding), None, None, self._gpu)
+            rows = self.gather(ids, None, dtype, padding, check=check)
+            return Prefetch(rows, None, None, self._gpu)
         with self._gather_entry:
-            if multiprocessors is not None:
-                multiprocessors = natural(multiprocessors, "multiprocessors")
             # A copy, since the caller may change its ids before the gather has read them.
             ids = library.copy(as_ids(library, ids, self.shape[0]))
             index = library.hold(ids)
-            output = self._new_output(library, ids, index.shape, dtype)
-            padding = bool(padding)
-            stream = current_stream(self._gpu)
-        pending = self._native.prefetch(
-            (index, output), (index.raw, output.raw), stream, padding, multiprocessors
-        )
-        return Prefetch(output.array, pending, index.array, self._gpu)
+            with starting_stream(self._native, self._gpu, [index]) as stream:
+                output = self._new_output(library, ids, index.shape, dtype)
+            how = as_how(stream, padding, check, multiprocessors)
+        pending = self._native.prefetch((index, output), (index.raw, output.raw), how)
+        return Prefetch(output.array, pending, index.array, self._gpu, stream)
 
     def scatter(
         self,
@@ -224,6 +250,7 @@ class Access:
         padding: bool = False,
         unique: bool = False,
         one_sided: bool = False,
+        check: str | None = None,
     ) -> None:
         """Writes `values`, with a cast. Collective.
 
@@ -235,14 +262,39 @@ class Access:
             unique: Promises that no id repeats on any rank, which saves time.
             one_sided: Involves no other rank; for Continuous and Chunked. Others see the rows
                 after a barrier.
+            check: As for `gather`. After a bad id, no rank writes.
         """
-        write(self, ids, values, add=False, padding=padding, unique=unique, one_sided=one_sided)
+        write(
+            self,
+            ids,
+            values,
+            add=False,
+            padding=padding,
+            unique=unique,
+            one_sided=one_sided,
+            check=check,
+        )
 
     def scatter_add(
-        self, ids: Any, values: Any, *, padding: bool = False, one_sided: bool = False
+        self,
+        ids: Any,
+        values: Any,
+        *,
+        padding: bool = False,
+        one_sided: bool = False,
+        check: str | None = None,
     ) -> None:
         """Adds `values` to the rows of `ids`, repeated ones too. Otherwise as `scatter`."""
-        write(self, ids, values, add=True, padding=padding, unique=False, one_sided=one_sided)
+        write(
+            self,
+            ids,
+            values,
+            add=True,
+            padding=padding,
+            unique=False,
+            one_sided=one_sided,
+            check=check,
+        )
 
     def __getitem__(self, ids: Any) -> Any:
         if type(ids) is tuple:

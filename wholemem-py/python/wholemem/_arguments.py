@@ -37,6 +37,13 @@ def as_flag(value: Any, what: str) -> bool:
     return bool(value)
 
 
+def is_deferred(check: Any) -> bool:
+    """Reads the `check` of a call."""
+    if check is not None and check != "deferred":
+        raise InvalidInputError(f'`check` is None or "deferred", not {check!r}')
+    return check is not None
+
+
 def as_text(value: Any, what: str) -> str:
     """`value`, if the native module can take it as a string."""
     if not isinstance(value, str):

@@ -1,11 +1,12 @@
 """The array libraries, each behind the same few operations."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,10 @@ class Shortcut(NamedTuple):
     """Takes the ids and `padding`. Gives None for ids that need the general checks."""
 
 
+WriteShortcut = Callable[[Any, Any, tuple[bool, bool, bool, bool, bool]], bool]
+"""A scatter of the usual ids and values, with its flags. Gives False for any others."""
+
+
 class Library:
     """numpy, and all that it can convert."""
 
@@ -81,6 +86,17 @@ class Library:
     ) -> Shortcut | None:
         """The shortcut for gathers from `table` by this library's ids, if it has one."""
         return None
+
+    def write_shortcut(
+        self, table: _native.Table, row_shape: tuple[int, ...], gpu: int | None
+    ) -> WriteShortcut | None:
+        """The shortcut for scatters of this library's arrays to `table`, if it has one."""
+        return None
+
+    @contextlib.contextmanager
+    def idle_stream(self, gpu: int) -> Iterator[int | None]:
+        """A stream in which new arrays depend on no earlier work, or None if they never do."""
+        yield None
 
     def dtype(self, array: Any) -> DType:
         return _cached_dtype(array.dtype)

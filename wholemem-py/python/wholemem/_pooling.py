@@ -3,10 +3,10 @@
 from typing import Any
 
 from ._access import Access
-from ._arguments import natural
+from ._arguments import is_deferred
 from ._bags import hold_bags, pooled_dtype
 from ._libraries import current_stream, library_of
-from ._prefetch import Prefetch
+from ._prefetch import Prefetch, as_how, starting_stream
 
 
 class Pooling(Access):
@@ -22,6 +22,7 @@ class Pooling(Access):
         out: Any = None,
         dtype: Any = None,
         padding: bool = False,
+        check: str | None = None,
     ) -> Any:
         """One row for each bag of ids: their rows pooled in float32. An empty bag gives zeros.
 
@@ -38,6 +39,7 @@ class Pooling(Access):
             dtype: The float type of the result. By default float32, unless the table's is float16
                 or bfloat16.
             padding: Whether a negative id is left out of its bag, where it would be an error.
+            check: As for `gather`.
         """
         with self._gather_entry:
             bags = hold_bags(ids, offsets, weights, self.shape[0])
@@ -48,8 +50,9 @@ class Pooling(Access):
             else:
                 output = self._output_for(out, bags.shape, dtype, bags.arrays())
             padding = bool(padding)
+            deferred = is_deferred(check)
             stream = current_stream(self._gpu)
-        self._native.pool(request, output.raw, stream, padding)
+        self._native.pool(request, output.raw, stream, padding, deferred)
         if bags.needs_wait():
             self._native.synchronize()
         return output.array if out is None else self._deliver(output.array, out)
@@ -64,22 +67,19 @@ class Pooling(Access):
         dtype: Any = None,
         padding: bool = False,
         multiprocessors: int | None = None,
+        check: str | None = None,
     ) -> Prefetch:
         """Starts a `pool`, as `prefetch` starts a gather."""
         with self._gather_entry:
-            if multiprocessors is not None:
-                multiprocessors = natural(multiprocessors, "multiprocessors")
             bags = hold_bags(ids, offsets, weights, self.shape[0], copy=True)
             request = bags.raw(mode)
             dtype = pooled_dtype(self.dtype) if dtype is None else dtype
-            output = self._new_output(library_of(ids), bags.ids.array, bags.shape, dtype)
-            padding = bool(padding)
-            stream = current_stream(self._gpu)
-        pending = self._native.prefetch_pool(
-            (bags, output), (request, output.raw), stream, padding, multiprocessors
-        )
+            with starting_stream(self._native, self._gpu, bags.arrays()) as stream:
+                output = self._new_output(library_of(ids), bags.ids.array, bags.shape, dtype)
+            how = as_how(stream, padding, check, multiprocessors)
+        pending = self._native.prefetch_pool((bags, output), (request, output.raw), how)
         inputs = tuple(each.array for each in bags.arrays())
-        prefetch = Prefetch(output.array, pending, inputs, self._gpu)
+        prefetch = Prefetch(output.array, pending, inputs, self._gpu, stream)
         if bags.needs_wait():
             prefetch.wait()
             self._native.synchronize()

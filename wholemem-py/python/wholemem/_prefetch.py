@@ -1,23 +1,64 @@
 """A gather or pool that is under way."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from . import _native
-from ._libraries import current_stream
+from ._arguments import is_deferred, natural
+from ._libraries import Held, current_stream, library_of
+
+
+class How(NamedTuple):
+    """How a prefetch runs, as the native module takes it."""
+
+    stream: int | None
+    """The stream whose work so far it follows, if any."""
+    padding: bool
+    deferred: bool
+    multiprocessors: int | None
+
+
+def as_how(stream: int | None, padding: Any, check: Any, multiprocessors: Any) -> How:
+    if multiprocessors is not None:
+        multiprocessors = natural(multiprocessors, "multiprocessors")
+    return How(stream, bool(padding), is_deferred(check), multiprocessors)
+
+
+@contextlib.contextmanager
+def starting_stream(
+    table: _native.Table, gpu: int | None, inputs: Iterable[Held]
+) -> Iterator[int | None]:
+    """The stream that a prefetch has to follow. Its output is to be allocated inside the block.
+
+    Inputs on the host depend on nothing that the GPU has yet to do, so that is an idle stream.
+    """
+    inputs = list(inputs)
+    on_host = all(each.gpu is None and each.export is None for each in inputs)
+    if gpu is None or not on_host or table.may_miss_writes():
+        yield current_stream(gpu)
+    else:
+        with library_of(inputs[0].array).idle_stream(gpu) as stream:
+            yield stream
 
 
 class Prefetch:
     """A gather or pool that is under way."""
 
     def __init__(
-        self, rows: Any, flight: _native.Prefetch | None, ids: Any, gpu: int | None
+        self,
+        rows: Any,
+        flight: _native.Prefetch | None,
+        ids: Any,
+        gpu: int | None,
+        stream: int | None = None,
     ) -> None:
         self._rows = rows
         self._pending = flight
         self._inputs = ids if isinstance(ids, tuple) else (ids,)
         self._gpu = gpu
         # The stream in which the arrays were allocated, and the one that has waited for the rows.
-        self._allocated_in = current_stream(gpu)
+        self._allocated_in = current_stream(gpu) if stream is None else stream
         self._ready_in = self._allocated_in
         self._failure: BaseException | None = None
 

@@ -24,6 +24,8 @@ class Cache:
         hotness: One number for each row, such as its node's degree. Without it the cache learns.
         bytes: The size per island, in place of `ratio`.
         private: Whether each rank holds that much by itself, and not a share of it.
+        write_back: For a table in host memory that is trained. Each rank keeps its own hot rows on
+            its GPU, with their optimizer states, and steps change them there.
     """
 
     ratio: float | None = None
@@ -31,6 +33,7 @@ class Cache:
     _: KW_ONLY
     bytes: int | None = None
     private: bool = False
+    write_back: bool = False
 
     def __post_init__(self) -> None:
         if self.ratio is not None and self.bytes is not None:
@@ -78,6 +81,7 @@ class _CacheSettings(NamedTuple):
     bytes: int | None
     hotness: Any
     private: bool
+    write_back: bool
 
 
 def _cache_settings(cache: Any) -> _CacheSettings | None:
@@ -90,7 +94,7 @@ def _cache_settings(cache: Any) -> _CacheSettings | None:
     if hotness is not None:
         hotness = library_of(hotness).to_numpy(hotness)
         hotness = np.ascontiguousarray(hotness, np.float32).reshape(-1)
-    return _CacheSettings(ratio, cache.bytes, hotness, bool(cache.private))
+    return _CacheSettings(ratio, cache.bytes, hotness, bool(cache.private), bool(cache.write_back))
 
 
 def lists_counts(partition: Any) -> bool:

@@ -221,13 +221,16 @@ class Table(Pooling):
             kind: "numpy", "torch" or "dlpack". By default, numpy where it can see the rows, and
                 else torch.
         """
-        view = self._native.view(self.group.rank)
-        return view_as_array(view, self.dtype, kind, self._native.is_cached())
+        return self._view(self.group.rank, kind)
 
     def whole(self, kind: str | None = None) -> Any:
         """All rows of a Continuous table. Otherwise as `local`."""
-        view = self._native.view(None)
-        return view_as_array(view, self.dtype, kind, self._native.is_cached())
+        return self._view(None, kind)
+
+    def _view(self, rank: int | None, kind: str | None) -> Any:
+        if self._native.is_replayed():
+            self.group._await_views()
+        return view_as_array(self._native.view(rank), self.dtype, kind, self._native.is_cached())
 
     def local_ids(self) -> npt.NDArray[np.int64]:
         """The ids of the rows of `local()`."""
@@ -255,7 +258,8 @@ class Table(Pooling):
     def edit(self) -> Iterator[Self]:
         """A block in which each rank may write views. It is collective, and empties the cache.
 
-        The views of a cached table that are made inside it are writable until it ends.
+        The views of a cached table that are made inside it are writable until it ends. With a
+        write-back cache they are also up to date only until then, and there are no others.
         """
         with self._editing():
             yield self
@@ -287,7 +291,9 @@ class Table(Pooling):
         return dict(json.loads(self._native.stats()))
 
     def synchronize(self) -> None:
-        """Waits for this rank's work on the table. Raises if a one-sided call has met a bad id."""
+        """Waits for this rank's work on the table. Raises a bad id that no call has waited for."""
+        if self._native.is_replayed():
+            self.group._await_views()
         self._native.synchronize()
 
     def close(self) -> None:
@@ -307,5 +313,10 @@ class Table(Pooling):
             "use `save` to keep it"
         )
         return reduce_for_worker(
-            self, refusal, _gather_entry=NO_PEERS, _shortcut_type=None, _shortcut=None
+            self,
+            refusal,
+            _gather_entry=NO_PEERS,
+            _shortcut_type=None,
+            _shortcut=None,
+            _write_shortcut=None,
         )

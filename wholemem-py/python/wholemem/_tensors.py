@@ -1,7 +1,9 @@
 """torch as an array library. It is imported only once the program uses tensors."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,11 +12,21 @@ from . import _native
 from ._dtype import DTYPES, DType, as_dtype
 from ._errors import InvalidInputError, OutOfRangeError
 from ._guarded import Guarded
-from ._libraries import WIDE_UNSIGNED, Held, Library, Shortcut
+from ._libraries import WIDE_UNSIGNED, Held, Library, Raw, Shortcut, WriteShortcut
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 _OURS = {TORCH_DTYPES[name]: dtype for name, dtype in DTYPES.items()}
 _WIDE_UNSIGNED = {getattr(torch, name) for name in WIDE_UNSIGNED if hasattr(torch, name)}
+
+
+@functools.cache
+def _side_stream(gpu: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(gpu)
+
+
+def raw_tensor(tensor: torch.Tensor, gpu: int | None) -> Raw:
+    """A contiguous tensor on the GPU `gpu`, or else on the host, as the native module takes it."""
+    return tensor.data_ptr(), tensor.numel(), _OURS[tensor.dtype].code, gpu
 
 
 class Torch(Library):
@@ -48,10 +60,52 @@ class Torch(Library):
                 (rows.data_ptr(), count * columns, rows_code, gpu),
                 raw_stream(gpu),
                 padding,
+                False,
             )
             return rows
 
         return Shortcut(torch.Tensor, gather)
+
+    def write_shortcut(
+        self, table: _native.Table, row_shape: tuple[int, ...], gpu: int | None
+    ) -> WriteShortcut | None:
+        if gpu is None:
+            return None
+        native_scatter = table.scatter
+        raw_stream = torch._C._cuda_getCurrentRawStream
+        in_table = range(*table.addresses())
+        ids_code = DTYPES["int64"].code
+
+        def is_usual(array: Any) -> bool:
+            return (
+                type(array) is torch.Tensor
+                and array.layout is torch.strided
+                and array.get_device() == gpu
+                and array.is_contiguous()
+                and array.data_ptr() not in in_table
+            )
+
+        def scatter(ids: Any, values: Any, flags: tuple[bool, bool, bool, bool, bool]) -> bool:
+            if not (is_usual(ids) and is_usual(values)) or ids.dtype is not torch.int64:
+                return False
+            dtype = _OURS.get(values.dtype)
+            if dtype is None or values.shape != (*ids.shape, *row_shape) or values.is_neg():
+                return False
+            native_scatter(
+                (ids.data_ptr(), ids.numel(), ids_code, gpu),
+                (values.data_ptr(), values.numel(), dtype.code, gpu),
+                raw_stream(gpu),
+                flags,
+            )
+            return True
+
+        return scatter
+
+    @contextlib.contextmanager
+    def idle_stream(self, gpu: int) -> Iterator[int | None]:
+        stream = _side_stream(gpu)
+        with torch.cuda.stream(stream):
+            yield stream.cuda_stream
 
     def convert(self, data: Any) -> Any:
         if data.layout is not torch.strided or not (data.is_cuda or data.is_cpu):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ._arguments import as_array, as_ids, hold_array, hold_values
+from ._arguments import as_array, as_ids, hold_array, hold_values, is_deferred
 from ._collective import NO_PEERS, Entry
 from ._dtype import DTYPES
 from ._errors import OutOfRangeError
@@ -35,6 +35,7 @@ class Flags(NamedTuple):
     padding: bool
     unique: bool
     one_sided: bool
+    deferred: bool
 
 
 @dataclass(slots=True)
@@ -59,11 +60,20 @@ def write(
     padding: bool,
     unique: bool,
     one_sided: bool,
+    check: Any,
 ) -> None:
     """Scatters or adds. Collective, unless it is one-sided."""
     entry = NO_PEERS if one_sided else table.group._entry
     with entry:
-        own = _Write(table, ids, values, Flags(add, bool(padding), bool(unique), bool(one_sided)))
+        flags = (add, bool(padding), bool(unique), bool(one_sided), is_deferred(check))
+    if table._write_shortcut is not None and table._write_shortcut(ids, values, flags):
+        return
+    with entry:
+        own = _Write(table, ids, values, Flags(*flags))
+        # Several ranks agree first on whether to write a large table in pieces.
+        if table._write_shortcut is None and (table.group.size == 1 or not own.table_is_large):
+            find = library_of(ids).write_shortcut
+            table._write_shortcut = find(table._native, table._row_shape, table._gpu)
     # On a large table, all ranks write in pieces if any of them needs to.
     if own.table_is_large and own.max_of_ranks(own.whole is None):
         _write_in_pieces(own, entry)

@@ -6,7 +6,7 @@ use cudarc::nvrtc::{result as nvrtc, sys as nvrtc_sys};
 use parking_lot::{Mutex, RwLock};
 use std::collections::HashMap;
 use std::ffi::CString;
-use wholemem_comm::cuda::{Gpu, sys};
+use wholemem_comm::cuda::{Gpu, RelaxedCapture, sys};
 use wholemem_comm::{Context, cu, ensure, error};
 
 /// NVRTC's major and minor version, or why it cannot be used.
@@ -127,8 +127,10 @@ impl Kernels {
         if let Some(&function) = self.functions.read().get(&(module, name)) {
             return Ok(function as sys::CUfunction);
         }
-        let handle = self.load(module)?;
         let _context = self.gpu.enter()?;
+        // A kernel's first launch may be into a CUDA graph.
+        let _relaxed = RelaxedCapture::enter()?;
+        let handle = self.load(module)?;
         let mut function = std::ptr::null_mut();
         let symbol = CString::new(name).context(ErrorKind::Device, "a kernel's name")?;
         // SAFETY: the module is never unloaded, and the call writes one handle.
@@ -144,7 +146,7 @@ impl Kernels {
 mod tests {
     use super::*;
     use crate::backend::cuda::{CopyVariant, PacketVariant, PoolVariant, ReduceVariant};
-    use crate::backend::ops::Formula;
+    use crate::backend::ops::Rule;
     use crate::base::DType::{self, BF16, F16, F32, U8};
     use crate::base::{Encoding, RowFormat, each};
 
@@ -152,21 +154,24 @@ mod tests {
         Module::CopyRows(CopyVariant::new(RowFormat::new(dim, from), to, lanes))
     }
 
-    fn reduce(from: DType, to: DType, lanes: usize, formula: Formula) -> Module {
-        let sum = from.sum_type();
-        Module::Reduce(ReduceVariant {
+    fn sums(from: DType, to: DType, lanes: usize) -> ReduceVariant {
+        ReduceVariant {
             from,
-            sum,
+            sum: from.sum_type(),
             to,
             lanes,
-            formula,
-        })
+        }
     }
 
     #[test]
     #[ignore = "needs NVRTC; scripts/test.sh installs it and runs this"]
     fn every_kernel_compiles() {
-        let mut modules = vec![Module::Routing, Module::BuildGraph, Module::Sample];
+        let mut modules = vec![
+            Module::Routing,
+            Module::Training,
+            Module::BuildGraph,
+            Module::Sample,
+        ];
         for lanes in [1, 2, 4, 8, 16] {
             modules.push(copy(1024, U8, U8, lanes));
         }
@@ -175,8 +180,8 @@ mod tests {
             let sum = dtype.sum_type();
             modules.push(copy(16, dtype, F32, lanes));
             modules.push(copy(1, F32, dtype, 1));
-            modules.push(reduce(dtype, sum, 1, Formula::Store));
-            modules.push(reduce(sum, dtype, lanes, Formula::Add));
+            modules.push(Module::Reduce(sums(dtype, sum, 1), false));
+            modules.push(Module::Reduce(sums(sum, dtype, lanes), true));
         }
         for encoding in [
             Encoding::Plain,
@@ -200,14 +205,16 @@ mod tests {
                 modules.push(Module::Encode(PacketVariant::new(format, 1), to));
             }
         }
-        for formula in [
-            Formula::Sgd,
-            Formula::Adam,
-            Formula::Adagrad,
-            Formula::RmsProp,
+        for rule in [
+            Rule::Sgd,
+            Rule::Adam,
+            Rule::Adagrad,
+            Rule::RmsProp,
+            Rule::RowwiseAdagrad,
+            Rule::Measure,
         ] {
             for to in [F32, F16, BF16] {
-                modules.push(reduce(F32, to, 4, formula));
+                modules.push(Module::Step(sums(F32, to, 4), rule));
             }
         }
         let images = each(modules, |module| compile(module, &module.source(), 90));

@@ -1,7 +1,7 @@
 //! The sets of kernels that are compiled together, and their source.
 
 use super::StructLayout;
-use crate::backend::ops::{self, Formula};
+use crate::backend::ops::{self, Rule};
 use crate::base::{DType, Encoding, RowFormat};
 
 /// The text of `wholemem.cuh`, through which a CUDA kernel addresses a
@@ -13,13 +13,17 @@ pub const CUDA_HEADER: &str = include_str!("../../../include/wholemem.cuh");
 pub(crate) enum Module {
     /// The kernels of tables that do not depend on an element type.
     Routing,
+    /// Those of them that only steps, deferred checks and write-back caches need.
+    Training,
     BuildGraph,
     Sample,
     CopyRows(CopyVariant),
     /// With the encoding that it writes.
     Encode(PacketVariant, Encoding),
     Pool(PoolVariant),
-    Reduce(ReduceVariant),
+    /// With whether it adds to the rows.
+    Reduce(ReduceVariant, bool),
+    Step(ReduceVariant, Rule),
 }
 
 /// What `packet.cuh` is compiled for: how a kernel reads rows.
@@ -71,7 +75,7 @@ pub(crate) struct CopyVariant {
     pub unroll: usize,
 }
 
-/// What `reduce.cu` is compiled for.
+/// What `reduce.cu` and `step.cu` are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ReduceVariant {
     pub from: DType,
@@ -79,7 +83,15 @@ pub(crate) struct ReduceVariant {
     pub to: DType,
     /// Elements in a vector, which is what one access moves.
     pub lanes: usize,
-    pub formula: Formula,
+}
+
+impl ReduceVariant {
+    fn defines(self) -> String {
+        define("FROM", self.from)
+            + &define("SUM", self.sum)
+            + &define("TO", self.to)
+            + &define("LANES", self.lanes)
+    }
 }
 
 /// The text of files under `kernels`, marked so that NVRTC's messages name them.
@@ -96,7 +108,7 @@ fn define(name: &str, value: impl std::fmt::Debug) -> String {
 impl Module {
     fn defines(self) -> Vec<String> {
         match self {
-            Self::Routing | Self::BuildGraph | Self::Sample => Vec::new(),
+            Self::Routing | Self::Training | Self::BuildGraph | Self::Sample => Vec::new(),
             Self::CopyRows(variant) => vec![
                 variant.from.defines(),
                 define("TO", variant.to),
@@ -114,13 +126,8 @@ impl Module {
                 define("TAKES_MAX", variant.takes_max),
                 define("WEIGHTED", variant.weighted),
             ],
-            Self::Reduce(variant) => vec![
-                define("FROM", variant.from),
-                define("SUM", variant.sum),
-                define("TO", variant.to),
-                define("LANES", variant.lanes),
-                define("FORMULA", variant.formula as u64),
-            ],
+            Self::Reduce(variant, adds) => vec![variant.defines(), define("ADDS", adds)],
+            Self::Step(variant, rule) => vec![variant.defines(), define("RULE", rule)],
         }
     }
 
@@ -135,6 +142,13 @@ impl Module {
                 "bags.cuh",
                 "parts.cu",
                 "labels.cu"
+            ),
+            Self::Training => sources!(
+                "sources.cu",
+                "status.cu",
+                "pull.cu",
+                "residents.cu",
+                "join_ids.cu"
             ),
             Self::BuildGraph => sources!(
                 "teams.cuh",
@@ -163,7 +177,8 @@ impl Module {
                 "bags.cuh",
                 "pool.cu"
             ),
-            Self::Reduce(_) => sources!("scalar.cuh", "reduce.cu"),
+            Self::Reduce(..) => sources!("scalar.cuh", "terms.cuh", "reduce.cu"),
+            Self::Step(..) => sources!("scalar.cuh", "terms.cuh", "step.cu"),
         }
     }
 
@@ -176,7 +191,9 @@ impl Module {
             Self::CopyRows(_) => ops::COPY_ROWS_LAYOUTS,
             Self::Encode(..) => ops::ENCODE_LAYOUTS,
             Self::Pool(_) => ops::POOL_LAYOUTS,
-            Self::Reduce(_) => ops::REDUCE_LAYOUTS,
+            Self::Reduce(..) => ops::REDUCE_LAYOUTS,
+            Self::Step(..) => ops::STEP_LAYOUTS,
+            Self::Training => ops::TRAINING_LAYOUTS,
         };
         ops::COMMON_LAYOUTS.iter().chain(own)
     }

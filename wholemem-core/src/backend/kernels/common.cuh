@@ -36,7 +36,18 @@ struct Span {
   __device__ T& operator[](u64 i) const { return data[i]; }
 };
 
+// A list, of which a single item travels in the kernel's argument.
+template <typename T>
+struct Few {
+  T only;
+  Span<const T> list;
+
+  __device__ u64 len() const { return list.data ? list.len() : 1; }
+  __device__ const T& operator[](u64 i) const { return list.data ? list[i] : only; }
+};
+
 __device__ inline u64 thread_index() { return (u64)blockIdx.x * THREADS + threadIdx.x; }
+__device__ inline u64 thread_count() { return (u64)gridDim.x * THREADS; }
 
 // The number of leading indices below `len` for which `before` holds.
 template <typename Before>
@@ -112,7 +123,14 @@ __device__ inline void report_fault(u64* fault, i64 id, u64 position) {
   *(ulonglong2*)fault = make_ulonglong2(id, position + 1);
 }
 
-enum Kind : u64 { DENSE, BY_ID, BY_KEY, BY_ADDRESS };
+struct Segment {
+  u64 first;
+  u64 end;
+  Span<const u32> slots;
+  u64 base;
+};
+
+enum Kind : u64 { DENSE, BY_ID, BY_KEY, BY_ADDRESS, PER_KEY };
 
 struct RowMap {
   Kind kind;
@@ -140,6 +158,7 @@ struct RowMap {
     u64 entry = list[i];
     if (kind == BY_ADDRESS) return entry;
     if (entry == NO_KEY) return SKIP;
+    if (kind == PER_KEY) return table.base + i * table.row_bytes;
     if (!table.shards) return table.base + entry * table.row_bytes;
     // After an aborted transfer the stream runs on, over keys that never came.
     if (entry >= table.rows) return SKIP;

@@ -67,13 +67,6 @@ KERNEL bucket(Bucket op) {
   if (lane == 0) op.report[rank] = low;
 }
 
-struct Segment {
-  u64 first;
-  u64 end;
-  Span<const u32> slots;
-  u64 base;
-};
-
 struct Resolve {
   Span<const u32> inverse;
   Span<const Segment> segments;
@@ -88,18 +81,8 @@ KERNEL resolve(Resolve op) {
   u64 index = op.inverse.data ? op.inverse[i] : i;
   if (index == NO_INDEX && op.keep) return;
 
-  // Find the first segment that ends after the index.
-  u64 low = 0;
-  u64 high = op.segments.len();
-  while (low < high) {
-    u64 middle = (low + high) / 2;
-    if (op.segments[middle].end <= index) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-
+  auto has_ended = [&](u64 segment) { return op.segments[segment].end <= index; };
+  u64 low = partition_point(op.segments.len(), has_ended);
   u64 address = SKIP;
   if (low < op.segments.len() && op.segments[low].first <= index) {
     const Segment& segment = op.segments[low];
@@ -128,4 +111,29 @@ KERNEL pick(Pick op) {
   // As an int, NO_INDEX is -1, which is below every bid.
   int* winner = (int*)&op.winners[index];
   if (*winner < bid) atomicMax(winner, bid);
+}
+
+struct CheckShort {
+  Ids ids;
+  u64 rows;
+  Span<u32> bad;
+  Span<u64> report;
+};
+
+// One block; see status.rs.
+KERNEL check_short(CheckShort op) {
+  __shared__ u32 first;
+  if (threadIdx.x == 0) first = NO_INDEX;
+  u32 own = NO_INDEX;
+#pragma unroll 4
+  for (u32 i = threadIdx.x; i < op.ids.len(); i += THREADS) {
+    i64 id = op.ids[i];
+    if ((u64)id >= op.rows && op.ids.forbids(id)) own = min(own, i);
+  }
+  __syncthreads();
+  if (own != NO_INDEX) atomicMin(&first, own);
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  op.bad[0] = first;
+  op.report[0] = first;
 }

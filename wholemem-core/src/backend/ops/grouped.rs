@@ -7,7 +7,7 @@
 use super::cast::{Converter, Scalar, converter, with_scalar};
 use super::reduce::Reduce;
 use super::rows::{HostRowMap, RowMap, VECTOR_BYTES, lanes_at};
-use super::{Formula, NO_INDEX, Op, Rows, RowsMut, Sorted, Update};
+use super::{Formula, NO_INDEX, Op, Rows, RowsMut, Sorted, racy};
 use crate::Result;
 use crate::backend::Queue;
 use crate::backend::cuda::{GpuQueue, Grid, Module, ReduceVariant, kernel_struct};
@@ -21,6 +21,8 @@ const FAN_IN: usize = 32;
 const LEVELS: usize = 2;
 /// For each level of partial sums, the rows that one of its blocks covers.
 const BLOCK_ROWS: [usize; LEVELS] = [FAN_IN, FAN_IN * FAN_IN];
+/// The hardware prefetches the rest of a longer row by itself.
+const PREFETCH_BYTES: usize = 512;
 /// Elements that one CPU task handles.
 pub(super) const TASK_ELEMENTS: usize = 1 << 16;
 
@@ -84,21 +86,26 @@ impl Grouped {
         Ok(grouped)
     }
 
-    /// Applies the sums of `runs` to the first rows of `to`. An optimizer needs those by key.
+    /// Applies the sums of `runs` to the first rows of `to`.
     pub fn reduce(
         &self,
         queue: &Queue,
         runs: Range<usize>,
         to: RowsMut,
-        update: Update,
+        formula: Formula,
     ) -> Result<()> {
         assert_eq!(self.sum.dim, to.format().dim);
         queue.run(&Reduce {
             grouped: *self,
             starts: self.sorted.starts.slice(runs.start..runs.end + 1),
             to,
-            update,
+            formula,
         })
+    }
+
+    /// Where each run begins, and where the last one ends.
+    pub(super) fn starts(&self) -> Span<u32> {
+        self.sorted.starts
     }
 
     pub(super) fn sum_format(&self) -> RowFormat {
@@ -117,14 +124,13 @@ impl Grouped {
     }
 
     /// The kernels for a target of the type `to`, in which one access can move `to_lanes` elements.
-    pub(super) fn variant(&self, to: DType, to_lanes: usize, formula: Formula) -> ReduceVariant {
+    pub(super) fn variant(&self, to: DType, to_lanes: usize) -> ReduceVariant {
         let sum_lanes = VECTOR_BYTES / self.sum.dtype.size();
         ReduceVariant {
             from: self.from.format().dtype,
             sum: self.sum.dtype,
             to,
             lanes: self.from.lanes().min(to_lanes).min(sum_lanes),
-            formula,
         }
     }
 }
@@ -178,11 +184,17 @@ impl<S: Scalar> Adder<S> {
     }
 
     /// The row at the sorted position `k`. It is the caller's or a buffer's, so nobody writes it.
-    pub fn row(&self, k: usize) -> HostSpan<u8> {
+    fn row(&self, k: usize) -> HostSpan<u8> {
         let address = self.rows.address(self.order.get(k) as usize);
         // SAFETY: rows that are summed are never skipped, so this is a whole row, which outlives
         // the operation.
         unsafe { HostSpan::from_raw(address, self.row_bytes) }
+    }
+
+    /// Prefetches the row at the sorted position `k`, and the row of `bytes` that its sum is for.
+    pub fn prefetch(&self, k: usize, target: u64, bytes: usize) {
+        racy::prefetch(target, bytes.min(PREFETCH_BYTES));
+        racy::prefetch(self.row(k).address(), self.row_bytes.min(PREFETCH_BYTES));
     }
 
     fn partial(&self, level: usize, block: usize) -> HostSpanMut<S> {
@@ -291,14 +303,12 @@ impl Op for SumBlocks {
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
         let sum = self.grouped.sum;
-        let variant = self
-            .grouped
-            .variant(sum.dtype, lanes_at(0, sum), Formula::Store);
+        let variant = self.grouped.variant(sum.dtype, lanes_at(0, sum));
         let grid = Grid::threads(self.block_count() * (sum.dim / variant.lanes));
         let args = SumBlocksArgs {
             terms: self.grouped.terms(),
             level: self.level,
         };
-        queue.launch(Module::Reduce(variant), "sum_blocks", grid, &args)
+        queue.launch(Module::Reduce(variant, false), "sum_blocks", grid, &args)
     }
 }

@@ -10,20 +10,27 @@ mod copy_batch;
 mod copy_rows;
 mod dedup;
 mod encode;
+mod few;
 mod float8;
 pub(crate) mod graph;
 mod grouped;
 mod ids;
+mod join_ids;
 mod labels;
 mod op;
 mod parts;
 mod pool;
 mod pool_on_cpu;
+mod pull;
 pub(super) mod racy;
 mod reduce;
+mod residents;
 mod route;
 mod rows;
 mod sort;
+mod sources;
+mod status;
+mod step;
 mod table_map;
 #[cfg(test)]
 mod tests;
@@ -37,17 +44,25 @@ pub(crate) use cast::convert_slice;
 pub(crate) use copy_batch::ByteCopy;
 pub(crate) use dedup::{DedupSpace, Distinct, DistinctSpace, Word};
 pub(super) use encode::first_unencodable;
+pub(crate) use few::Few;
 pub(crate) use grouped::{Grouped, Partials};
 pub(crate) use ids::Ids;
+pub(crate) use join_ids::{Feature, JoinIds, unmark};
 pub(crate) use labels::{AddLabels, MergeOrder, NoteUses, RemoveLabels};
 pub(crate) use op::{NO_INDEX, NO_KEY, Op};
 pub(crate) use parts::{LabelParts, ListParts};
 pub(crate) use pool::Pool;
+pub(crate) use pull::{Divide, Outbox, PullOwn};
+pub(crate) use reduce::Formula;
+pub(crate) use residents::{ClaimSlots, FindRows, Moves, Plane, Residents, SwapRows};
 pub(crate) use route::{Bucket, Locate, Segment};
 pub(crate) use rows::{Rows, RowsMut};
 pub(crate) use sort::{SortSpace, Sorted};
+pub(crate) use sources::{LocateSources, Source};
+pub(crate) use status::{CheckShort, Fault, Heed, Publish, Status};
+pub(crate) use step::{AddUp, StepRows, Target};
 pub(crate) use table_map::TableMap;
-pub(crate) use update::{Formula, Update};
+pub(crate) use update::{Constants, Rule, Schedule};
 
 use super::cuda::{KernelStruct, StructLayout};
 use crate::memory::Span;
@@ -59,6 +74,7 @@ pub(super) const COMMON_LAYOUTS: &[StructLayout] = &[
     Span::<u64>::LAYOUT,
     TableMap::LAYOUT,
     Ids::LAYOUT,
+    Segment::LAYOUT,
     rows::RowMap::LAYOUT,
 ];
 
@@ -71,7 +87,7 @@ pub(super) const ROUTING_LAYOUTS: &[StructLayout] = &[
     cache::AdmitArgs::LAYOUT,
     Locate::LAYOUT,
     Bucket::LAYOUT,
-    Segment::LAYOUT,
+    CheckShort::LAYOUT,
     route::Resolve::LAYOUT,
     route::Pick::LAYOUT,
     sort::SortPass::LAYOUT,
@@ -95,6 +111,35 @@ pub(super) const POOL_LAYOUTS: &[StructLayout] =
 pub(super) const REDUCE_LAYOUTS: &[StructLayout] = &[
     grouped::Terms::LAYOUT,
     grouped::SumBlocksArgs::LAYOUT,
-    Update::LAYOUT,
     reduce::ReduceArgs::LAYOUT,
+];
+
+pub(super) const STEP_LAYOUTS: &[StructLayout] = &[
+    grouped::Terms::LAYOUT,
+    Constants::LAYOUT,
+    Schedule::LAYOUT,
+    Target::LAYOUT,
+    step::StepArgs::LAYOUT,
+    AddUp::LAYOUT,
+];
+
+pub(super) const TRAINING_LAYOUTS: &[StructLayout] = &[
+    Source::LAYOUT,
+    LocateSources::LAYOUT,
+    Fault::LAYOUT,
+    Status::LAYOUT,
+    Publish::LAYOUT,
+    Heed::LAYOUT,
+    Outbox::LAYOUT,
+    PullOwn::LAYOUT,
+    Divide::LAYOUT,
+    Residents::LAYOUT,
+    Plane::LAYOUT,
+    FindRows::LAYOUT,
+    residents::Move::LAYOUT,
+    Moves::LAYOUT,
+    ClaimSlots::LAYOUT,
+    SwapRows::LAYOUT,
+    Feature::LAYOUT,
+    JoinIds::LAYOUT,
 ];

@@ -64,9 +64,6 @@ impl Queue {
             rows: carver.take(windows * dim),
             counts: carver.take(windows),
         };
-        if self.is_capturing()? {
-            return self.run(&PoolWith(pool, ScratchPool::give_to_graph(self, layout)?));
-        }
         let (_scratch, pieces) = scratch.borrow(self, layout)?;
         self.run(&PoolWith(pool, pieces))
     }

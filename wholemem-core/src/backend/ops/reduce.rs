@@ -1,21 +1,24 @@
-//! Stores each key's sum, adds it to a row, or takes an optimizer step with it.
+//! Stores each key's sum, or adds it to a row.
 
 use super::cast::{RowCast, Scalar, with_scalar};
 use super::grouped::{Adder, TASK_ELEMENTS, Terms, add};
 use super::rows::RowMap;
-use super::update::Stepper;
-use super::{Formula, Grouped, Op, RowsMut, SKIP, Update, racy};
+use super::{Grouped, Op, RowsMut, SKIP};
 use crate::Result;
 use crate::backend::cuda::{GpuQueue, Grid, Module, kernel_struct};
 use crate::base::in_pieces;
 use crate::memory::{HostSpanMut, Span, SpanMut};
-use bytemuck::cast_slice_mut;
 use std::ops::Range;
 
 /// Runs by which the CPU's prefetching leads.
-const AHEAD: usize = 4;
-/// The hardware prefetches the rest of a longer row by itself.
-const PREFETCH_BYTES: usize = 512;
+pub(super) const AHEAD: usize = 4;
+
+/// What becomes of a sum.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Formula {
+    Store,
+    Add,
+}
 
 pub(super) struct Reduce {
     pub grouped: Grouped,
@@ -23,7 +26,7 @@ pub(super) struct Reduce {
     pub starts: Span<u32>,
     /// One row for each run.
     pub to: RowsMut,
-    pub update: Update,
+    pub formula: Formula,
 }
 
 #[repr(C)]
@@ -31,9 +34,8 @@ pub(super) struct ReduceArgs {
     terms: Terms,
     starts: Span<u32>,
     to: RowMap,
-    update: Update,
 }
-kernel_struct!(ReduceArgs: terms, starts, to, update);
+kernel_struct!(ReduceArgs: terms, starts, to);
 
 impl Reduce {
     fn run_count(&self) -> usize {
@@ -48,7 +50,6 @@ impl Reduce {
         let row_bytes = format.bytes();
         let sum_type = self.grouped.sum_format().dtype;
         let mut adder = Adder::<S>::new(&self.grouped);
-        let mut stepper = Stepper::new(self.update, format);
         let mut load = RowCast::new(format.dtype, sum_type);
         let mut store = RowCast::new(sum_type, format.dtype);
         let mut row = vec![S::default(); format.dim];
@@ -61,25 +62,18 @@ impl Reduce {
             let later = (run + AHEAD).min(runs.end - 1);
             let later_address = targets.address(later);
             if later_address != SKIP {
-                racy::prefetch(later_address, row_bytes.min(PREFETCH_BYTES));
-                let term = adder.row(starts.get(later) as usize);
-                racy::prefetch(term.address(), term.len().min(PREFETCH_BYTES));
+                adder.prefetch(starts.get(later) as usize, later_address, row_bytes);
             }
             adder.sum_run(starts.get(run) as usize..starts.get(run + 1) as usize);
 
             // SAFETY: a whole row of a `RowsMut`, which outlives the operation.
             let target = unsafe { HostSpanMut::from_raw(address, row_bytes) };
-            if self.update.formula == Formula::Store {
+            if self.formula == Formula::Store {
                 store.run(Span::of(&adder.sum).bytes().on_host(), target);
                 continue;
             }
             load.run(target.shared(), SpanMut::of(&mut row).bytes().on_host());
-            if self.update.formula == Formula::Add {
-                add(&mut row, &adder.sum);
-            } else {
-                let gradients = cast_slice_mut(&mut adder.sum);
-                stepper.step(targets.key(run), cast_slice_mut(&mut row), gradients);
-            }
+            add(&mut row, &adder.sum);
             store.run(Span::of(&row).bytes().on_host(), target);
         }
     }
@@ -95,19 +89,14 @@ impl Op for Reduce {
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
         let to = self.to.shared();
-        let formula = self.update.formula;
-        let variant = self.grouped.variant(to.format().dtype, to.lanes(), formula);
-        let module = Module::Reduce(variant);
+        let variant = self.grouped.variant(to.format().dtype, to.lanes());
+        let module = Module::Reduce(variant, self.formula == Formula::Add);
         let args = ReduceArgs {
             terms: self.grouped.terms(),
             starts: self.starts,
             to: to.map(),
-            update: self.update,
         };
         let runs = self.run_count();
-        if formula == Formula::Adam {
-            queue.launch(module, "advance_powers", Grid::threads(runs), &args)?;
-        }
         let width = to.format().dim / variant.lanes;
         queue.launch(module, "reduce", Grid::threads(runs * width), &args)
     }

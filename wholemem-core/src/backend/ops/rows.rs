@@ -22,6 +22,7 @@ enum Kind {
     ById,
     ByKey,
     ByAddress,
+    PerKey,
 }
 
 /// The addresses of a sequence of rows, as kernels find them.
@@ -208,6 +209,14 @@ impl RowsMut {
         Self(Rows::by_address(addresses, like, format))
     }
 
+    /// Rows back to back, one for each of `keys`. `NO_KEY` is skipped.
+    pub fn per_key(bytes: SpanMut<u8>, keys: Span<u64>, format: RowFormat) -> Self {
+        let mut rows = Rows::dense(bytes.shared(), format);
+        rows.map.kind = Kind::PerKey;
+        rows.map.list = keys;
+        Self(rows)
+    }
+
     pub fn via(self, indices: Span<u32>) -> Self {
         Self(self.0.via(indices))
     }
@@ -279,6 +288,10 @@ impl HostRowMap {
                 key => self.table.address_of_key(key),
             },
             Kind::ByAddress => self.list.get(i),
+            Kind::PerKey => match self.list.get(i) {
+                NO_KEY => SKIP,
+                _ => self.table.base + i as u64 * self.table.row_bytes,
+            },
         }
     }
 
@@ -307,10 +320,5 @@ impl HostRowMap {
                 zip(out, ids).for_each(|(out, &id)| *out = address(id));
             }),
         }
-    }
-
-    /// The key of row `i`, of rows that are given by key.
-    pub fn key(&self, i: usize) -> u64 {
-        self.list.get(i)
     }
 }

@@ -76,11 +76,7 @@ fn scatter_add(from: Rows, keys: &[u64], table: TableMap) {
     let sorted = sort.run(queue, distinct.inverse).unwrap();
     let grouped = Grouped::new(queue, from, sorted, format.dtype, partials).unwrap();
     let to = RowsMut::by_key(table, distinct.keys, format);
-    let update = Update {
-        formula: Formula::Add,
-        ..Update::default()
-    };
-    grouped.reduce(queue, 0..len, to, update).unwrap();
+    grouped.reduce(queue, 0..len, to, Formula::Add).unwrap();
 }
 
 #[test]

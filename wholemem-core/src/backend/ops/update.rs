@@ -1,181 +1,197 @@
-//! The formulas by which a sum updates a row, and the CPU's optimizer steps.
+//! The rules by which a gradient updates a row, and the CPU's code for them.
 
 use super::racy;
 use crate::backend::cuda::kernel_struct;
 use crate::base::{DType, RowFormat, mix};
 use crate::memory::HostSpanMut;
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
-/// What becomes of a sum.
-#[repr(u64)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) enum Formula {
-    #[default]
-    Store,
-    Add,
+/// What is done with a row's gradient.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Rule {
     Sgd,
+    /// Its states are the means, the squares, and both betas to the power of the row's steps.
     Adam,
+    /// Its state is the squares, as RMSProp's is.
     Adagrad,
     RmsProp,
+    /// Its state is one number for each row.
+    RowwiseAdagrad,
+    /// Changes nothing, and gives the sum of the gradient's squares.
+    Measure,
 }
 
-/// A formula and its constants. A step takes the gradient g = sum × scale + decay × w, and sets
-/// w = w × shrink − lr × f(g).
+/// A step takes the gradient g = sum × scale + decay × w, and sets
+/// w = w × (1 − lr × decoupled_decay) − lr × f(g).
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Update {
-    pub formula: Formula,
-    /// For each f32 state, the address that key 0 would have. Adam has its means, its squares and
-    /// two powers of beta a row. Adagrad and RMSProp have their squares.
-    pub states: [u64; 3],
-    pub seed: u64,
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub(crate) struct Constants {
     pub lr: f32,
     pub scale: f32,
     pub decay: f32,
-    pub shrink: f32,
+    pub decoupled_decay: f32,
     pub beta1: f32,
     pub beta2: f32,
     pub eps: f32,
     /// Whether 16-bit weights are rounded at random.
     pub stochastic: u32,
 }
-kernel_struct!(
-    Update: formula, states, seed, lr, scale, decay, shrink, beta1, beta2, eps, stochastic
-);
+kernel_struct!(Constants: lr, scale, decay, decoupled_decay, beta1, beta2, eps, stochastic);
+
+/// What changes from one step to the next.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub(crate) struct Schedule {
+    pub constants: Constants,
+    /// The steps so far, with the present one. It seeds the rounding.
+    pub steps: u64,
+}
+kernel_struct!(Schedule: constants, steps);
+
+/// Where one row and its states lie, and how they are stepped.
+pub(super) struct Row {
+    /// The addresses of the array of weights, and of those of the states.
+    pub arrays: [u64; 4],
+    /// Its place in each of them.
+    pub index: u64,
+    pub key_in_table: u64,
+    pub schedule: Schedule,
+}
+
+impl Row {
+    /// Its part of an array that has `bytes` for each row.
+    pub fn in_array(&self, array: usize, bytes: usize) -> HostSpanMut<u8> {
+        let address = self.arrays[array] + self.index * bytes as u64;
+        // SAFETY: the arrays that a rule uses have a row at `index`, and outlive the operation.
+        unsafe { HostSpanMut::from_raw(address, bytes) }
+    }
+}
 
 /// A private copy of one row of a state. States are tables, which other threads may be using.
 struct StateRow {
-    /// The address that key 0 would have.
-    base: u64,
+    array: usize,
     values: Vec<f32>,
 }
 
 impl StateRow {
-    fn new(base: u64, len: usize) -> Self {
-        Self {
-            base,
-            values: vec![0.0; len],
-        }
+    fn in_table(&self, row: &Row) -> HostSpanMut<u8> {
+        row.in_array(self.array, size_of_val(self.values.as_slice()))
     }
 
-    fn in_table(&self, key: u64) -> HostSpanMut<u8> {
-        let bytes = size_of_val(self.values.as_slice());
-        let address = self.base.wrapping_add(key * bytes as u64);
-        // SAFETY: the formula's states hold a row for every key of this shard.
-        unsafe { HostSpanMut::from_raw(address, bytes) }
+    fn load(&mut self, row: &Row) {
+        let from = self.in_table(row).shared();
+        racy::load(from, cast_slice_mut(&mut self.values));
     }
 
-    fn load(&mut self, key: u64) -> &mut [f32] {
-        racy::load(
-            self.in_table(key).shared(),
-            cast_slice_mut(&mut self.values),
-        );
-        &mut self.values
+    fn store(&self, row: &Row) {
+        racy::store(cast_slice(&self.values), self.in_table(row));
     }
-
-    fn store(&self, key: u64) {
-        racy::store(cast_slice(&self.values), self.in_table(key));
-    }
-}
-
-/// The states that a formula keeps.
-enum States {
-    None,
-    Squares(StateRow),
-    Adam(AdamStates),
-}
-
-struct AdamStates {
-    means: StateRow,
-    squares: StateRow,
-    /// beta1 and beta2, each to the power of the steps that the row has taken.
-    powers: StateRow,
 }
 
 /// Takes the optimizer steps of one CPU task.
 pub(super) struct Stepper {
-    update: Update,
+    rule: Rule,
     dtype: DType,
-    states: States,
+    states: Vec<StateRow>,
 }
 
 impl Stepper {
-    /// For a table whose rows have this format.
-    pub fn new(update: Update, format: RowFormat) -> Self {
-        let states = match update.formula {
-            Formula::Store | Formula::Add | Formula::Sgd => States::None,
-            Formula::Adagrad | Formula::RmsProp => {
-                States::Squares(StateRow::new(update.states[0], format.dim))
-            }
-            Formula::Adam => States::Adam(AdamStates {
-                means: StateRow::new(update.states[0], format.dim),
-                squares: StateRow::new(update.states[1], format.dim),
-                powers: StateRow::new(update.states[2], 2),
-            }),
+    /// For tables whose rows have this format.
+    pub fn new(rule: Rule, format: RowFormat) -> Self {
+        let lens = match rule {
+            Rule::Sgd | Rule::Measure => vec![],
+            Rule::Adagrad | Rule::RmsProp => vec![format.dim],
+            Rule::RowwiseAdagrad => vec![1],
+            Rule::Adam => vec![format.dim, format.dim, 2],
+        };
+        let state = |(array, len)| StateRow {
+            array,
+            values: vec![0.0; len],
         };
         Self {
-            update,
+            rule,
             dtype: format.dtype,
-            states,
+            states: (1..).zip(lens).map(state).collect(),
         }
     }
 
-    /// Updates the `weights` and the states of the row `key`. It overwrites the `gradients`.
-    pub fn step(&mut self, key: u64, weights: &mut [f32], gradients: &mut [f32]) {
-        let update = self.update;
+    /// Updates the `weights` and the states of `row`. It overwrites the `gradients`.
+    pub fn step(&mut self, row: &Row, weights: &mut [f32], gradients: &mut [f32]) {
+        let c = row.schedule.constants;
         for (g, w) in gradients.iter_mut().zip(&*weights) {
-            *g = *g * update.scale + update.decay * w;
+            *g = *g * c.scale + c.decay * w;
         }
-        match &mut self.states {
-            States::None => {}
-            States::Squares(squares) => divide_by_root(update, squares, key, gradients),
-            States::Adam(states) => apply_adam(update, states, key, gradients),
+        for state in &mut self.states {
+            state.load(row);
         }
-        for (w, step) in weights.iter_mut().zip(&*gradients) {
-            *w = *w * update.shrink - update.lr * step;
+        self.turn_into_directions(c, gradients);
+        for state in &self.states {
+            state.store(row);
         }
-        if update.stochastic != 0 && self.dtype.size() == 2 {
-            let first_element = key * weights.len() as u64;
+        let shrink = 1.0 - c.lr * c.decoupled_decay;
+        for (w, direction) in weights.iter_mut().zip(&*gradients) {
+            *w = *w * shrink - c.lr * direction;
+        }
+        if c.stochastic != 0 && self.dtype.size() == 2 {
+            let seed = mix(row.schedule.steps);
+            let first_element = row.key_in_table * weights.len() as u64;
             for (element, w) in (first_element..).zip(weights) {
-                *w = round_randomly(*w, self.dtype, mix(update.seed.wrapping_add(element)));
+                *w = round_randomly(*w, self.dtype, mix(seed.wrapping_add(element)));
             }
         }
     }
-}
 
-/// Turns gradients into the steps of Adagrad or RMSProp.
-fn divide_by_root(update: Update, squares: &mut StateRow, key: u64, gradients: &mut [f32]) {
-    let is_adagrad = update.formula == Formula::Adagrad;
-    let old_share = if is_adagrad { 1.0 } else { update.beta2 };
-    let new_share = if is_adagrad { 1.0 } else { 1.0 - update.beta2 };
-    for (g, square) in gradients.iter_mut().zip(squares.load(key)) {
-        *square = old_share * *square + new_share * *g * *g;
-        *g /= square.sqrt() + update.eps;
+    fn turn_into_directions(&mut self, c: Constants, gradients: &mut [f32]) {
+        match (self.rule, &mut self.states[..]) {
+            (Rule::Adam, [means, squares, powers]) => {
+                let powers = &mut powers.values;
+                apply_adam(c, &mut means.values, &mut squares.values, powers, gradients);
+            }
+            (Rule::RowwiseAdagrad, [sum]) => {
+                let sum = &mut sum.values[0];
+                *sum += sum_of_squares(gradients) / gradients.len() as f32;
+                let root = sum.sqrt() + c.eps;
+                gradients.iter_mut().for_each(|g| *g /= root);
+            }
+            (rule, [squares]) => divide_by_root(rule, c, &mut squares.values, gradients),
+            _ => {}
+        }
     }
-    squares.store(key);
 }
 
-/// Turns gradients into the steps of Adam.
-fn apply_adam(update: Update, states: &mut AdamStates, key: u64, gradients: &mut [f32]) {
-    let Update {
-        beta1, beta2, eps, ..
-    } = update;
-    let powers = states.powers.load(key);
-    powers[0] *= beta1;
-    powers[1] *= beta2;
+pub(super) fn sum_of_squares(values: &[f32]) -> f32 {
+    values.iter().map(|value| value * value).sum()
+}
+
+/// Turns gradients into the directions of Adagrad or RMSProp.
+fn divide_by_root(rule: Rule, c: Constants, squares: &mut [f32], gradients: &mut [f32]) {
+    let is_adagrad = rule == Rule::Adagrad;
+    let old_share = if is_adagrad { 1.0 } else { c.beta2 };
+    let new_share = if is_adagrad { 1.0 } else { 1.0 - c.beta2 };
+    for (g, square) in gradients.iter_mut().zip(squares) {
+        *square = old_share * *square + new_share * *g * *g;
+        *g /= square.sqrt() + c.eps;
+    }
+}
+
+/// Turns gradients into the directions of Adam.
+fn apply_adam(
+    c: Constants,
+    means: &mut [f32],
+    squares: &mut [f32],
+    powers: &mut [f32],
+    gradients: &mut [f32],
+) {
+    powers[0] *= c.beta1;
+    powers[1] *= c.beta2;
     let correction1 = 1.0 - powers[0];
     let correction2 = 1.0 - powers[1];
-    let means = states.means.load(key);
-    let squares = states.squares.load(key);
     for ((g, m), v) in gradients.iter_mut().zip(means).zip(squares) {
-        *m = beta1 * *m + (1.0 - beta1) * *g;
-        *v = beta2 * *v + (1.0 - beta2) * *g * *g;
-        *g = *m / correction1 / ((*v / correction2).sqrt() + eps);
+        *m = c.beta1 * *m + (1.0 - c.beta1) * *g;
+        *v = c.beta2 * *v + (1.0 - c.beta2) * *g * *g;
+        *g = *m / correction1 / ((*v / correction2).sqrt() + c.eps);
     }
-    states.powers.store(key);
-    states.means.store(key);
-    states.squares.store(key);
 }
 
 /// One of the two 16-bit neighbours of `x`, chosen so that the mean is `x`.

@@ -9,7 +9,7 @@ use crate::backend::Queue;
 use crate::backend::ops::graph::{CountPieces, Draw, Drawer, ListRemote, Slot};
 use crate::backend::ops::{Rows, RowsMut};
 use crate::base::{DType, RowFormat};
-use crate::exchange::{self, Fetch, KeySpace, ReadService, Repeats, Service, Traffic, Waiting};
+use crate::exchange::{self, Fetch, KeySpace, ReadService, Repeats, Traffic, Waiting};
 use crate::graph::Core;
 use crate::graph::stats::Counters;
 use crate::group::Collective;
@@ -126,7 +126,7 @@ struct ListService {
     counters: Arc<Counters>,
 }
 
-impl Service for ListService {
+impl ReadService for ListService {
     fn locate(&self, queue: &Queue, remote: SpanMut<u64>, _bad: SpanMut<u32>) -> Result<()> {
         queue.run(&ListRemote {
             lists: self.drawer.lists,
@@ -139,9 +139,7 @@ impl Service for ListService {
     fn traffic(&self) -> &Traffic {
         &self.counters.traffic
     }
-}
 
-impl ReadService for ListService {
     fn reply_bytes(&self) -> usize {
         self.replies.rows(&self.drawer).format().bytes()
     }

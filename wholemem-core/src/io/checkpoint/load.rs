@@ -7,7 +7,6 @@ use crate::base::DType;
 use crate::group::Collective;
 use crate::table::{Content, StoredSource, TableBuilder};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::ensure;
 
 /// A table of a checkpoint that has yet to be opened.
@@ -63,8 +62,7 @@ impl Checkpoint {
         self.group()?
             .collective(&self.describe(Direction::Load), prepare, load)?;
         for Listed { name, item } in &self.optimizers {
-            item.steps()
-                .store(snapshot.manifest.optimizers[name].steps, Relaxed);
+            item.set_steps(snapshot.manifest.optimizers[name].steps)?;
         }
         Ok(())
     }
@@ -78,7 +76,7 @@ impl Checkpoint {
                 .get(name)
                 .map(|saved| saved.method);
             ensure!(
-                saved.is_some_and(|saved| saved.state_names() == method.state_names()),
+                saved.is_some_and(|saved| saved.rule() == method.rule()),
                 InvalidInput,
                 "{} has {} for {name:?}, not {method}",
                 snapshot.folder.display(),

@@ -16,7 +16,6 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 impl Checkpoint {
     /// Saves to a folder that all ranks share. Whatever fails and whenever, the folder holds its
@@ -41,7 +40,7 @@ impl Checkpoint {
                 _ => Ok(None),
             })?;
             let save = call.maximum(folder.as_ref().map_or(0, |folder| folder.save))?;
-            let mut manifest = self.manifest_without_tables();
+            let mut manifest = call.try_all(|| self.manifest_without_tables())?;
             for (index, (table, store)) in self.tables.iter().zip(&stores).enumerate() {
                 let entry = save_table(call, store, path, shard_name(save, index, group.rank()))?;
                 manifest.tables.insert(table.name.clone(), entry);
@@ -54,7 +53,7 @@ impl Checkpoint {
         })
     }
 
-    fn manifest_without_tables(&self) -> Manifest {
+    fn manifest_without_tables(&self) -> Result<Manifest> {
         let mut manifest = Manifest {
             note: self.note.clone(),
             ..Manifest::default()
@@ -62,11 +61,11 @@ impl Checkpoint {
         for optimizer in &self.optimizers {
             let saved = SavedOptimizer {
                 method: optimizer.item.method(),
-                steps: optimizer.item.steps().load(Relaxed),
+                steps: optimizer.item.steps()?,
             };
             manifest.optimizers.insert(optimizer.name.clone(), saved);
         }
-        manifest
+        Ok(manifest)
     }
 }
 

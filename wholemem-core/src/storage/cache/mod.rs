@@ -3,9 +3,11 @@
 mod chosen;
 mod fill;
 mod settings;
+mod write_back;
 
 pub use settings::Cache;
 pub(crate) use settings::CacheTerms;
+pub(crate) use write_back::{Pause, WriteBack};
 
 use super::{AccessPath, Store};
 use crate::Result;
@@ -110,12 +112,8 @@ impl HotRows {
             false => spec.island.clone(),
         };
         let slots_of = |rank| {
-            let shares = match cache.private {
-                true => 1,
-                false => spec.island.size_around(rank) as u64,
-            };
             let set_size = if learns { WAYS } else { 1 };
-            capacity.div_ceil(shares).next_multiple_of(set_size) as usize
+            cache.share(spec, rank).next_multiple_of(set_size) as usize
         };
         let queue = call.group().queue();
         let part_bytes = |rank| rows_offset(slots_of(rank)) + slots_of(rank) * spec.format.bytes();

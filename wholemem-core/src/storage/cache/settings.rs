@@ -18,6 +18,7 @@ pub struct Cache {
     size: Size,
     pub(super) hotness: Option<Arc<[f32]>>,
     pub(super) private: bool,
+    pub(crate) write_back: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -32,12 +33,14 @@ pub(crate) struct CacheTerms {
     size: Size,
     hotness_hash: Option<u64>,
     private: bool,
+    write_back: bool,
 }
 
 impl std::fmt::Display for CacheTerms {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let sharing = if self.private { "private" } else { "shared" };
-        write!(f, "{sharing} cache of {:?}", self.size)?;
+        let kind = if self.write_back { " write-back" } else { "" };
+        write!(f, "{sharing}{kind} cache of {:?}", self.size)?;
         match self.hotness_hash {
             Some(hash) => write!(f, " with hotness {:08x}", hash as u32),
             None => Ok(()),
@@ -52,6 +55,7 @@ impl Cache {
             size: Size::Ratio(ratio),
             hotness: None,
             private: false,
+            write_back: false,
         }
     }
 
@@ -75,6 +79,14 @@ impl Cache {
     /// Gives each rank a cache of the whole size, where the island would share one.
     pub fn private(self, private: bool) -> Self {
         Self { private, ..self }
+    }
+
+    /// For a table in host memory that is trained. Each rank keeps its own hot rows on its GPU,
+    /// and their optimizer states beside them, and steps change them there. Without a hotness it
+    /// learns from the steps. The table's gathers are collective, and it has views only inside a
+    /// [`Table::edit`](crate::Table::edit).
+    pub fn write_back(self, write_back: bool) -> Self {
+        Self { write_back, ..self }
     }
 
     /// Checks the settings, for a table of `rows`.
@@ -103,7 +115,17 @@ impl Cache {
             size: self.size,
             hotness_hash,
             private: self.private,
+            write_back: self.write_back,
         })
+    }
+
+    /// The rows that `rank` holds.
+    pub(super) fn share(&self, spec: &Spec, rank: usize) -> u64 {
+        let shares = match self.private {
+            true => 1,
+            false => spec.island.size_around(rank) as u64,
+        };
+        self.capacity(spec).div_ceil(shares)
     }
 
     /// The rows that a whole island holds.

@@ -58,7 +58,12 @@ impl Parts {
     /// It waits for the queue.
     pub fn new(call: &Collective, store: &Store, bags: &BagBatch) -> Result<Self> {
         let queue = bags.batch.queue;
-        let islands = store.sharers.all().len();
+        // Inside one island a bag is one part, wherever its rows lie.
+        let owners = match store.spec.island.is_whole_group() {
+            true => &store.spec.island,
+            false => &store.sharers,
+        };
+        let islands = owners.all().len();
         let ranks = call.group().size();
         let count = bags.list.bounds.count;
         let len = bags.batch.len();
@@ -78,7 +83,7 @@ impl Parts {
         };
         let (scratch, work) = TransferLease::borrow(call, &queue, layout)?;
 
-        let island_of = |rank| store.sharers.index(rank) as u64;
+        let island_of = |rank| owners.index(rank) as u64;
         let island_of_rank: Vec<u64> = (0..ranks).map(island_of).collect();
         queue.run(&LabelParts {
             ids: bags.list.ids,

@@ -41,7 +41,8 @@ pub(super) struct Planned {
 impl Planned {
     /// Whether no rank has written the table since. All that need each other agree on that.
     pub fn is_current(&self, table: &Table) -> bool {
-        table.core.version.load(Relaxed) == self.version && table.core.edits.current().is_none()
+        let may_change_unseen = table.is_replayed() || table.core.edits.current().is_some();
+        table.core.version.load(Relaxed) == self.version && !may_change_unseen
     }
 }
 
@@ -161,7 +162,14 @@ fn in_call<T>(
         batches,
     };
     let queue = table.group.queue_for(options);
-    let prepare = |call: &Collective| fetch::prepare(call, std::slice::from_ref(table), &queue);
+    let prepare = |call: &Collective| {
+        fetch::prepare(
+            call,
+            std::slice::from_ref(table),
+            &queue,
+            &Options::default(),
+        )
+    };
     table
         .group
         .collective(&operation, prepare, |call, stores| body(call, &stores[0]))

@@ -3,6 +3,7 @@
 use crate::Result;
 use crate::backend::Queue;
 use crate::exchange::{Fetch, ReadService, Waiting};
+use crate::group::Options;
 use crate::storage::{KeyedRows, LocalRead, RowReader};
 use crate::table::Table;
 use crate::table::fetch::{Together, gather_call};
@@ -19,9 +20,12 @@ pub(in crate::table) fn fetch_keys(
 ) -> Result<Pending> {
     let _span = tracing::debug_span!("stage").entered();
     let progress = if table.needs_peers() {
-        gather_call(std::slice::from_ref(table), queue, false, |together| {
-            start_together(together, request?)
-        })?
+        gather_call(
+            std::slice::from_ref(table),
+            queue,
+            &Options::default(),
+            |together| start_together(together, request?),
+        )?
     } else {
         let rows = request?;
         start_alone(table, queue, false, move |alone| {
@@ -42,9 +46,10 @@ fn start_together(together: &Together, rows: KeyedRows) -> Result<Progress> {
     let to = out.dense(table.dim());
     let reader = RowReader::of_keys(store, cache, &queue, keys, to, call.number())?;
     let readers: Vec<Box<dyn ReadService>> = vec![Box::new(reader)];
+    call.set_continues(false);
+    together.agree_on_direct(None)?;
     let space = store.key_space();
     let mut fetch = Fetch::new(call, queue, space, readers, keys.len(), store.spec.repeats)?;
-    call.set_continues(false);
     let never = |position| error!(InvalidInput, "key {position} was rejected");
     fetch.start(Waiting::Later, never)?;
     finish_later(together, fetch)

@@ -1,8 +1,20 @@
 """Trainable embeddings for torch, and their sparse optimizers."""
 
+from ._collection import EmbeddingCollection
 from ._embedding import Embedding
 from ._embedding_bag import EmbeddingBag
-from ._methods import SGD, Adagrad, Adam, AdamW, RMSprop
+from ._methods import SGD, Adagrad, Adam, AdamW, RMSprop, RowwiseAdagrad
 from ._optim import Optimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Embedding", "EmbeddingBag", "Optimizer", "RMSprop"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingCollection",
+    "Optimizer",
+    "RMSprop",
+    "RowwiseAdagrad",
+]

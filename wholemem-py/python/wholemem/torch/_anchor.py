@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from .._errors import UnsupportedError
-from .._step import Gradients
+from .._gradients import Gradients
 
 CLIPPING_ADVICE = (
-    "to clip an embedding's gradient, do so on the rows that it returns, as in "
-    "`rows.register_hook(lambda grad: grad.clamp(-1, 1))`"
+    "to clip an embedding's gradient, with the dense ones or alone, call "
+    "`clip_grad_norm_(max_norm, model.parameters())` on its wholemem optimizer"
 )
 
 _DESCRIBING = {"__get__", "__hash__", "size", "dim", "numel", "stride", "element_size"}
@@ -119,7 +119,6 @@ class Anchor:
             self._grad.gradients.clear()
         return self._grad.gradients
 
-    def report_overflow(self) -> None:
-        """Tells the GradScaler that has just looked at the gradients."""
-        if self._grad.found_inf is not None:
-            self._grad.found_inf.fill_(1)
+    def scalers_flag(self) -> torch.Tensor | None:
+        """Where a GradScaler has last noted an overflow. Its embeddings share one."""
+        return self._grad.found_inf

@@ -1,5 +1,6 @@
 """A table as a module."""
 
+import math
 import sys
 import warnings
 import weakref
@@ -8,21 +9,25 @@ from typing import Any, Self, Unpack
 
 import torch
 
-from .._arguments import as_ids, natural
-from .._errors import InvalidInputError
+from .._arguments import as_flag, as_ids
+from .._dtype import as_dtype
+from .._errors import InvalidInputError, UnsupportedError
+from .._gradients import Gradients
 from .._init import warn_if_outgrown
 from .._libraries import library_of
-from .._settings import Settings
-from .._step import Gradients, Shares
+from .._settings import Settings, group_of
 from .._table import Table
 from .._tensors import TORCH_DTYPES
+from . import _ops
 from ._anchor import CLIPPING_ADVICE, Anchor
+from ._functions import Lookup
+from ._start import Initialiser, agree_on_seed, check_initialiser, initialise
 from ._walks import parameter_walk
 
 _WARNINGS = {
     "state_dict": (
         "state_dict holds neither the rows of a wholemem embedding nor its optimizer's states: "
-        "save them with that optimizer's `save(folder)`, and restore them with `load(folder)`"
+        "save them with `wholemem.torch.save`, or with that optimizer's `save(folder)`"
     ),
     "optimizer": (
         "a wholemem embedding got gradients, but no optimizer trains it: give it to one of "
@@ -57,62 +62,91 @@ def _dense_parameters(root: torch.nn.Module) -> list[torch.nn.Parameter]:
     return found
 
 
-class Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        anchor: torch.Tensor,
-        ids: torch.Tensor,
-        embedding: "Embedding",
-        dtype: torch.dtype | None,
-    ) -> torch.Tensor:
-        ctx.save_for_backward(ids)
-        ctx.embedding = embedding
-        return embedding.table.gather(ids, dtype=dtype)
+def _sizes(rows: Any, dim: Any, num_embeddings: Any, embedding_dim: Any) -> tuple[int, int]:
+    """They go by our names or by torch's."""
+    if (rows is None) == (num_embeddings is None) or (dim is None) == (embedding_dim is None):
+        raise InvalidInputError("give an embedding its number of rows and its dim, once each")
+    return num_embeddings if rows is None else rows, embedding_dim if dim is None else dim
 
-    @staticmethod
-    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[None, ...]:
-        ctx.embedding._receive(ctx.saved_tensors[0], gradients)
-        return (None,) * 4
+
+def _refuse_torch_options(max_norm: Any, sparse: Any) -> None:
+    if max_norm is not None:
+        raise UnsupportedError(
+            "a wholemem embedding has no `max_norm`, since its lookups never write: normalize the "
+            "rows that it returns"
+        )
+    if not sparse:
+        raise UnsupportedError(
+            "`sparse` cannot be False: only the rows that are used get a gradient"
+        )
+
+
+def _as_output_dtype(dtype: Any) -> torch.dtype | None:
+    if dtype is None:
+        return None
+    checked = TORCH_DTYPES[as_dtype(dtype)]
+    if checked not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise InvalidInputError(f"`output_dtype` must be a float of 16 bits or more, not {dtype}")
+    return checked
 
 
 class Embedding(torch.nn.Module):
-    """A trainable table, which starts as N(0, 1). Collective, and takes the keywords of `Table`.
+    """A trainable table. Collective, and takes the keywords of `Table`.
 
     It is no parameter: DDP, `state_dict` and torch's optimizers leave it alone. An optimizer of
     `wholemem.torch` trains and saves it. `zero_grad` and `requires_grad_` of any parent reach it.
 
     Args:
+        rows: Or `num_embeddings`, as in torch.
+        dim: Or `embedding_dim`.
         padding_idx: A row that starts as zeros and is never updated.
+        init: What fills the rows in place, such as `torch.nn.init.xavier_uniform_`. By default
+            they start as N(0, 1).
         seed: By default, drawn from torch's generator on rank 0. The rows depend on nothing else.
+        output_dtype: The float type of the rows that it returns, where that is not the table's.
     """
 
     table: Table
+    num_embeddings: int
+    embedding_dim: int
+    output_dtype: torch.dtype | None
     # The ids of each named table, if `table` holds several back to back.
     _sections: dict[str, range] | None = None
 
     def __init__(
         self,
-        rows: int,
-        dim: int,
+        rows: int | None = None,
+        dim: int | None = None,
         *,
         padding_idx: int | None = None,
+        init: Initialiser | None = None,
         seed: int | None = None,
+        output_dtype: Any = None,
+        num_embeddings: int | None = None,
+        embedding_dim: int | None = None,
+        max_norm: None = None,
+        sparse: bool = True,
         **settings: Unpack[Settings],
     ) -> None:
-        table = Table((rows, dim), **settings)
+        with group_of(settings)._entry:
+            shape = _sizes(rows, dim, num_embeddings, embedding_dim)
+            _refuse_torch_options(max_norm, sparse)
+            check_initialiser(init)
+        table = Table(shape, **settings)
         with table.group._entry:
-            self._adopt(table, padding_idx)
-            if seed is None:
-                seed = int(torch.randint(2**62, (), device="cpu"))
-            seed = natural(seed, "the seed")
-        seeds = table.group._native.all_gather(seed.to_bytes(8))
-        table._native.fill_normal(int.from_bytes(seeds[0]), 0.0, 1.0)
+            self._adopt(table, padding_idx, output_dtype)
+        seed = agree_on_seed(table, seed)
+        if init is None:
+            table._native.fill_normal(seed, 0.0, 1.0)
+        else:
+            initialise(table, [(range(len(table)), init, seed)])
         if self.padding_idx is not None:
             table.scatter([self.padding_idx], 0)
 
     @classmethod
-    def from_table(cls, table: Table, *, padding_idx: int | None = None) -> Self:
+    def from_table(
+        cls, table: Table, *, padding_idx: int | None = None, output_dtype: Any = None
+    ) -> Self:
         """Trains `table` itself, from the rows that it has."""
         if not isinstance(table, Table):
             raise InvalidInputError(
@@ -120,15 +154,45 @@ class Embedding(torch.nn.Module):
                 "make one with `wholemem.Table.from_array`"
             )
         embedding = cls.__new__(cls)
-        embedding._adopt(table, padding_idx)
+        embedding._adopt(table, padding_idx, output_dtype)
         return embedding
 
-    def _adopt(self, table: Table, padding_idx: int | None) -> None:
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Any,
+        freeze: bool = True,
+        padding_idx: int | None = None,
+        *,
+        output_dtype: Any = None,
+        max_norm: None = None,
+        sparse: bool = True,
+        **settings: Unpack[Settings],
+    ) -> Self:
+        """A copy of `embeddings`, which is the whole table on every rank. Collective.
+
+        As in torch, it is frozen unless `freeze` is False.
+        """
+        with group_of(settings)._entry:
+            _refuse_torch_options(max_norm, sparse)
+            freeze = as_flag(freeze, "freeze")
+        table = Table.from_array(embeddings, **settings)
+        embedding = cls.from_table(table, padding_idx=padding_idx, output_dtype=output_dtype)
+        return embedding.requires_grad_(False) if freeze else embedding
+
+    def _adopt(self, table: Table, padding_idx: int | None, output_dtype: Any) -> None:
         super().__init__()
         if padding_idx is not None and not -len(table) <= padding_idx < len(table):
             raise InvalidInputError(f"padding_idx {padding_idx} lies outside {len(table)} rows")
         self.table = table
+        self.num_embeddings = len(table)
+        self.embedding_dim = math.prod(table.shape[1:])
+        self.output_dtype = _as_output_dtype(output_dtype)
         self.padding_idx = None if padding_idx is None else padding_idx % len(table)
+        # What a compiled graph needs to know of the table.
+        self._key = _ops.register(self)
+        self._row_shape = list(table.shape[1:])
+        self._dtype = TORCH_DTYPES[table.dtype]
         self._anchor = Anchor(Gradients(table, self.padding_idx), table.group.device)
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._warned: set[str] = set()
@@ -139,13 +203,28 @@ class Embedding(torch.nn.Module):
         self._walked_to_freeze = False
         _alive.add(self)
 
-    @torch.compiler.disable
     def forward(self, ids: Any) -> torch.Tensor:
-        """The rows of `ids`, as `Table.gather` gives them."""
+        """The rows of `ids`, as `Table.gather` gives them with `check="deferred"`."""
+        if not torch.compiler.is_compiling():
+            return self._look_up(ids)
+        if isinstance(ids, torch.Tensor) and ids.dtype is not torch.bool:
+            return self._look_up_traced(ids, self.output_dtype or self._dtype)
+        return self._look_up_untraced(ids)
+
+    def _look_up(self, ids: Any) -> torch.Tensor:
         with self.table._gather_entry:
             self._before_lookup()
             ids = self._as_tensor(ids)
-        return Lookup.apply(self._anchor.tensor, ids, self, None)
+        anchor = self._anchor.tensor
+        if anchor.requires_grad and torch.is_grad_enabled():
+            return Lookup.apply(anchor, ids, self, self.output_dtype)
+        check = "deferred" if self.table._collective else None
+        return self.table.gather(ids, dtype=self.output_dtype, check=check)
+
+    _look_up_untraced = torch.compiler.disable(_look_up)
+
+    def _look_up_traced(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return _ops.look_up(self._anchor.tensor, ids, False, self._key, self._row_shape, dtype)
 
     def _before_lookup(self) -> None:
         warn_if_outgrown(self.table.group)
@@ -209,15 +288,14 @@ class Embedding(torch.nn.Module):
         if trained and self._anchor.gradients and all(each.grad is None for each in trained):
             self._warn_once("zeroing")
 
-    def _receive(
-        self, ids: torch.Tensor, gradients: torch.Tensor, shares: Shares | None = None
-    ) -> None:
+    def _recipient(self) -> Gradients | None:
+        """Where a backward pass leaves its gradients, unless they are to be dropped."""
         if not self._anchor.tensor.requires_grad:
-            return
+            return None
         if self._optimizers:
-            self._anchor.gradients.add(ids, gradients, shares)
-        else:
-            self._warn_once("optimizer")
+            return self._anchor.gradients
+        self._warn_once("optimizer")
+        return None
 
     def _warn_once(self, topic: str) -> None:
         """One warning stands for all embeddings that exist by now."""

@@ -1,62 +1,24 @@
 """A table as a module that pools."""
 
-from typing import Any, NamedTuple, Self, Unpack
+from typing import Any, Self
 
 import torch
 
 from .._arguments import as_flag
 from .._bags import hold_bags, mode_code, pooled_dtype
-from .._errors import InvalidInputError, OutOfRangeError
-from .._settings import Settings, group_of
-from .._step import Shares
+from .._errors import InvalidInputError, UnsupportedError
+from .._gradients import is_capturing
+from .._libraries import current_stream
+from .._settings import group_of
 from .._table import Table
 from .._tensors import TORCH_DTYPES
-from ._embedding import Embedding, Lookup
+from . import _ops
+from ._embedding import Embedding
+from ._functions import Lookup, Pool
+from ._pooled import Bags, share_among_ids
 
 # Stands for a negative id, which the table would take for padding.
 _OUT_OF_RANGE = 2**63 - 1
-
-
-class _Bags(NamedTuple):
-    """As `Table.pool` takes them. Where there is a `padding_idx`, its places hold -1."""
-
-    ids: torch.Tensor
-    offsets: torch.Tensor | None
-    weights: torch.Tensor | None
-
-    def number(self) -> int:
-        return len(self.ids) if self.offsets is None else len(self.offsets) - 1
-
-    def bag_of_each_id(self, device: torch.device) -> torch.Tensor:
-        """For an id past the last bag, that is the number of bags."""
-        positions = torch.arange(self.ids.numel(), dtype=torch.int32, device=device)
-        if self.offsets is None:
-            return positions // max(1, self.ids.shape[1])
-        ends = self.offsets[1:].to(device).contiguous()
-        return torch.bucketize(positions, ends, right=True, out_int32=True)
-
-
-class _Pool(torch.autograd.Function):
-    """Backward keeps one gradient for each bag, which the optimizer shares among its ids."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        anchor: torch.Tensor,
-        embedding: "EmbeddingBag",
-        ids: torch.Tensor,
-        offsets: torch.Tensor | None,
-        weights: torch.Tensor | None,
-    ) -> torch.Tensor:
-        ctx.save_for_backward(ids, offsets, weights)
-        ctx.embedding = embedding
-        padding = embedding.padding_idx is not None
-        return embedding.table.pool(ids, offsets, embedding.mode, weights, padding=padding)
-
-    @staticmethod
-    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[None, ...]:
-        ctx.embedding._receive_pooled(_Bags(*ctx.saved_tensors), gradients)
-        return (None,) * 5
 
 
 class EmbeddingBag(Embedding):
@@ -66,6 +28,7 @@ class EmbeddingBag(Embedding):
         mode: "sum", "mean" or "max".
         padding_idx: A row that starts as zeros, is never updated, and is left out of its bags.
         include_last_offset: Whether the offsets end with the end of the last bag.
+        **others: As for `Embedding`.
     """
 
     mode: str
@@ -73,18 +36,18 @@ class EmbeddingBag(Embedding):
 
     def __init__(
         self,
-        rows: int,
-        dim: int,
+        rows: int | None = None,
+        dim: int | None = None,
         mode: str = "mean",
         *,
         padding_idx: int | None = None,
         include_last_offset: bool = False,
         seed: int | None = None,
-        **settings: Unpack[Settings],
+        **others: Any,
     ) -> None:
-        with group_of(settings)._entry:
+        with group_of({"group": others.get("group")})._entry:
             self._set_pooling(mode, include_last_offset)
-        super().__init__(rows, dim, padding_idx=padding_idx, seed=seed, **settings)
+        super().__init__(rows, dim, padding_idx=padding_idx, seed=seed, **others)
 
     @classmethod
     def from_table(
@@ -94,18 +57,37 @@ class EmbeddingBag(Embedding):
         *,
         padding_idx: int | None = None,
         include_last_offset: bool = False,
+        output_dtype: Any = None,
     ) -> Self:
         """Trains `table` itself, from the rows that it has."""
-        embedding = super().from_table(table, padding_idx=padding_idx)
+        embedding = super().from_table(table, padding_idx=padding_idx, output_dtype=output_dtype)
         embedding._set_pooling(mode, include_last_offset)
         return embedding
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls,
+        embeddings: Any,
+        freeze: bool = True,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        **others: Any,
+    ) -> Self:
+        """As that of `Embedding`."""
+        embedding = super().from_pretrained(embeddings, freeze, **others)
+        embedding._set_pooling(mode, include_last_offset)
+        return embedding
+
+    def _adopt(self, table: Table, padding_idx: int | None, output_dtype: Any) -> None:
+        super()._adopt(table, padding_idx, output_dtype)
+        self._pooled_dtype = TORCH_DTYPES[pooled_dtype(table.dtype)]
 
     def _set_pooling(self, mode: str, include_last_offset: bool) -> None:
         mode_code(mode)
         self.mode = mode
         self.include_last_offset = as_flag(include_last_offset, "include_last_offset")
 
-    @torch.compiler.disable
     def forward(
         self, input: Any, offsets: Any = None, per_sample_weights: Any = None
     ) -> torch.Tensor:
@@ -117,16 +99,48 @@ class EmbeddingBag(Embedding):
             offsets: Where each bag starts.
             per_sample_weights: A factor for each id, in a sum. They get their gradient.
         """
+        if not torch.compiler.is_compiling():
+            return self._check_and_pool(input, offsets, per_sample_weights)
+        given = [each for each in (input, offsets, per_sample_weights) if each is not None]
+        if all(_is_traceable(each) for each in given):
+            return self._pool(self._as_bags(input, offsets, per_sample_weights))
+        return self._check_and_pool_untraced(input, offsets, per_sample_weights)
+
+    def _check_and_pool(self, ids: Any, offsets: Any, weights: Any) -> torch.Tensor:
         with self.table._gather_entry:
             self._before_lookup()
-            bags = self._as_bags(input, offsets, per_sample_weights)
+            bags = self._as_bags(ids, offsets, weights)
+        return self._pool(bags)
+
+    _check_and_pool_untraced = torch.compiler.disable(_check_and_pool)
+
+    def _needs_rows(self, bags: Bags) -> bool:
+        """Whether backward needs the rows themselves."""
         trains_max = self.mode == "max" and self._anchor.tensor.requires_grad
         trains_weights = bags.weights is not None and bags.weights.requires_grad
-        if torch.is_grad_enabled() and (trains_max or trains_weights):
-            return self._pool_gathered(bags)
-        return _Pool.apply(self._anchor.tensor, self, *bags)
+        return torch.is_grad_enabled() and (trains_max or trains_weights)
 
-    def _as_bags(self, ids: Any, offsets: Any, weights: Any) -> _Bags:
+    def _pool(self, bags: Bags) -> torch.Tensor:
+        is_traced = torch.compiler.is_compiling()
+        if self._needs_rows(bags):
+            return self._pool_each_id(bags) if is_traced else self._pool_distinct(bags)
+        if not is_traced:
+            return Pool.apply(self._anchor.tensor, self, *bags)
+        dtype = self.output_dtype or self._pooled_dtype
+        return _ops.pool(self._anchor.tensor, *bags, self._key, self._row_shape, dtype)
+
+    def _pool_rows(self, bags: Bags) -> Any:
+        return self.table.pool(
+            bags.ids,
+            bags.offsets,
+            self.mode,
+            bags.weights,
+            dtype=self.output_dtype,
+            padding=self.padding_idx is not None,
+            check="deferred",
+        )
+
+    def _as_bags(self, ids: Any, offsets: Any, weights: Any) -> Bags:
         if _is_jagged(ids) and offsets is None:
             offsets = ids.offsets()
             ids = ids.values()
@@ -140,69 +154,110 @@ class EmbeddingBag(Embedding):
             if self.mode != "sum":
                 raise InvalidInputError(f"only a sum takes weights, not a {self.mode}")
             weights = _as_tensor(weights).float()
-        ids = hold_bags(ids, offsets, weights, len(self.table)).ids.array
+        if not torch.compiler.is_compiling():
+            ids = hold_bags(ids, offsets, weights, len(self.table)).ids.array
         if self.padding_idx is not None:
             ids = ids.long().masked_fill(ids < 0, _OUT_OF_RANGE)
-            ids.masked_fill_(ids == self.padding_idx, -1)
-        return _Bags(ids, offsets, weights)
+            ids = ids.masked_fill(ids == self.padding_idx, -1)
+        return Bags(ids, offsets, weights)
 
     def _with_end(self, offsets: torch.Tensor, count: int) -> torch.Tensor:
         """`offsets`, followed by the end of the last bag."""
         if self.include_last_offset or offsets.dim() != 1:
             return offsets
-        if len(offsets) == 0:
+        if offsets.shape[0] == 0:
             return offsets.new_zeros(1, dtype=torch.int64)
         return torch.cat([offsets, offsets.new_full((1,), count, dtype=torch.int64)])
 
-    def _receive_pooled(self, bags: _Bags, gradients: torch.Tensor) -> None:
-        count = bags.number()
-        if count == 0:
-            return
-        device = gradients.device
-        bag_of = bags.bag_of_each_id(device)
-        ids = bags.ids.to(device).reshape(-1).masked_fill(bag_of == count, -1)
-        bag_of.clamp_(max=count - 1)
-        if self.mode == "mean":
-            sizes = bag_of.new_zeros(count).index_add_(0, bag_of, (ids >= 0).int())
-            gradients = gradients.float().reshape(count, -1) / sizes.clamp_(min=1)[:, None]
-        if bags.weights is None:
-            factors = torch.ones(len(ids), dtype=torch.float32, device=device)
-        else:
-            factors = bags.weights.detach().to(device, copy=True).reshape(-1)
-        self._receive(ids, gradients, Shares(bag_of, factors))
+    def _receive_pooled(self, bags: Bags, gradients: torch.Tensor) -> None:
+        """`gradients` is contiguous, and nothing else uses it."""
+        if bags.number() > 0 and (kept := self._recipient()) is not None:
+            kept.adopt(*share_among_ids(bags, self.mode, gradients))
 
-    def _pool_gathered(self, bags: _Bags) -> torch.Tensor:
-        """Backward needs the rows themselves, so this gathers the distinct ones and keeps them."""
+    def _counted_ids(self, bags: Bags) -> tuple[torch.Tensor, torch.Tensor]:
+        """Checks the bags, and waits for that. Gives which ids count, and the bag of each."""
         table = self.table
         device = torch.device(table.group.device)
-        count = bags.number()
         with table._gather_entry:
+            if is_capturing(current_stream(table._gpu)):
+                raise UnsupportedError(
+                    "a CUDA graph cannot hold a pool that trains a max or its weights, which waits "
+                    "for the GPU"
+                )
+            hold_bags(*bags, len(table))
             if bags.offsets is not None:
-                _check_offsets(bags.offsets, bags.ids.numel())
+                _check_offsets(table, bags.offsets, bags.ids.numel())
             ids = bags.ids.to(device).reshape(-1)
             bag_of = bags.bag_of_each_id(device)
-            counted = bag_of < count
+            counted = bag_of < bags.number()
             if self.padding_idx is not None:
                 counted &= ids != -1
-            _check_ids(ids, counted, len(table))
+            _check_ids(table, ids, counted)
+        return counted, bag_of
+
+    def _pool_distinct(self, bags: Bags) -> torch.Tensor:
+        """Gathers the distinct rows, keeps them for backward, and has torch pool them."""
+        counted, bag_of = self._counted_ids(bags)
+        device = counted.device
+        with self.table._gather_entry:
             positions = counted.nonzero()[:, 0]
-            distinct, inverse = torch.unique(ids[positions], return_inverse=True)
+            ids = bags.ids.to(device).reshape(-1)[positions]
+            distinct, inverse = torch.unique(ids, return_inverse=True)
         rows = Lookup.apply(self._anchor.tensor, distinct, self, torch.float32)
         weights = None if bags.weights is None else bags.weights.to(device).reshape(-1)[positions]
-        starts = torch.searchsorted(bag_of[positions], torch.arange(count, device=device))
-        # A row of zeros spares torch an empty table, and ties the result to the rows.
-        rows = torch.cat([rows, rows.new_zeros((1, *table.shape[1:]))]).view(len(rows) + 1, -1)
-        pooled = torch.nn.functional.embedding_bag(
-            inverse, rows, starts, mode=self.mode, per_sample_weights=weights
+        return self._pool_in_torch(rows, inverse, bag_of[positions], weights, bags.number())
+
+    def _pool_each_id(self, bags: Bags) -> torch.Tensor:
+        """As `_pool_distinct`, in shapes that a compiler knows: with a row for each id."""
+        device = self._anchor.tensor.device
+        bags = Bags(*[None if each is None else each.to(device) for each in bags])  # type: ignore[arg-type]
+        counted = _ops.count_ids(bags.ids, bags.offsets, self._key)
+        ids = bags.ids.reshape(-1).masked_fill(~counted, -1)
+        rows = _ops.look_up(
+            self._anchor.tensor, ids, True, self._key, self._row_shape, torch.float32
         )
-        if self.mode == "max" and rows.isnan().any():
+        places = torch.arange(ids.shape[0], device=device).masked_fill(~counted, ids.shape[0])
+        weights = None if bags.weights is None else bags.weights.reshape(-1)
+        bag_of = bags.bag_of_each_id(device)
+        return self._pool_in_torch(rows, places, bag_of, weights, bags.number())
+
+    def _pool_in_torch(
+        self,
+        rows: torch.Tensor,
+        places: torch.Tensor,
+        bag_of: torch.Tensor,
+        weights: torch.Tensor | None,
+        count: int,
+    ) -> torch.Tensor:
+        """Pools the `rows` at `places` into `count` bags. A place past the rows is left out."""
+        starts = torch.searchsorted(bag_of, torch.arange(count, device=rows.device))
+        left_out = rows.shape[0]
+        # A row of zeros spares torch an empty table, and ties the result to the rows.
+        rows = torch.cat([rows, rows.new_zeros((1, *self._row_shape))]).view(left_out + 1, -1)
+        pool = torch.nn.functional.embedding_bag
+        padding_idx = -1 if torch.compiler.is_compiling() else None
+        pooled = pool(
+            places,
+            rows,
+            starts,
+            mode=self.mode,
+            per_sample_weights=weights,
+            padding_idx=padding_idx,
+        )
+        if self.mode == "max" and (torch.compiler.is_compiling() or rows.isnan().any()):
             # torch's maximum may drop a NaN, which a sum of only those keeps.
             nans = rows.detach().where(rows.isnan(), 0)
-            pooled = pooled + torch.nn.functional.embedding_bag(inverse, nans, starts, mode="sum")
-        return pooled.view(count, *table.shape[1:]).to(TORCH_DTYPES[pooled_dtype(table.dtype)])
+            pooled = pooled + pool(places, nans, starts, mode="sum")
+        return pooled.view(count, *self._row_shape).to(self.output_dtype or self._pooled_dtype)
 
     def extra_repr(self) -> str:
         return f"{self.table!r}, mode={self.mode!r}"
+
+
+def _is_traceable(data: Any) -> bool:
+    """Whether a custom op takes it, and a compiler knows the shape of its result."""
+    is_dense = isinstance(data, torch.Tensor) and data.layout is torch.strided
+    return is_dense and data.dtype is not torch.bool
 
 
 def _is_jagged(data: Any) -> bool:
@@ -215,21 +270,15 @@ def _as_tensor(data: Any) -> torch.Tensor:
     return data if isinstance(data, torch.Tensor) else torch.as_tensor(data).clone()
 
 
-def _check_offsets(offsets: torch.Tensor, count: int) -> None:
+def _check_offsets(table: Table, offsets: torch.Tensor, count: int) -> None:
     is_bad = (offsets > count) | (offsets < offsets.roll(1))
     is_bad[0] = offsets[0] != 0
     for position in is_bad.nonzero()[:1, 0].tolist():
-        raise OutOfRangeError(
-            f"offset {int(offsets[position])} at position {position} is not allowed: "
-            "offsets rise from 0, and end within the ids"
-        )
+        table._native.raise_bad(int(offsets[position]), position, True)
 
 
-def _check_ids(ids: torch.Tensor, counted: torch.Tensor, rows: int) -> None:
+def _check_ids(table: Table, ids: torch.Tensor, counted: torch.Tensor) -> None:
     """A gather would name a position among the distinct ids."""
-    is_bad = counted & ((ids < 0) | (ids >= rows))
+    is_bad = counted & ((ids < 0) | (ids >= len(table)))
     for position in is_bad.nonzero()[:1, 0].tolist():
-        raise OutOfRangeError(
-            f"id {int(ids[position])} at position {position} is out of range "
-            f"for a table of {rows} rows"
-        )
+        table._native.raise_bad(int(ids[position]), position, False)

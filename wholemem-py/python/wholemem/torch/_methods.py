@@ -72,6 +72,26 @@ class Adagrad(Optimizer):
         super().__init__("adagrad", embeddings, settings, average, stochastic_rounding)
 
 
+class RowwiseAdagrad(Optimizer):
+    """s += the mean of g² over the row; w -= lr g / (√s + eps), as FBGEMM's and TorchRec's.
+
+    Its state is `state_sum`, with one number for each row.
+    """
+
+    def __init__(
+        self,
+        embeddings: Embeddings,
+        lr: float = 1e-2,
+        *,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        average: bool = False,
+        stochastic_rounding: bool = True,
+    ) -> None:
+        settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
+        super().__init__("rowwise_adagrad", embeddings, settings, average, stochastic_rounding)
+
+
 class RMSprop(Optimizer):
     """v = alpha v + (1 - alpha) g²; w -= lr g / (√v + eps). Its state is `v`."""
 

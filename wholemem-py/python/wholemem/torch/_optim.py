@@ -1,8 +1,9 @@
 """The base of the sparse optimizers, with torch's conventions."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -10,22 +11,19 @@ from .. import _native
 from .._arguments import PathLike
 from .._collective import Call, Entry, call_in_order, combined
 from .._errors import InvalidInputError, UnsupportedError
+from .._gradients import is_capturing
 from .._group import Group
 from .._init import default_entry
-from .._step import check_method, hyperparameters, step
+from .._libraries import current_stream
+from .._step import Hyperparameters, as_batch, check_capture, check_method, hyperparameters
 from .._table import Table
 from ._checkpoint import load_optimizer, save_optimizer
+from ._clipping import clip
 from ._embedding import Embedding
+from ._param_group import ParamGroup
+from ._sets import Planned, StepSet, Trained, create_sets
 
 Embeddings = torch.nn.Module | Iterable[torch.nn.Module] | Iterable[dict[str, Any]]
-
-
-class _Trained(NamedTuple):
-    embedding: Embedding
-    native: _native.Optimizer
-    name: str
-    """Its path in the module that the optimizer was given, or "" if it was given by itself."""
-    group_index: int
 
 
 def _as_list(modules: Any) -> list[Any]:
@@ -81,7 +79,12 @@ class Optimizer(torch.optim.Optimizer):
         rounding: bool,
     ) -> None:
         self._method = method
-        self._trained: dict[torch.Tensor, _Trained] = {}
+        self._trained: dict[torch.Tensor, Trained] = {}
+        self._sets: list[StepSet] = []
+        self._entry_of_all: Entry | None = None
+        # By parameter group, the learning rates on the GPU that a captured step reads.
+        self._captured_rates: dict[int, torch.Tensor] = {}
+        self._is_captured = False
         with self._entry():
             listed = _as_list(embeddings)
         has_groups = len(listed) > 0 and isinstance(listed[0], dict)
@@ -104,16 +107,21 @@ class Optimizer(torch.optim.Optimizer):
                 raise InvalidInputError("the optimizer was given no wholemem.torch.Embedding")
             check_method(self._method)
             anchors = [embedding._anchor.tensor for embedding in embeddings]
-            super().add_param_group({**param_group, "params": anchors})
+            super().add_param_group(ParamGroup({**param_group, "params": anchors}))
+        group_index = len(self.param_groups) - 1
+        trained = dict(self._trained)
         try:
             natives = self._create_natives(embeddings)
+            for embedding, name in embeddings.items():
+                native = natives[embedding]
+                trained[embedding._anchor.tensor] = Trained(embedding, native, name, group_index)
+            self._sets = create_sets(trained.values(), self._sets)
         except BaseException:
             self.param_groups.pop()
             raise
-        group_index = len(self.param_groups) - 1
-        for embedding, name in embeddings.items():
-            trained = _Trained(embedding, natives[embedding], name, group_index)
-            self._trained[embedding._anchor.tensor] = trained
+        self._trained = trained
+        self._entry_of_all = _entry_of(each.embedding for each in trained.values())
+        for embedding in embeddings:
             embedding._optimizers.add(self)
 
     def _create_natives(
@@ -137,9 +145,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _entry(self) -> Entry:
         """The entry to a call on all of the embeddings."""
-        if not self._trained:
-            return default_entry()
-        return _entry_of(trained.embedding for trained in self._trained.values())
+        return self._entry_of_all or default_entry()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forgets the gradients since the last step."""
@@ -147,38 +153,136 @@ class Optimizer(torch.optim.Optimizer):
             trained.embedding.zero_grad()
 
     @torch.compiler.disable
-    @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the gradients, and clears them. Collective, also on ranks that have none."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if hasattr(self, "found_inf") and self._any_rank_overflowed():
-            # Every rank's scaler must learn of it, or their scales would drift apart.
-            for trained in self._trained.values():
-                trained.embedding._anchor.report_overflow()
-            self.zero_grad()
-            return loss
-        # All steps are checked before the first, so that a refused one changes no table.
-        with self._entry():
-            self._unscale()
-            steps = self._planned_steps()
-        call_in_order(steps)
+        if hasattr(self, "found_inf"):
+            self._step_under_scaler()
+        else:
+            self._step(None)
         return loss
 
-    def _planned_steps(self) -> list[Call]:
-        steps = []
-        for param_group in self.param_groups:
-            for anchor in param_group["params"]:
-                trained = self._trained[anchor]
-                table = trained.embedding.table
-                scale = 1 / table.group.size if param_group["average"] else 1.0
-                numbers = hyperparameters({**param_group, "scale": scale})
-                gradients = trained.embedding._anchor.gradients
-                run = functools.partial(step, table, trained.native, gradients, numbers)
-                steps.append(Call(table.group._entry, run))
-        return steps
+    def _step(self, overflow: torch.Tensor | None) -> None:
+        """`overflow` is a number on the GPU, which skips the step on all ranks unless it is 0."""
+        # All steps are checked before the first, so that a refused one changes no table.
+        with self._entry():
+            planned = self._plan()
+            for each in planned:
+                if check_capture(each.gradients, each.stream):
+                    self._note_capture()
+        if len(planned) == 1:
+            planned[0].step(overflow)
+            return
+        calls = []
+        for each in planned:
+            calls.append(Call(each.set.group._entry, functools.partial(each.step, overflow)))
+        call_in_order(calls)
+
+    def _numbers(self, members: list[Trained], group: Group) -> list[Hyperparameters]:
+        by_group: dict[int, Hyperparameters] = {}
+        for index in {member.group_index for member in members}:
+            param_group = self.param_groups[index]
+            scale = 1 / group.size if param_group["average"] else 1.0
+            by_group[index] = hyperparameters(param_group, group, scale)
+        return [by_group[member.group_index] for member in members]
+
+    def _plan(self) -> list[Planned]:
+        planned = []
+        for each in self._sets:
+            stream = current_stream(each.group._gpu)
+            gradients = [member.embedding._anchor.gradients for member in each.members]
+            batch = as_batch(gradients, self._numbers(each.members, each.group), stream)
+            planned.append(Planned(each, gradients, batch, stream))
+        return planned
+
+    def _note_capture(self) -> None:
+        """From now on, the replays have to learn of each change to the hyperparameters."""
+        for index, param_group in enumerate(self.param_groups):
+            if isinstance(param_group["lr"], torch.Tensor):
+                if not param_group["lr"].is_cuda:
+                    raise UnsupportedError(
+                        "a CUDA graph would miss changes to a learning rate in a CPU tensor: make "
+                        "it a number, or a tensor on the GPU"
+                    )
+                self._captured_rates[index] = param_group["lr"]
+        self._is_captured = True
+        self._watch_param_groups()
+
+    def _watch_param_groups(self) -> None:
+        for index, param_group in enumerate(self.param_groups):
+            if not isinstance(param_group, ParamGroup):
+                param_group = self.param_groups[index] = ParamGroup(param_group)
+            if self._is_captured:
+                param_group.report_to(self._reschedule)
+
+    def _reschedule(self) -> None:
+        """Gives the replays of a captured step the present hyperparameters."""
+        for each in self._sets:
+            stream = current_stream(each.group._gpu)
+            if is_capturing(stream):
+                raise UnsupportedError(
+                    "a CUDA graph would not repeat a change to the hyperparameters: step the "
+                    "scheduler between the replays"
+                )
+            numbers = self._numbers(each.members, each.group)
+            each.native.reschedule([(None, native, None) for native, _ in numbers], stream)
+        for index, rate in self._captured_rates.items():
+            if self.param_groups[index]["lr"] is not rate:
+                rate.fill_(self.param_groups[index]["lr"])
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def clip_grad_norm_(
+        self, max_norm: float, parameters: torch.Tensor | Iterable[torch.Tensor] = ()
+    ) -> torch.Tensor:
+        """Scales the gradients so that their 2-norm is at most `max_norm`, and returns that norm.
+
+        Collective. It is the norm of the embeddings' gradients as `step` would apply them, summed
+        over all ranks, together with those of the dense `parameters`, which all ranks hold alike.
+        """
+        with self._entry():
+            limit = float(max_norm)
+            if not limit >= 0:
+                raise InvalidInputError(f"max_norm must be at least 0, not {max_norm}")
+            dense = [each.grad for each in _as_list(parameters) if each.grad is not None]
+            planned = self._plan()
+            squares = [
+                torch.empty((), dtype=torch.float64, device=each.set.group.device)
+                for each in planned
+            ]
+        calls = []
+        for each, out in zip(planned, squares, strict=True):
+            calls.append(Call(each.set.group._entry, functools.partial(each.measure, out)))
+        call_in_order(calls)
+        sparse = [each.embedding._anchor.gradients.as_float32() for each in self._trained.values()]
+        return clip(limit, squares, list(itertools.chain(*sparse)), dense)
+
+    @torch.no_grad()
+    def _step_under_scaler(self) -> None:
+        """Every rank's scaler must learn of an overflow, or their scales would drift apart."""
+        anchors = [trained.embedding._anchor for trained in self._trained.values()]
+        flags = {anchor.scalers_flag() for anchor in anchors}
+        scalers = [flag for flag in flags if flag is not None]
+        groups = self._groups()
+        if len(groups) == 1 and groups[0]._gpu is not None:
+            with self._entry():
+                found_inf = getattr(self, "found_inf", 0)
+                overflow = torch.as_tensor(found_inf).to(groups[0].device, torch.float32, copy=True)
+                self._unscale()
+            self._step(overflow)
+            for flag in scalers:
+                flag.copy_(overflow)
+        elif self._any_rank_overflowed():
+            for flag in scalers:
+                flag.fill_(1)
+            self.zero_grad()
+        else:
+            with self._entry():
+                self._unscale()
+            self._step(None)
 
     def _any_rank_overflowed(self) -> bool:
         """Whether a GradScaler has found a gradient that is not finite. Collective."""
@@ -197,7 +301,7 @@ class Optimizer(torch.optim.Optimizer):
     def _unscale(self) -> None:
         """Divides the gradients by the scale that a GradScaler has left for this step, if any."""
         scale = getattr(self, "grad_scale", None)
-        if scale is None or not hasattr(self, "found_inf"):
+        if scale is None:
             return
         for trained in self._trained.values():
             for rows in trained.embedding._anchor.gradients.as_float32():
@@ -225,6 +329,9 @@ class Optimizer(torch.optim.Optimizer):
         """Restores `param_groups` alone, with one warning: `load` restores rows and states."""
         self._warn_of_state_dict()
         super().load_state_dict(state_dict)
+        self._watch_param_groups()
+        if self._is_captured:
+            self._reschedule()
 
     def _warn_of_state_dict(self) -> None:
         for trained in self._trained.values():

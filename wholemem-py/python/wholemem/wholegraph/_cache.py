@@ -1,4 +1,4 @@
-"""Cache policies. Each becomes a learning `Cache` in the reader's fastest memory."""
+"""Cache policies. Each becomes a learning `Cache`, which for a read-write policy may write back."""
 
 import dataclasses
 import struct
@@ -17,21 +17,26 @@ class WholeMemoryCachePolicy:
         self.cache = cache
         # How many ranks hold that ratio together, or the name of a built-in cache type.
         self._holders: int | str = "local_node"
+        self._is_read_write = False
 
-    def _held_by(self, holders: int | str) -> Self:
+    def _held_by(self, holders: int | str, access_type: str) -> Self:
         self._holders = holders
+        self._is_read_write = access_type == "readwrite"
         return self
 
-    def _cache_for(self, group: Group, memory_type: str) -> Cache:
+    def _cache_for(self, group: Group, memory_type: str, can_write_back: bool) -> Cache:
         """The cache that takes as much memory in all as WholeGraph's. Collective.
 
         Our ratio is for each island, and WholeGraph's for each set of holders.
         """
-        if self.cache.private or self.cache.ratio is None:
-            return self.cache
+        cache = self.cache
+        if self._is_read_write and can_write_back:
+            cache = dataclasses.replace(cache, write_back=True)
+        if cache.private or cache.ratio is None:
+            return cache
         copies = self._copies_in(group)
         islands = group.size if memory_type == "distributed" else group._native.island_count()
-        return dataclasses.replace(self.cache, ratio=min(1.0, self.cache.ratio * copies / islands))
+        return dataclasses.replace(cache, ratio=min(1.0, cache.ratio * copies / islands))
 
     def _copies_in(self, group: Group) -> float:
         """How many sets of holders `group` has. Collective."""
@@ -51,7 +56,7 @@ def create_wholememory_cache_policy(
 ) -> WholeMemoryCachePolicy:
     """A cache in which the ranks of `cache_comm` together can hold `ratio` of the rows."""
     ranks = cache_comm.get_size()
-    return WholeMemoryCachePolicy(Cache(ratio, private=ranks == 1))._held_by(ranks)
+    return WholeMemoryCachePolicy(Cache(ratio, private=ranks == 1))._held_by(ranks, access_type)
 
 
 def create_builtin_cache_policy(
@@ -75,7 +80,7 @@ def create_builtin_cache_policy(
     if builtin_cache_type == "none":
         return None
     cache = Cache(cache_ratio, private=builtin_cache_type == "local_device")
-    return WholeMemoryCachePolicy(cache)._held_by(builtin_cache_type)
+    return WholeMemoryCachePolicy(cache)._held_by(builtin_cache_type, access_type)
 
 
 def destroy_wholememory_cache_policy(cache_policy: WholeMemoryCachePolicy | None) -> None:

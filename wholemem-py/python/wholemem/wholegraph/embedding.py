@@ -12,10 +12,11 @@ import torch
 from .. import _native
 from .._collective import Call, Entry, call_in_order, combined
 from .._errors import InvalidInputError
+from .._gradients import Gradients
+from .._libraries import current_stream
 from .._settings import Partition, RoundRobin
-from .._step import Gradients, check_method, hyperparameters, step
+from .._step import as_batch, check_method, hyperparameters
 from .._table import Table
-from ..torch._anchor import CLIPPING_ADVICE
 from ..torch._walks import parameter_walk
 from ._cache import WholeMemoryCachePolicy as WholeMemoryCachePolicy
 from ._cache import create_builtin_cache_policy as create_builtin_cache_policy
@@ -35,6 +36,7 @@ class WholeMemoryEmbedding:
         self._tensor = tensor
         self._multiprocessors = gather_sms if gather_sms > 0 else None
         self._optimizer: _native.Optimizer | None = None
+        self._stepper: _native.OptimizerSet | None = None
         self._settings: dict[str, Any] = {}
         self._gradients = Gradients(tensor.table)
 
@@ -82,18 +84,22 @@ class WholeMemoryEmbedding:
 
     def apply_gradients(self, lr: float) -> None:
         """Takes a step. Collective, also on ranks that have no gradients."""
+        group = self._tensor.table.group
         with self._entry:
-            if self._optimizer is None:
+            if self._stepper is None:
                 raise InvalidInputError("the embedding has no optimizer")
-            numbers = hyperparameters({**self._settings, "lr": lr})
-        step(self._tensor.table, self._optimizer, self._gradients, numbers)
+            numbers = hyperparameters({**self._settings, "lr": float(lr)}, group)
+            stream = current_stream(group._gpu)
+            batch = as_batch([self._gradients], [numbers], stream)
+        self._stepper.step(batch.tables, None, stream, False)
+        self._gradients.clear()
         self.need_apply = False
 
     def set_adjust_cache(self, adjust_cache: bool) -> None:
         """Does nothing: the cache always learns."""
 
     def writeback_all_cache(self) -> None:
-        """Does nothing: writes go to the table, never to the cache."""
+        """Does nothing: whatever reads the table itself writes the cache back first."""
 
     def drop_all_cache(self) -> None:
         """Empties the cache. Collective."""
@@ -183,6 +189,7 @@ class WholeMemoryOptimizer:
             check_method(self._method)
         table = wm_embedding._tensor.table
         wm_embedding._optimizer = _native.Optimizer(table._native, self._method)
+        wm_embedding._stepper = _native.OptimizerSet([wm_embedding._optimizer])
         wm_embedding._settings = self._settings
         wm_embedding.dummy_input.requires_grad_()
         self.embeddings.append(wm_embedding)
@@ -251,7 +258,10 @@ class WholeMemoryEmbeddingModule(torch.nn.Module):
                 "keeps its gradients through `zero_grad`: use `wholemem.torch.Embedding`"
             )
         elif walk.caller.startswith("clip_grad_") and self.wm_embedding._gradients:
-            self._warn_once(f"is not clipped with its model: {CLIPPING_ADVICE}")
+            self._warn_once(
+                "is not clipped with its model: clip the rows that it returns, as in "
+                "`rows.register_hook(lambda grad: grad.clamp(-1, 1))`"
+            )
         return super().named_modules(*args, **kwargs)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -299,7 +309,16 @@ def create_embedding(
             partition = RoundRobin(round_robin_size)
             if memory_type == "continuous":
                 memory_type = "chunked"
-    cache = None if cache_policy is None else cache_policy._cache_for(comm.group, memory_type)
+        # Gathers on the other memory types are one-sided, and a write-back cache would end that.
+        can_write_back = (
+            memory_type in ("distributed", "hierarchy")
+            and memory_location == "cpu"
+            and comm.group._gpu is not None
+            and dtype in (torch.float32, torch.float16, torch.bfloat16)
+        )
+    cache = None
+    if cache_policy is not None:
+        cache = cache_policy._cache_for(comm.group, memory_type, can_write_back)
     table = make_table(
         comm, memory_type, memory_location, sizes, dtype=dtype, partition=partition, cache=cache
     )

@@ -177,6 +177,8 @@ class WholeMemoryTensor:
 
     def _view(self, rank: int | None, first: int, host_view: bool) -> tuple[torch.Tensor, int]:
         """The window's part of a view that begins at the id `first`, and its row in the window."""
+        # WholeGraph's views work at any time, which those behind a write-back cache would not.
+        self.table._native.retire_write_back()
         view = self.table._native.view(rank)
         if host_view and view.gpu is not None:
             raise UnsupportedError("a table in GPU memory has no host view")

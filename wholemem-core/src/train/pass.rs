@@ -1,0 +1,388 @@
+//! One pass of a set's gradients to the owners of their rows, which step them or measure them.
+//!
+//! It takes one of three ways. A lone rank applies its own. The ranks of one island can use a
+//! direct exchange. Any others route them, or follow the routes of their lookups.
+
+use super::apply::Applier;
+use super::bundle::Bundle;
+use super::gradients::Ready;
+use super::optimizer::Trainer;
+use crate::backend::ops::{Few, LocateSources, NO_INDEX, Rows, Schedule, Source};
+use crate::backend::{Lease, Queue};
+use crate::base::{check_batch, derive};
+use crate::exchange::{self, Direct, KeySpace, Route, Updates, WriteService};
+use crate::group::{Collective, Guard};
+use crate::memory::{Carver, Span, SpanMut};
+use crate::storage::Store;
+use crate::table::Writing;
+use crate::{Error, Result};
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use wholemem_comm::{Vote, ensure, error};
+
+/// One table's share of a pass.
+pub(super) struct Part<'a> {
+    pub trainer: &'a Trainer,
+    /// The table, and then its states.
+    pub tables: Vec<Writing<'a>>,
+    pub gradients: Ready<'a>,
+    pub schedule: Schedule,
+    /// The places of its ids, when those of all parts lie back to back.
+    pub positions: Range<usize>,
+}
+
+impl Part<'_> {
+    pub fn store(&self) -> &Store {
+        &self.tables[0].store
+    }
+}
+
+pub(super) struct Pass<'a> {
+    pub call: &'a Collective<'a>,
+    pub queue: Queue,
+    pub bundles: &'a [Bundle],
+    /// In the order of the bundles.
+    pub parts: Vec<Part<'a>>,
+    /// Whether this rank asks not to wait for its GPU.
+    pub deferred: bool,
+    /// If present, a number on the GPU. Unless it is 0 on every rank, it ends as 1 on all of them,
+    /// and nothing changes.
+    pub overflow: SpanMut<f32>,
+    /// As [`Applier::squares`].
+    pub squares: SpanMut<f64>,
+}
+
+/// The key of each position, and for joint tables its gradient.
+struct Located {
+    sources: Few<Source>,
+    work: Workspace,
+    _scratch: Lease,
+}
+
+struct Workspace {
+    bad: SpanMut<u32>,
+    sources: SpanMut<Source>,
+    keys: SpanMut<u64>,
+    addresses: SpanMut<u64>,
+    factors: SpanMut<f32>,
+}
+
+impl<'a> Pass<'a> {
+    /// Holds the call's first agreement.
+    pub fn run(&self) -> Result<()> {
+        let tables: Vec<&Writing> = self.parts.iter().flat_map(|part| &part.tables).collect();
+        Writing::begin(&tables, &self.queue)?;
+        let end = |deferred| Writing::end(&tables, &self.queue, deferred);
+        if self.call.group().size() == 1 {
+            return self.run_alone(end);
+        }
+        let is_one_island = |part: &Part| part.store().spec.island.is_whole_group();
+        if self.parts.iter().all(is_one_island)
+            && let Some(direct) = Direct::agree(self.call, self.queue, self.direct_bound())?
+        {
+            self.run_directly(direct)?;
+            return end(self.deferred);
+        }
+        self.run_routed()?;
+        end(false)?;
+        self.queue.mark()?.reached(self.call)?;
+        self.parts[0].store().fence(self.call)
+    }
+
+    fn is_step(&self) -> bool {
+        self.squares.is_null()
+    }
+
+    fn run_alone(&self, end: impl Fn(bool) -> Result<()>) -> Result<()> {
+        let located = self.locate()?;
+        let mut guard = Guard::default();
+        if self.deferred {
+            guard = self.publish(&located)?;
+        } else {
+            self.check(&located)?;
+        }
+        for bundle in self.bundles {
+            let updates = self.updates(bundle, Some(&located))?;
+            let limit = self.key_space(bundle).len();
+            let own = updates.merge(self.call.group().scratch(), limit)?;
+            let applier = self.applier(bundle, own.keys.len());
+            applier.apply(own.keys, &own.rows, guard.bad.shared())?;
+        }
+        self.count_step()?;
+        end(self.deferred)
+    }
+
+    fn run_directly(&self, mut direct: Direct) -> Result<()> {
+        let located = self.locate()?;
+        let guard = self.publish(&located)?;
+        for bundle in self.bundles {
+            self.call.expect_agreement();
+            let updates = self.updates(bundle, Some(&located))?;
+            let applier = self.applier(bundle, direct.longest());
+            direct.write(&self.key_space(bundle), &applier, updates, guard)?;
+        }
+        self.count_step()?;
+        direct.finish_writes()
+    }
+
+    fn run_routed(&self) -> Result<()> {
+        let routes: Vec<Option<&Route>> =
+            self.bundles.iter().map(|each| self.route(each)).collect();
+        // The ids of a route have been checked on their way out.
+        let mut located = None;
+        if routes.iter().any(Option::is_none) {
+            self.check(located.insert(self.locate()?))?;
+        }
+        let numbers = routes.iter().map(|route| route.map_or(0, |it| it.number));
+        let digest = numbers.fold(0, derive);
+        let overflowed =
+            !self.overflow.is_null() && self.queue.to_vec(self.overflow.shared())? != [0.0];
+        let tally = self.call.agree(Vote {
+            counts: vec![digest; self.call.group().size()],
+            load: overflowed.into(),
+            notice: None,
+        })?;
+        if tally.load > 0 {
+            if !self.overflow.is_null() {
+                self.queue.put(&[1.0], self.overflow)?;
+            }
+            return Ok(());
+        }
+        let same_routes = tally.counts.iter().all(|&other| other == digest);
+
+        for (bundle, route) in self.bundles.iter().zip(routes) {
+            self.call.expect_agreement();
+            let space = self.key_space(bundle);
+            let applier = self.applier(bundle, usize::MAX);
+            if let Some(route) = route.filter(|_| same_routes) {
+                let updates = self.updates(bundle, None)?;
+                exchange::write_along(self.call, route, space, &applier, updates)?;
+                continue;
+            }
+            if located.is_none() {
+                located = Some(self.locate()?);
+            }
+            let updates = self.updates(bundle, located.as_ref())?;
+            let never = |position| self.bad_id(position);
+            exchange::write(
+                self.call,
+                self.queue,
+                space,
+                &applier,
+                updates,
+                Span::default(),
+                never,
+            )?;
+        }
+        self.count_step()
+    }
+
+    /// Notes a step that has been queued.
+    fn count_step(&self) -> Result<()> {
+        if !self.is_step() {
+            return Ok(());
+        }
+        for part in &self.parts {
+            let store = part.store();
+            part.trainer.clock.tick();
+            let written = part.positions.len() as u64;
+            store.counters.written.fetch_add(written, Relaxed);
+            if let Some(cache) = &store.cache {
+                // The next step would undo a refill.
+                cache.clear(&self.queue, 0)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn parts_of(&self, bundle: &Bundle) -> &[Part<'a>] {
+        &self.parts[bundle.members.clone()]
+    }
+
+    fn positions(&self, bundle: &Bundle) -> Range<usize> {
+        let first = &self.parts[bundle.members.start];
+        let last = &self.parts[bundle.members.end - 1];
+        first.positions.start..last.positions.end
+    }
+
+    fn key_space(&self, bundle: &Bundle) -> KeySpace {
+        bundle.key_space(self.parts_of(bundle)[0].store())
+    }
+
+    fn applier(&self, bundle: &'a Bundle, likely_keys: usize) -> Applier<'_> {
+        Applier {
+            bundle,
+            parts: self.parts_of(bundle),
+            queue: self.queue,
+            scratch: self.call.group().scratch(),
+            likely_keys,
+            squares: self.squares,
+        }
+    }
+
+    /// The most keys that this rank would show in a direct exchange, if it can take part in one.
+    fn direct_bound(&self) -> Option<usize> {
+        let mut longest = 0;
+        for bundle in self.bundles {
+            let keys = self.key_space(bundle).len() as usize;
+            let bound = self.positions(bundle).len().min(keys);
+            if !Direct::takes_write(self.call.group(), bound, bundle.combine()) {
+                return None;
+            }
+            longest = longest.max(bound);
+        }
+        (self.deferred || self.len() == 0).then_some(longest)
+    }
+
+    /// The route that the bundle's gradients can follow, as far as this rank is concerned.
+    fn route(&self, bundle: &Bundle) -> Option<&'a Route> {
+        let [part] = self.parts_of(bundle) else {
+            return None;
+        };
+        let group = self.call.group();
+        let suits = |route: &&Route| {
+            route.suits(group, &self.queue, part.positions.len(), bundle.combine())
+        };
+        part.gradients.route.filter(suits)
+    }
+
+    fn len(&self) -> usize {
+        self.parts.last().map_or(0, |part| part.positions.end)
+    }
+
+    fn locate(&self) -> Result<Located> {
+        let queue = &self.queue;
+        let len = self.len();
+        check_batch(len)?;
+        let mut sources = Vec::with_capacity(self.parts.len());
+        for bundle in self.bundles {
+            for (index, part) in self.parts_of(bundle).iter().enumerate() {
+                sources.push(Source {
+                    first: part.positions.start,
+                    key_starts: bundle.shard_starts(index, part.store()),
+                    ..part.gradients.source(part.store())
+                });
+            }
+        }
+        let any_joint = self.bundles.len() < self.parts.len();
+        let any_factors = any_joint && sources.iter().any(|source| !source.factors.is_null());
+        let layout = |carver: &mut Carver| Workspace {
+            bad: carver.take(1),
+            sources: carver.take(sources.len()),
+            keys: carver.take(len),
+            addresses: if any_joint {
+                carver.take(len)
+            } else {
+                SpanMut::default()
+            },
+            factors: if any_factors {
+                carver.take(len)
+            } else {
+                SpanMut::default()
+            },
+        };
+        let (scratch, work) = self.call.group().scratch().borrow(queue, layout)?;
+        let sources = Few::new(queue, &sources, work.sources)?;
+        queue.fill(work.bad, 0xff)?;
+        queue.run(&LocateSources {
+            sources,
+            keys: work.keys,
+            addresses: work.addresses,
+            factors: work.factors,
+            bad: work.bad,
+        })?;
+        Ok(Located {
+            sources,
+            work,
+            _scratch: scratch,
+        })
+    }
+
+    /// Only a bundle that follows a route needs nothing `located`.
+    fn updates(&self, bundle: &Bundle, located: Option<&Located>) -> Result<Updates> {
+        let positions = self.positions(bundle);
+        let parts = self.parts_of(bundle);
+        let rows = match located {
+            Some(located) if parts.len() > 1 => {
+                joint_rows(bundle, parts, &located.work, &positions)?
+            }
+            _ => parts[0].gradients.rows(bundle.format.dim),
+        };
+        let keys = located.map(|located| located.work.keys.slice(positions).shared());
+        Ok(Updates {
+            keys: keys.unwrap_or_default(),
+            rows,
+            queue: self.queue,
+            combine: bundle.combine(),
+        })
+    }
+
+    /// Has the GPU publish a bad id. A measure passes over it, and leaves it to the step.
+    fn publish(&self, located: &Located) -> Result<Guard> {
+        if !self.is_step() || !self.queue.is_gpu() {
+            return Ok(Guard::default());
+        }
+        let guard = Guard {
+            bad: located.work.bad,
+            overflow: self.overflow,
+        };
+        self.call.publish(&self.queue, located.sources, guard)?;
+        Ok(guard)
+    }
+
+    /// Waits for the check of the ids, and raises a bad one, or one that an earlier read has met.
+    fn check(&self, located: &Located) -> Result<()> {
+        let mut bad = NO_INDEX;
+        if self.parts.iter().any(|part| !part.gradients.batch.checked) {
+            self.queue.mark()?.reached(self.call)?;
+            bad = self.queue.to_vec(located.work.bad.shared())?[0];
+        }
+        let mut outcome = Ok(());
+        for part in &self.parts {
+            outcome = outcome.and(part.store().take_fault());
+        }
+        match bad {
+            NO_INDEX => outcome,
+            position => Err(self.bad_id(position as usize)),
+        }
+    }
+
+    fn bad_id(&self, position: usize) -> Error {
+        let holds = |part: &&Part| part.positions.contains(&position);
+        let Some(part) = self.parts.iter().find(holds) else {
+            return error!(Mismatch, "there is no id at position {position}");
+        };
+        let error = part.gradients.batch.bad_id(position - part.positions.start);
+        match self.parts.len() {
+            1 => error,
+            _ => error.prefixed(part.trainer.table.name()),
+        }
+    }
+}
+
+/// The gradients of several tables, which lie wherever their callers have them.
+fn joint_rows(
+    bundle: &Bundle,
+    parts: &[Part],
+    work: &Workspace,
+    positions: &Range<usize>,
+) -> Result<Rows> {
+    let used = || parts.iter().filter(|part| !part.positions.is_empty());
+    let dtype = used().next().unwrap_or(&parts[0]).gradients.values.dtype;
+    let mut alignment = 0;
+    for part in used() {
+        let values = part.gradients.values;
+        ensure!(
+            values.dtype == dtype,
+            InvalidInput,
+            "tables that are stepped together need gradients of one dtype"
+        );
+        alignment |= values.bytes.address();
+    }
+    let addresses = work.addresses.slice(positions.clone()).shared();
+    let rows = Rows::by_address(addresses, alignment, bundle.format.cast(dtype));
+    if used().all(|part| part.gradients.factors.is_null()) {
+        return Ok(rows);
+    }
+    Ok(rows.times(work.factors.slice(positions.clone()).shared()))
+}

@@ -1,0 +1,93 @@
+"""The rows that an embedding starts with."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from .._arguments import hold_array, natural
+from .._errors import InvalidInputError, UnsupportedError
+from .._table import Table
+
+Initialiser = Callable[[torch.Tensor], object]
+
+_BLOCK_ELEMENTS = 1 << 22
+_FILLS = {"fill_", "zero_"}
+
+
+class _Weight(torch.Tensor):
+    """Has the shape of a whole table, and passes what is done to it on to one block of its rows.
+
+    So an initialiser that goes by the shape, as Xavier's does, gets it right.
+    """
+
+    block: torch.Tensor
+
+    def __new__(cls, shape: tuple[int, ...], block: torch.Tensor) -> Self:
+        make = torch.Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+        weight: Self = make(cls, shape, dtype=block.dtype, device=block.device)
+        weight.block = block
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = func.overloadpacket.__name__
+        weight, *others = args
+        if name in ("detach", "alias"):
+            return cls(weight.shape, weight.block)
+        by_element = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded} & set(func.tags)
+        with_numbers = not any(isinstance(each, torch.Tensor) and each.dim() for each in others)
+        if not (name.endswith("_") and with_numbers and (by_element or name in _FILLS)):
+            raise UnsupportedError(
+                f"`init` gets the rows block by block, so it cannot use `{name}`: it may only fill "
+                "or change them in place, element by element, as `torch.nn.init.uniform_` does. "
+                "For any other start, use `from_pretrained`"
+            )
+        func(weight.block, *others, **(kwargs or {}))
+        return weight
+
+
+def check_initialiser(init: Any) -> None:
+    if init is not None and not callable(init):
+        raise InvalidInputError(
+            f"`init` must be a function such as `torch.nn.init.xavier_uniform_`, not {init!r}"
+        )
+
+
+def agree_on_seed(table: Table, seed: int | None) -> int:
+    """Rank 0's, which by default torch's generator draws. Collective."""
+    with table.group._entry:
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        seed = natural(seed, "the seed")
+    return int.from_bytes(table.group._native.all_gather(seed.to_bytes(8))[0])
+
+
+def derive_seed(seed: int, *names: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr((seed, *names)).encode(), digest_size=8).digest())
+
+
+def initialise(table: Table, parts: list[tuple[range, Initialiser, int]]) -> None:
+    """Fills each range of ids as a table of its own, by an initialiser and a seed. Collective."""
+    row_shape = table.shape[1:]
+    block_rows = max(1, _BLOCK_ELEMENTS // table.shape[-1])
+    with table._editing() as edit, torch.random.fork_rng(devices=[]), torch.no_grad():
+        own_ids = table.local_ids()
+        for ids, init, seed in parts:
+            for start in range(0, len(ids), block_rows):
+                block_ids = ids[start : start + block_rows]
+                first, end = np.searchsorted(own_ids, [block_ids.start, block_ids.stop])
+                if first == end:
+                    continue
+                torch.default_generator.manual_seed(derive_seed(seed, start))
+                block = torch.zeros(len(block_ids), *row_shape, dtype=torch.float32, device="cpu")
+                weight = _Weight((len(ids), *row_shape), block)
+                result = init(weight)
+                if isinstance(result, torch.Tensor) and not isinstance(result, _Weight):
+                    raise InvalidInputError("`init` must change its argument in place")
+                rows = hold_array(block.numpy()[own_ids[first:end] - block_ids.start])
+                edit.write_local(int(first), rows.raw)
