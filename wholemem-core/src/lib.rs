@@ -45,7 +45,7 @@ pub use graph::{Padding, SampleSink, SampleSizes, append_unique, draw_positions}
 pub use group::{DeviceBuffer, Group, GroupBuilder, Join, Options};
 pub use half::{bf16, f16};
 #[doc(hidden)]
-pub use io::Snapshot;
+pub use io::{Blob, BlobRead, RowMove, Snapshot};
 pub use io::{Checkpoint, Files};
 pub use memory::{Allocations, allocations};
 pub use storage::{Bags, Cache, Layout, Location};

@@ -3,5 +3,5 @@
 mod checkpoint;
 mod files;
 
-pub use checkpoint::{Checkpoint, Snapshot};
+pub use checkpoint::{Blob, BlobRead, Checkpoint, RowMove, Snapshot};
 pub use files::Files;

@@ -5,7 +5,7 @@ use super::{Checkpoint, Direction, Listed, Snapshot};
 use crate::Result;
 use crate::base::DType;
 use crate::group::Collective;
-use crate::table::{Content, StoredSource, TableBuilder};
+use crate::table::{Access, Content, StoredSource, Table, TableBuilder};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::ensure;
@@ -46,27 +46,50 @@ impl Checkpoint {
     /// For the Python package: as [`Checkpoint::load`], from a checkpoint that has been opened.
     #[doc(hidden)]
     pub fn load_from(&self, snapshot: &Snapshot) -> Result<()> {
-        let prepare = |_: &Collective| {
-            self.check_tables()?;
-            self.check_optimizers(snapshot)?;
-            self.open_tables(snapshot)
-        };
-        let load = |call: &Collective, saved: Vec<Saved>| {
-            for (saved, table) in saved.iter().zip(&self.tables) {
-                saved.check(call, &table.item)?;
-            }
-            for (saved, table) in saved.iter().zip(&self.tables) {
-                saved.fill(call, &table.item)?;
-            }
-            Ok(())
-        };
-        self.group()?
-            .collective(&self.describe(Direction::Load), prepare, load)?;
+        self.check_against(snapshot)?;
+        self.fill_from(snapshot)
+    }
+
+    /// For the Python package: the first half of a load, which reads all and changes nothing.
+    #[doc(hidden)]
+    pub fn check_against(&self, snapshot: &Snapshot) -> Result<()> {
+        self.for_each_saved(snapshot, Saved::check)
+    }
+
+    /// For the Python package: the second half of a load.
+    #[doc(hidden)]
+    pub fn fill_from(&self, snapshot: &Snapshot) -> Result<()> {
+        self.for_each_saved(snapshot, Saved::fill)?;
         for Listed { name, item } in &self.optimizers {
             item.steps()
                 .store(snapshot.manifest.optimizers[name].steps, Relaxed);
         }
         Ok(())
+    }
+
+    /// Runs `work` on each table with the saved one of its name, if all of them fit. Collective.
+    fn for_each_saved(
+        &self,
+        snapshot: &Snapshot,
+        work: impl Fn(&Saved, &Collective, &Table) -> Result<()>,
+    ) -> Result<()> {
+        let prepare = |call: &Collective| {
+            self.check_tables()?;
+            self.check_optimizers(snapshot)?;
+            for table in &self.tables {
+                // A table that is closed or read-only must fail before another has changed.
+                table.item.hold_in(call, Access::Read)?.own_shard()?;
+            }
+            self.open_tables(snapshot)
+        };
+        let run = |call: &Collective, saved: Vec<Saved>| {
+            for (saved, table) in saved.iter().zip(&self.tables) {
+                work(saved, call, &table.item)?;
+            }
+            Ok(())
+        };
+        self.group()?
+            .collective(&self.describe(Direction::Load), prepare, run)
     }
 
     fn check_optimizers(&self, snapshot: &Snapshot) -> Result<()> {
@@ -91,15 +114,23 @@ impl Checkpoint {
     fn open_tables(&self, snapshot: &Snapshot) -> Result<Vec<Saved>> {
         let mut tables = Vec::new();
         for Listed { name, item } in &self.tables {
-            let saved = Saved::open(snapshot, name)?;
+            let mut saved = Saved::open(snapshot, name)?;
+            let moves = self.moves.get(name);
+            let fits = match moves {
+                Some(_) => saved.shape()[1..] == item.shape()[1..],
+                None => saved.shape() == item.shape(),
+            };
             ensure!(
-                saved.shape() == item.shape(),
+                fits,
                 InvalidInput,
                 "{} has {name:?} in the shape {:?}, not {:?}",
                 snapshot.folder.display(),
                 saved.shape(),
                 item.shape()
             );
+            if let Some(moves) = moves {
+                saved.move_rows(moves, item.rows())?;
+            }
             tables.push(saved);
         }
         Ok(tables)

@@ -1,15 +1,19 @@
 //! Checkpoints: safetensors shards and a manifest, replaced atomically. `docs/files.md` has the
 //! format.
 
+mod blobs;
 mod folder;
 mod graph;
 mod load;
 mod manifest;
+mod moves;
 mod save;
 mod saved;
 mod snapshot;
 
+pub use blobs::{Blob, BlobRead};
 pub(super) use manifest::NAME as MANIFEST;
+pub use moves::RowMove;
 pub use snapshot::Snapshot;
 
 use crate::Result;
@@ -17,6 +21,7 @@ use crate::group::{Group, Operation};
 use crate::table::{Table, TableName};
 use crate::train::Optimizer;
 use serde::Serialize;
+use std::collections::BTreeMap;
 use std::path::Path;
 use wholemem_comm::{ensure, error};
 
@@ -27,6 +32,10 @@ pub struct Checkpoint {
     tables: Vec<Listed<Table>>,
     optimizers: Vec<Listed<Optimizer>>,
     note: String,
+    /// Absent where the tables tell it.
+    group: Option<Group>,
+    /// By table. One that has none loads only in the shape that it was saved in.
+    moves: BTreeMap<String, Vec<RowMove>>,
 }
 
 /// Something with its name in a checkpoint.
@@ -69,7 +78,32 @@ impl Checkpoint {
         self
     }
 
+    /// For the Python package: a checkpoint of `group`, which needs no table.
+    #[doc(hidden)]
+    pub fn of_group(group: &Group) -> Self {
+        Self {
+            group: Some(group.clone()),
+            ..Self::default()
+        }
+    }
+
+    /// For the Python package: has a load put the saved rows of `name` where `moves` say, and keep
+    /// all other rows. If `name` was added as an optimizer, that holds for its states too.
+    #[doc(hidden)]
+    pub fn moved(mut self, name: &str, moves: &[RowMove]) -> Self {
+        self.moves.insert(name.into(), moves.into());
+        if let Some(optimizer) = self.optimizers.iter().find(|each| each.name == name) {
+            for (state, _) in optimizer.item.states() {
+                self.moves.insert(format!("{name}/{state}"), moves.into());
+            }
+        }
+        self
+    }
+
     fn group(&self) -> Result<&Group> {
+        if let Some(group) = &self.group {
+            return Ok(group);
+        }
         match self.tables.first() {
             Some(first) => Ok(first.item.group()),
             None => Err(error!(InvalidInput, "a checkpoint needs a table")),
@@ -120,9 +154,13 @@ impl std::fmt::Display for CheckpointCall<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let describe = |table: &Listed<&TableName>| format!("{} as {:?}", table.item, table.name);
         let tables: Vec<String> = self.tables.iter().map(describe).collect();
+        let tables = match tables.is_empty() {
+            true => "a checkpoint without tables".into(),
+            false => tables.join(", "),
+        };
         match self.direction {
-            Direction::Save => write!(f, "save {}", tables.join(", ")),
-            Direction::Load => write!(f, "load {}", tables.join(", ")),
+            Direction::Save => write!(f, "save {tables}"),
+            Direction::Load => write!(f, "load {tables}"),
         }
     }
 }

@@ -2,14 +2,14 @@
 
 use super::folder::{Folder, shard_name};
 use super::manifest::{BLOCK_BYTES, Entry, Manifest, SavedOptimizer, Shard, checksum, shard_shape};
-use super::{Checkpoint, Direction};
+use super::{Blob, Checkpoint, Direction};
 use crate::Result;
 use crate::backend::{HostBuffer, WINDOW_BYTES};
-use crate::base::{each, windows};
+use crate::base::{DType, each, windows};
 use crate::group::Collective;
 use crate::io::files::{at, safetensors_header};
 use crate::memory::Span;
-use crate::storage::{Spec, Store};
+use crate::storage::Store;
 use crate::table::Access;
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -17,16 +17,29 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use wholemem_comm::ensure;
 
 impl Checkpoint {
     /// Saves to a folder that all ranks share. Whatever fails and whenever, the folder holds its
     /// earlier checkpoint or this one, whole, and any other file in it stays. While another job
     /// saves there, it fails as [`Busy`](crate::ErrorKind::Busy). Collective.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let path = folder.as_ref();
+        self.save_with_blobs(folder.as_ref(), &[])
+    }
+
+    /// For the Python package: as [`Checkpoint::save`], with `blobs` of the same names on all ranks.
+    #[doc(hidden)]
+    pub fn save_with_blobs(&self, path: &Path, blobs: &[Blob]) -> Result<()> {
         let group = self.group()?;
         let prepare = |call: &Collective| {
             self.check_tables()?;
+            for Blob { name, .. } in blobs {
+                ensure!(
+                    self.tables.iter().all(|table| table.name != *name),
+                    InvalidInput,
+                    "a table cannot be called {name:?}"
+                );
+            }
             let mut stores = Vec::new();
             for table in &self.tables {
                 let store = table.item.hold_in(call, Access::Read)?;
@@ -37,7 +50,7 @@ impl Checkpoint {
         };
         group.collective(&self.describe(Direction::Save), prepare, |call, stores| {
             let folder = call.try_all(|| match group.rank() {
-                0 => Folder::begin(path, self.tables.len(), group.size()).map(Some),
+                0 => Folder::begin(path, self.tables.len() + blobs.len(), group.size()).map(Some),
                 _ => Ok(None),
             })?;
             let save = call.maximum(folder.as_ref().map_or(0, |folder| folder.save))?;
@@ -45,6 +58,10 @@ impl Checkpoint {
             for (index, (table, store)) in self.tables.iter().zip(&stores).enumerate() {
                 let entry = save_table(call, store, path, shard_name(save, index, group.rank()))?;
                 manifest.tables.insert(table.name.clone(), entry);
+            }
+            for (index, blob) in (self.tables.len()..).zip(blobs) {
+                let entry = blob.save(call, path, shard_name(save, index, group.rank()))?;
+                manifest.tables.insert(blob.name.into(), entry);
             }
             // The folder clears up when it is dropped, which the other ranks wait for.
             call.try_all(|| match folder {
@@ -77,7 +94,9 @@ fn save_table(call: &Collective, store: &Arc<Store>, folder: &Path, name: String
     let rows = spec.shards.count(spec.rank());
     let row_bytes = spec.format.bytes();
     let block_rows = BLOCK_BYTES / row_bytes;
-    let file = call.try_all(|| ShardFile::create(folder.join(&name), spec, rows))?;
+    let shape = shard_shape(&spec.shape, spec.format, rows);
+    let dtype = spec.format.raw().dtype;
+    let file = call.try_all(|| ShardFile::create(folder.join(&name), &shape, dtype))?;
 
     let mut buffer = HostBuffer::default();
     let mut checksums = Vec::new();
@@ -92,12 +111,8 @@ fn save_table(call: &Collective, store: &Arc<Store>, folder: &Path, name: String
         })?);
         Ok(bytes.len() as u64)
     };
-    let sync = || {
-        at(&file.path, file.file.sync_all())?;
-        Ok(0)
-    };
     let writes = windows(rows, WINDOW_BYTES / BLOCK_BYTES * block_rows).map(write_window);
-    let steps = writes.chain(std::iter::once_with(sync));
+    let steps = writes.chain(std::iter::once_with(|| file.sync()));
     call.run_steps("saving", (rows * row_bytes) as u64, steps)?;
 
     let shard = Shard {
@@ -115,16 +130,15 @@ fn save_table(call: &Collective, store: &Arc<Store>, folder: &Path, name: String
 }
 
 /// A shard that is being written.
-struct ShardFile {
+pub(super) struct ShardFile {
     path: PathBuf,
     file: File,
     header_bytes: usize,
 }
 
 impl ShardFile {
-    fn create(path: PathBuf, spec: &Spec, rows: usize) -> Result<Self> {
-        let shape = shard_shape(&spec.shape, spec.format, rows);
-        let header = safetensors_header(&shape, spec.format.raw().dtype)?;
+    pub fn create(path: PathBuf, shape: &[u64], dtype: DType) -> Result<Self> {
+        let header = safetensors_header(shape, dtype)?;
         let file = at(&path, File::create_new(&path))?;
         at(&path, file.write_all_at(&header, 0))?;
         Ok(Self {
@@ -135,7 +149,7 @@ impl ShardFile {
     }
 
     /// Writes a block, `offset` bytes into the rows, and gives its checksum.
-    fn write_block(&self, offset: usize, block: Span<u8>) -> Result<String> {
+    pub fn write_block(&self, offset: usize, block: Span<u8>) -> Result<String> {
         let position = self.header_bytes + offset;
         block.on_host().read(|block| {
             let sum = checksum(block);
@@ -143,6 +157,12 @@ impl ShardFile {
             self.start_writeback(position, block.len());
             Ok(sum)
         })
+    }
+
+    /// Makes the file durable. As a step of a save, it counts for no bytes.
+    pub fn sync(&self) -> Result<u64> {
+        at(&self.path, self.file.sync_all())?;
+        Ok(0)
     }
 
     /// Has the system start on a part of the file, so that the disk works while we hash the next.

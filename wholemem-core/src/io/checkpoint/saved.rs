@@ -3,6 +3,7 @@
 
 use super::Snapshot;
 use super::manifest::{self, BLOCK_BYTES, Entry, checksum, shard_shape};
+use super::moves::{Moves, RowMove};
 use crate::Result;
 use crate::backend::ops::NO_KEY;
 use crate::backend::{Array, Fit, HostBuffer, Output, Queue, WINDOW_BYTES};
@@ -29,6 +30,7 @@ pub(super) struct Saved {
     format: RowFormat,
     shards: Shards,
     files: Vec<SavedShard>,
+    moves: Moves,
     name: String,
     _lock: Option<Arc<Lock>>,
 }
@@ -43,7 +45,7 @@ struct SavedShard {
 struct SavedBlock {
     shard: usize,
     rows: Range<usize>,
-    /// Absent where one of the partitions is round-robin, so that this rank's rows are scattered.
+    /// Absent where this rank's rows are scattered, by a round-robin partition or by several moves.
     own: Option<OwnRun>,
 }
 
@@ -95,6 +97,7 @@ impl Saved {
             )?);
         }
         Ok(Self {
+            moves: Moves::identity(shards.rows()),
             entry,
             format,
             shards,
@@ -102,6 +105,43 @@ impl Saved {
             name: name.into(),
             _lock: snapshot.lock.clone(),
         })
+    }
+
+    /// Has the rows go where `moves` say, in a table of `target_rows` rows.
+    pub fn move_rows(&mut self, moves: &[RowMove], target_rows: u64) -> Result<()> {
+        self.moves = Moves::new(moves, self.shards.rows(), target_rows)?;
+        Ok(())
+    }
+
+    pub fn block_rows(&self) -> usize {
+        self.entry.block_rows
+    }
+
+    /// The bytes that `rank` saved, if this is a blob.
+    pub fn blob_len(&self, rank: usize) -> Result<usize> {
+        ensure!(
+            self.format.bytes() == 1 && rank < self.shards.ranks(),
+            InvalidInput,
+            "the table {:?} holds no bytes of rank {rank}",
+            self.name
+        );
+        Ok(self.shards.count(rank))
+    }
+
+    /// Reads the block `rows` of `shard` into `bytes`, and compares its checksum.
+    pub fn read_checked(&self, shard: usize, rows: &Range<usize>, bytes: &mut [u8]) -> Result<()> {
+        let SavedShard { path, offset } = &self.files[shard];
+        let position = offset + (rows.start * self.format.bytes()) as u64;
+        let expected = &self.entry.shards[shard].checksums[rows.start / self.entry.block_rows];
+        let file = at(path, File::open(path))?;
+        at(path, file.read_exact_at(bytes, position))?;
+        ensure!(
+            checksum(bytes) == *expected,
+            Io,
+            "{}: the file is damaged: the checksum of its rows {rows:?} does not match",
+            path.display()
+        );
+        Ok(())
     }
 
     /// Reads and checks this rank's rows of `table`, and writes none. Collective.
@@ -126,38 +166,44 @@ impl Saved {
 
     /// The blocks that may hold rows of this rank.
     fn blocks(&self, spec: &Spec) -> Vec<SavedBlock> {
+        let same_places =
+            self.shards == spec.shards && self.moves == Moves::identity(self.shards.rows());
         let mut blocks = Vec::new();
         for shard in 0..self.shards.ranks() {
             for rows in windows(self.shards.count(shard), self.entry.block_rows) {
-                blocks.extend(self.block_if_needed(spec, shard, rows));
+                if !same_places {
+                    blocks.extend(self.block_if_needed(spec, shard, rows));
+                } else if shard == spec.rank() {
+                    let own = Some(OwnRun {
+                        in_block: 0..rows.len(),
+                        in_shard: rows.clone(),
+                    });
+                    blocks.push(SavedBlock { shard, rows, own });
+                }
             }
         }
         blocks
     }
 
     fn block_if_needed(&self, spec: &Spec, shard: usize, rows: Range<usize>) -> Option<SavedBlock> {
-        let own = if self.shards == spec.shards {
-            if shard != spec.rank() {
-                return None;
-            }
-            Some(OwnRun {
-                in_block: 0..rows.len(),
-                in_shard: rows.clone(),
-            })
-        } else {
-            let first_id = self.shards.id(shard, rows.start as u64);
-            let last_id = self.shards.id(shard, rows.end as u64 - 1);
-            let in_shard = spec.shards.locals(spec.rank(), first_id..last_id + 1);
-            if in_shard.is_empty() {
-                return None;
-            }
-            let first = (spec.own_id(in_shard.start) - first_id) as usize;
-            let run = OwnRun {
+        let first_id = self.shards.id(shard, rows.start as u64);
+        let last_id = self.shards.id(shard, rows.end as u64 - 1);
+        let own_rows = |moved: &RowMove| spec.shards.locals(spec.rank(), moved.targets());
+        let moves = self.moves.within(first_id..last_id + 1);
+        let mut needed = moves.filter(|moved| !own_rows(moved).is_empty());
+        let moved = needed.next()?;
+
+        let in_order = self.shards.in_id_order() && spec.shards.in_id_order();
+        let mut own = None;
+        if in_order && needed.next().is_none() {
+            let in_shard = own_rows(&moved);
+            let saved_id = moved.saved.start + (spec.own_id(in_shard.start) - moved.target);
+            let first = (saved_id - first_id) as usize;
+            own = Some(OwnRun {
                 in_block: first..first + in_shard.len(),
                 in_shard,
-            };
-            (self.shards.in_id_order() && spec.shards.in_id_order()).then_some(run)
-        };
+            });
+        }
         Some(SavedBlock { shard, rows, own })
     }
 
@@ -301,8 +347,11 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// The key of `id` if this rank owns it, and otherwise `NO_KEY`.
-    fn own_key(&self, id: u64) -> u64 {
+    /// The key that the row `saved_id` goes to if this rank owns that, and otherwise `NO_KEY`.
+    fn own_key(&self, saved_id: u64) -> u64 {
+        let Some(id) = self.saved.moves.target_of(saved_id) else {
+            return NO_KEY;
+        };
         let place = self.spec.shards.place(id);
         if place.rank != self.spec.rank() {
             return NO_KEY;
@@ -328,21 +377,8 @@ fn read_block(
     block: &SavedBlock,
     out: Output,
 ) -> Result<()> {
-    let SavedShard { path, offset } = &saved.files[block.shard];
-    let rows = &block.rows;
-    let position = offset + (rows.start * saved.format.bytes()) as u64;
-    let expected = &saved.entry.shards[block.shard].checksums[rows.start / saved.entry.block_rows];
-    let file = at(path, File::open(path))?;
-    out.bytes.on_host().write(|bytes| {
-        at(path, file.read_exact_at(bytes, position))?;
-        ensure!(
-            checksum(bytes) == *expected,
-            Io,
-            "{}: the file is damaged: the checksum of its rows {rows:?} does not match",
-            path.display()
-        );
-        Ok(())
-    })?;
+    let read = |bytes: &mut [u8]| saved.read_checked(block.shard, &block.rows, bytes);
+    out.bytes.on_host().write(read)?;
     let Some(misfit) = Fit::Whole.first_misfit_in(host, out.shared(), spec.format)? else {
         return Ok(());
     };
