@@ -13,6 +13,7 @@ from ranks import on_ranks, only_cpu, python
 from torch import nn
 
 import wholemem as wm
+from wholemem.torch._saved_rows import Listed
 
 pytestmark = pytest.mark.filterwarnings("error:.*wholemem")
 
@@ -251,7 +252,9 @@ def test_parameter_groups_follow_their_embeddings(group, tmp_path):
 def test_a_checkpoint_without_names_goes_by_position(group, tmp_path):
     optimizer = wm.torch.SGD(nn.ModuleDict({"user": constant(1), "item": constant(2)}))
     note = json.dumps({"param_groups": [{"lr": 0.5}], "extra": 7})
-    optimizer._checkpoint([0, 1]).save(str(tmp_path), note)
+    user, item = (trained.native for trained in optimizer._trained.values())
+    tables = [Listed("table", user), Listed("table1", item)]
+    wm._native.Checkpoint(group._native, tables).save(str(tmp_path), note, [])
     model = nn.ModuleDict({"item": zeros(2, 2), "user": zeros(2, 2)})
     loaded = wm.torch.SGD(model)
     assert loaded.load(tmp_path) == 7 and loaded.param_groups[0]["lr"] == 0.5

@@ -2,7 +2,19 @@
 
 from ._embedding import Embedding
 from ._embedding_bag import EmbeddingBag
+from ._job import load, save
 from ._methods import SGD, Adagrad, Adam, AdamW, RMSprop
 from ._optim import Optimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Embedding", "EmbeddingBag", "Optimizer", "RMSprop"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Embedding",
+    "EmbeddingBag",
+    "Optimizer",
+    "RMSprop",
+    "load",
+    "save",
+]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _native
 from .._arguments import PathLike, as_path
 from .._errors import InvalidInputError
+from ._saved_rows import Listed, Move, saved_sections, section_moves
 
 if TYPE_CHECKING:
     from ._optim import Optimizer
@@ -53,7 +54,7 @@ def _saved_left(saved: list[str], matched: dict[int, int]) -> list[int]:
     return [position for position in range(len(saved)) if position not in taken]
 
 
-def match_names(own: list[str], saved: list[str]) -> list[int]:
+def match_names(own: list[str], saved: list[str], stacklevel: int) -> list[int]:
     """For each of an optimizer's embeddings, the position of its saved table.
 
     Names are compared from their ends, since a wrapper such as DDP adds to their start. Those that
@@ -74,7 +75,7 @@ def match_names(own: list[str], saved: list[str]) -> list[int]:
             warnings.warn(
                 f"the checkpoint has no embedding called {name!r}, "
                 f"which gets {other!r} by its position",
-                stacklevel=4,
+                stacklevel=stacklevel,
             )
     return [matched[position] for position in range(len(own))]
 
@@ -88,14 +89,11 @@ def parse_note(text: str) -> dict[str, Any]:
     return note if isinstance(note, dict) else {}
 
 
-def _checkpoint(optimizer: "Optimizer", positions: Iterable[int]) -> _native.Checkpoint:
-    """The embeddings, as the tables at `positions`."""
-    named = []
-    for position, trained in zip(positions, optimizer._trained.values(), strict=True):
-        # A program that uses checkpoints needs no warning about `state_dict`.
-        trained.embedding._warned.add("state_dict")
-        named.append((table_name(position), trained.native))
-    return _native.Checkpoint(named)
+def _listed(trained: Any, position: int, moves: list[Move] | None = None) -> Listed:
+    """One of an optimizer's embeddings, as the table at `position`."""
+    # A program that uses checkpoints needs no warning about `state_dict`.
+    trained.embedding._warned.add("state_dict")
+    return Listed(table_name(position), trained.native, moves)
 
 
 def save_optimizer(optimizer: "Optimizer", folder: PathLike, extra: Any = None) -> None:
@@ -104,9 +102,11 @@ def save_optimizer(optimizer: "Optimizer", folder: PathLike, extra: Any = None) 
     with group._entry:
         note = _note(optimizer, extra)
         path = as_path(folder)
-        checkpoint = _checkpoint(optimizer, range(len(optimizer._trained)))
+        trained = enumerate(optimizer._trained.values())
+        tables = [_listed(each, position) for position, each in trained]
+        checkpoint = _native.Checkpoint(group._native, tables)
         group._await_views()
-    checkpoint.save(path, note)
+    checkpoint.save(path, note, [])
 
 
 def _note(optimizer: "Optimizer", extra: Any) -> str:
@@ -114,10 +114,12 @@ def _note(optimizer: "Optimizer", extra: Any) -> str:
     param_groups = []
     for param_group in optimizer.param_groups:
         param_groups.append({key: param_group[key] for key in param_group if key != "params"})
-    embeddings = [
-        {"name": trained.name, "group": trained.group_index}
-        for trained in optimizer._trained.values()
-    ]
+    embeddings = []
+    for trained in optimizer._trained.values():
+        embedding: dict[str, Any] = {"name": trained.name, "group": trained.group_index}
+        if trained.embedding._sections is not None:
+            embedding["sections"] = saved_sections(trained.embedding._sections)
+        embeddings.append(embedding)
     note = {"param_groups": param_groups, "embeddings": embeddings, "extra": extra}
     try:
         return json.dumps(note, default=lambda number: number.item())
@@ -137,13 +139,22 @@ def load_optimizer(optimizer: "Optimizer", folder: PathLike) -> Any:
     snapshot = _native.Snapshot(group._native, path)
     with group._entry:
         note = parse_note(snapshot.note())
+        if {"job", "leader"} <= note.keys():
+            raise InvalidInputError(f"{path} holds a whole job: open it with `wholemem.torch.load`")
         saved = note.get("embeddings")
         if not saved:
             saved = [{"name": "", "group": each.group_index} for each in trained]
         own_names = [each.name for each in trained]
-        positions = match_names(own_names, [each["name"] for each in saved])
-        checkpoint = _checkpoint(optimizer, positions)
-    checkpoint.load(snapshot)
+        positions = match_names(own_names, [each["name"] for each in saved], stacklevel=4)
+        tables = []
+        for each, position in zip(trained, positions, strict=True):
+            what = f"the embedding {each.name or position!r}"
+            sections = saved[position].get("sections")
+            moves = section_moves(what, sections, each.embedding._sections, may_grow=False)
+            tables.append(_listed(each, position, moves))
+        checkpoint = _native.Checkpoint(group._native, tables)
+    checkpoint.check(snapshot)
+    checkpoint.fill(snapshot)
     matched = [saved[position] for position in positions]
     _restore_param_groups(optimizer, note.get("param_groups", []), matched)
     optimizer.zero_grad()
