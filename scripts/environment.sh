@@ -20,7 +20,7 @@ if [ ! -e .env/complete ]; then
         python3 -m venv .env
         .env/bin/python -m pip install --quiet torch torch_geometric
     fi
-    .env/bin/python -m pip install --quiet pytest 'dask[array]' pandas pyarrow safetensors tqdm mpi4py ruff mypy
+    .env/bin/python -m pip install --quiet pytest 'dask[array]' pandas pyarrow safetensors tqdm mpi4py lightning ruff mypy
     # Compiles the kernels where there is no CUDA toolkit.
     .env/bin/python -m pip install --quiet --target .env/nvrtc 'nvidia-cuda-nvrtc==13.0.*'
     touch .env/complete

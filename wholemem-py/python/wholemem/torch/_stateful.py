@@ -20,7 +20,7 @@ class Stateful:
     """An object with `state_dict` and `load_state_dict`, and the base of the other kinds."""
 
     kind = "an object with a state_dict"
-    """It is saved with the state, and loads only into an object of the same kind."""
+    """A state loads only into an object of its kind. Checkpoints hold it, so it never changes."""
     follows_leader = False
     """Whether every rank loads the state of the one whose schedulers had got furthest."""
     needs_same_ranks = False
@@ -217,7 +217,7 @@ class SparseOptimizer(Stateful):
 class Scheduler(Stateful):
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name, target)
-        self.kind = f"a {type(target).__name__}"
+        self.kind = f"the scheduler {type(target).__name__}"
         self.follows_leader = isinstance(inner_optimizer(target.optimizer), Optimizer)
 
     def state(self) -> dict[str, Any]:
