@@ -53,10 +53,9 @@ def save(folder: PathLike, **named: Any) -> None:
     job = _begin(folder, named, loading=False)
     with job.group._entry:
         states = _encode_states(job)
-        progress = _schedule_steps(job.arguments.objects)
+        steps = _schedule_steps(job.arguments.objects)
         note = job.tables.note()
-    by_rank = [int.from_bytes(each) for each in job.group._native.all_gather(progress.to_bytes(8))]
-    note["leader"] = by_rank.index(max(by_rank))
+    note["leader"] = _leader(job.group, steps)
     write(job.group, job.path, states, job.tables.to_save(), note)
 
 
@@ -135,6 +134,13 @@ def _schedule_steps(objects: list[Stateful]) -> int:
     """How far this rank's schedulers of sparse optimizers have got. In a join, some fall behind."""
     schedulers = [each for each in objects if isinstance(each, Scheduler) and each.follows_leader]
     return sum(max(0, int(getattr(each.target, "last_epoch", 0))) for each in schedulers)
+
+
+def _leader(group: Group, steps: int) -> int:
+    """The first of the ranks that give the most `steps`. Collective."""
+    most = group._native.max("save a job", steps)
+    ranks_from_here = group.size - group.rank if steps == most else 0
+    return group.size - group._native.max("save a job", ranks_from_here)
 
 
 def _check_kinds(job: _Job, index: dict[str, Any]) -> None:
