@@ -15,7 +15,7 @@ use wholemem_comm::{Context, MAX_RANKS, ensure};
 
 pub(crate) const NAME: &str = "wholemem.json";
 const FORMAT: &str = "wholemem checkpoint";
-/// The latest version. It adds encodings and float8 to version 1.
+/// The latest version. It adds encodings, float8 and row-wise Adagrad to version 1.
 const VERSION: u64 = 2;
 const MAX_BYTES: u64 = 32 << 20;
 const DAMAGED: &str = "the manifest is damaged";
@@ -138,11 +138,20 @@ impl Manifest {
         Ok(checksum(&json))
     }
 
+    /// The first version that can hold it.
+    fn version(&self) -> u64 {
+        let is_new = |saved: &SavedOptimizer| saved.method == Method::RowwiseAdagrad;
+        if self.optimizers.values().any(is_new) {
+            return 2;
+        }
+        self.tables.values().map(Entry::version).max().unwrap_or(1)
+    }
+
     /// The content of the manifest's file.
     pub fn into_text(self) -> Result<Vec<u8>> {
         let envelope = Envelope {
             format: FORMAT.to_owned(),
-            version: self.tables.values().map(Entry::version).max().unwrap_or(1),
+            version: self.version(),
             checksum: self.checksum()?,
             content: self,
         };

@@ -3,6 +3,7 @@
 from ._collection import EmbeddingCollection
 from ._embedding import Embedding
 from ._embedding_bag import EmbeddingBag
+from ._job import load, save
 from ._methods import SGD, Adagrad, Adam, AdamW, RMSprop, RowwiseAdagrad
 from ._optim import Optimizer
 
@@ -17,4 +18,6 @@ __all__ = [
     "Optimizer",
     "RMSprop",
     "RowwiseAdagrad",
+    "load",
+    "save",
 ]
