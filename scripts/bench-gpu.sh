@@ -15,6 +15,8 @@ over_nccl() {
     python3 benches/python/pooling.py
     python3 benches/python/sampling.py
     python3 benches/python/epoch.py
+    python3 benches/python/training.py
+    torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benches/python/training_ranks.py
     python3 benches/python/fork.py
     torchrun --nproc-per-node 4 --master-addr 127.0.0.1 benches/python/nodes.py
     over_nccl 4 --ranks-per-node 1 --ids zipf

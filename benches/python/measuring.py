@@ -59,6 +59,21 @@ def wall_us(call: Callable[[torch.Tensor], Any], ids: Sequence[torch.Tensor], pa
     return statistics.median(seconds) / len(ids) * 1e6
 
 
+def host_ms_behind_work(
+    call: Callable[[torch.Tensor], Any], ids: Sequence[torch.Tensor], meet: Callable[[], Any]
+) -> float:
+    """The median time for which `call` holds the host, behind 20 ms or more of queued work."""
+    seconds = []
+    for batch in ids:
+        torch.cuda.synchronize()
+        meet()
+        torch.cuda._sleep(40_000_000)  # cycles, of at most 2 GHz
+        start = time.perf_counter()
+        call(batch)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[3:]) * 1e3
+
+
 def settle() -> None:
     """Waits until the driver has wiped freed memory, which takes an eighth of the bandwidth."""
     torch.cuda.synchronize()

@@ -174,7 +174,7 @@ def test_the_optimizers_parameters_are_scaled_or_zeroed_but_not_clipped(group):
     embedding([0]).backward(torch.tensor([[30.0, 40.0]], device=group.device))
     for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
         for foreach in (None, False):
-            with pytest.raises(wm.UnsupportedError, match="register_hook"):
+            with pytest.raises(wm.UnsupportedError, match="on its wholemem optimizer"):
                 clip([parameter], 1.0, foreach=foreach)
     parameter.grad.data.mul_(0.1)
     parameter.grad /= 2

@@ -18,6 +18,7 @@ mod pools;
 mod shards;
 mod support;
 mod threads;
+mod write_back;
 
 use libtest_mimic::{Arguments, Trial};
 use support::{TOPOLOGIES, on_ranks};
@@ -43,6 +44,7 @@ const ON_EACH_RANK: [OnEachRank; 12] = [
     encodings::ON_EACH_RANK,
     caches::ON_EACH_RANK,
     optimizers::ON_EACH_RANK,
+    write_back::ON_EACH_RANK,
     files::ON_EACH_RANK,
     threads::ON_EACH_RANK,
     graphs::cases::ON_EACH_RANK,

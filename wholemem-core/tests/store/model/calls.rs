@@ -59,6 +59,7 @@ impl Model {
         let pooling = self.random.choice([Pooling::Sum, Pooling::Mean]).unwrap();
         let size = self.random.choice([1, 8, 200]).unwrap();
         let prefetches = self.random.bool();
+        let deferred = self.draw_deferred();
         let fault = self.draw_fault();
         let fault = fault.filter(|_| !self.table.layout().is_one_sided());
         let mut all = Vec::new();
@@ -71,7 +72,7 @@ impl Model {
         }
         let input = all.swap_remove(self.group.rank());
         let table = &self.table;
-        let options = Options::default().padding(true);
+        let options = Options::default().padding(true).deferred(deferred);
         let mut rows = vec![0f32; input.ids.len() * table.dim()];
         table.gather_with(&input.ids, &mut rows, &options).unwrap();
         self.check_rows(&input.ids, &rows);
@@ -108,6 +109,22 @@ impl Model {
                 "{table:?}"
             ),
         }
+    }
+
+    /// Whether this rank asks for a deferred call. Mostly all ranks or none do.
+    fn draw_deferred(&mut self) -> bool {
+        let deferred = self.random.bool();
+        deferred != (self.sometimes_a_rank(6) == Some(self.group.rank()))
+    }
+
+    /// The outcome of a call, with the error that any rank's deferred call has left. A rank that
+    /// only serves hears of it in the barrier.
+    fn settle<T>(&self, outcome: Result<T>, fault: Option<Fault>) -> Result<T> {
+        let value = outcome?;
+        if fault.is_some() {
+            self.group.barrier()?;
+        }
+        Ok(value)
     }
 
     fn draw_fault(&mut self) -> Option<Fault> {
@@ -154,7 +171,7 @@ impl Model {
             }
             None => {}
         }
-        call(batch)
+        self.settle(call(batch), fault)
     }
 
     #[track_caller]
@@ -175,6 +192,7 @@ impl Model {
     pub fn gather(&mut self) {
         use Gather::*;
         let padding = self.random.bool();
+        let deferred = self.draw_deferred();
         let how = self
             .random
             .choice([Wide, Narrow, OnDevice, Prefetch])
@@ -193,7 +211,7 @@ impl Model {
             rows: vec![-1.0; ids.len() * self.table.dim()],
             ids: ids.clone(),
         };
-        let options = Options::default().padding(padding);
+        let options = Options::default().padding(padding).deferred(deferred);
         let outcome = self.attempt(batch, fault, |batch| self.gather_as(how, batch, &options));
         match fault {
             Some(fault) => Self::check_failure(outcome, fault),
@@ -227,6 +245,7 @@ impl Model {
     fn write(&mut self) {
         use Write::*;
         let padding = self.random.bool();
+        let deferred = self.draw_deferred();
         let on_device = self.random.bool();
         let how = match self.random.choice([Scatter, Unique, Add, Step]).unwrap() {
             Step if self.optimizer.is_none() => Add,
@@ -253,7 +272,10 @@ impl Model {
         if !self.works() {
             return;
         }
-        let options = Options::default().padding(padding).unique(how == Unique);
+        let options = Options::default()
+            .padding(padding)
+            .unique(how == Unique)
+            .deferred(deferred);
         let outcome = self.attempt(own, fault, |batch| {
             if !on_device {
                 return self.write_as(how, (&batch.ids).into(), (&batch.rows).into(), &options);

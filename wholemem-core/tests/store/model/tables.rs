@@ -36,7 +36,12 @@ impl Model {
             .layout(layout)
             .location(location)
             .partition(random_partition(random, rows, group.size(), layout));
+        let can_write_back =
+            !layout.is_one_sided() && location == Location::Host && dtype == DType::F32;
         match random.u8(..5) {
+            ..3 if can_write_back && !rounded && random.bool() => {
+                builder = builder.cache(random_cache(random, rows).write_back(true));
+            }
             choice if choice < 2 || rounded => builder = builder.cache(random_cache(random, rows)),
             2 if layout == Layout::Distributed => builder = builder.dedup(false),
             _ => {}

@@ -107,6 +107,21 @@ class Anchor:
         self._grad.gradients = gradients
         self._grad.found_inf = None
         self.tensor.grad = self._grad
+        # Stands in for `tensor` in a compiled graph, since a compiler cannot inspect that grad.
+        self.traced = torch.zeros_like(self.tensor, requires_grad=True)
+
+    def set_trained(self, is_trained: bool) -> None:
+        self.tensor.requires_grad_(is_trained)
+        self.traced.requires_grad_(is_trained)
+
+    def check_traced(self) -> None:
+        """Refuses a compiled lookup that takes a thawed table for a frozen one."""
+        if self.tensor.requires_grad and not self.traced.requires_grad:
+            self.traced.requires_grad_(True)
+            raise UnsupportedError(
+                "a compiled model has missed that its embedding was thawed through an optimizer's "
+                "`param_groups`: call `requires_grad_` on the embedding"
+            )
 
     @property
     def gradients(self) -> Gradients:

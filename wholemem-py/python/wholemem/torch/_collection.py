@@ -243,7 +243,7 @@ class EmbeddingCollection(torch.nn.Module):
     def _read_traced(self, embedding: Any, sections: list[int], features: list[Feature]) -> Any:
         pooled = self.mode is not None
         ids, offsets = join_op(
-            embedding._anchor.tensor.detach(),
+            embedding._anchor.traced.detach(),
             embedding._key,
             sections,
             pooled,

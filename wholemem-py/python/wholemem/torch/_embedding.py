@@ -76,9 +76,7 @@ def _refuse_torch_options(max_norm: Any, sparse: Any) -> None:
             "rows that it returns"
         )
     if not sparse:
-        raise UnsupportedError(
-            "`sparse` cannot be False: only the rows that are used get a gradient"
-        )
+        raise UnsupportedError("`sparse` cannot be False: only used rows get a gradient")
 
 
 def _as_output_dtype(dtype: Any) -> torch.dtype | None:
@@ -224,7 +222,7 @@ class Embedding(torch.nn.Module):
     _look_up_untraced = torch.compiler.disable(_look_up)
 
     def _look_up_traced(self, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return _ops.look_up(self._anchor.tensor, ids, False, self._key, self._row_shape, dtype)
+        return _ops.look_up(self._anchor.traced, ids, False, self._key, self._row_shape, dtype)
 
     def _before_lookup(self) -> None:
         warn_if_outgrown(self.table.group)
@@ -243,7 +241,7 @@ class Embedding(torch.nn.Module):
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freezes or thaws the table."""
-        self._anchor.tensor.requires_grad_(requires_grad)
+        self._anchor.set_trained(requires_grad)
         self._set_directly = True
         return self
 
@@ -259,7 +257,7 @@ class Embedding(torch.nn.Module):
         if walk.caller == "zero_grad":
             self.zero_grad()
         elif walk.caller == "requires_grad_":
-            self._anchor.tensor.requires_grad_(walk.arguments["requires_grad"])
+            self._anchor.set_trained(walk.arguments["requires_grad"])
             self._set_directly = False
             self._walked = None
             self._walked_to_freeze = False

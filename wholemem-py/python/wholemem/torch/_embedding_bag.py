@@ -116,7 +116,8 @@ class EmbeddingBag(Embedding):
 
     def _needs_rows(self, bags: Bags) -> bool:
         """Whether backward needs the rows themselves."""
-        trains_max = self.mode == "max" and self._anchor.tensor.requires_grad
+        anchor = self._anchor.traced if torch.compiler.is_compiling() else self._anchor.tensor
+        trains_max = self.mode == "max" and anchor.requires_grad
         trains_weights = bags.weights is not None and bags.weights.requires_grad
         return torch.is_grad_enabled() and (trains_max or trains_weights)
 
@@ -127,7 +128,7 @@ class EmbeddingBag(Embedding):
         if not is_traced:
             return Pool.apply(self._anchor.tensor, self, *bags)
         dtype = self.output_dtype or self._pooled_dtype
-        return _ops.pool(self._anchor.tensor, *bags, self._key, self._row_shape, dtype)
+        return _ops.pool(self._anchor.traced, *bags, self._key, self._row_shape, dtype)
 
     def _pool_rows(self, bags: Bags) -> Any:
         return self.table.pool(
@@ -209,12 +210,12 @@ class EmbeddingBag(Embedding):
 
     def _pool_each_id(self, bags: Bags) -> torch.Tensor:
         """As `_pool_distinct`, in shapes that a compiler knows: with a row for each id."""
-        device = self._anchor.tensor.device
+        device = self._anchor.traced.device
         bags = Bags(*[None if each is None else each.to(device) for each in bags])  # type: ignore[arg-type]
         counted = _ops.count_ids(bags.ids, bags.offsets, self._key)
         ids = bags.ids.reshape(-1).masked_fill(~counted, -1)
         rows = _ops.look_up(
-            self._anchor.tensor, ids, True, self._key, self._row_shape, torch.float32
+            self._anchor.traced, ids, True, self._key, self._row_shape, torch.float32
         )
         places = torch.arange(ids.shape[0], device=device).masked_fill(~counted, ids.shape[0])
         weights = None if bags.weights is None else bags.weights.reshape(-1)

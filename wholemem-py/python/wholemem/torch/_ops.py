@@ -38,6 +38,14 @@ def define(name: str, schema: str, run: Callable[..., Any], shape_only: Callable
     return getattr(torch.ops.wholemem, name).default
 
 
+def _begin_lookup(key: int) -> Any:
+    embedding = embedding_of(key)
+    with embedding.table._gather_entry:
+        embedding._anchor.check_traced()
+        embedding._before_lookup()
+    return embedding
+
+
 def _look_up(
     anchor: torch.Tensor,
     ids: torch.Tensor,
@@ -46,9 +54,7 @@ def _look_up(
     row: list[int],
     dtype: torch.dtype,
 ) -> Any:
-    embedding = embedding_of(key)
-    with embedding.table._gather_entry:
-        embedding._before_lookup()
+    embedding = _begin_lookup(key)
     return embedding.table.gather(ids, dtype=dtype, padding=padding, check="deferred")
 
 
@@ -72,9 +78,7 @@ def _pool(
     row: list[int],
     dtype: torch.dtype,
 ) -> Any:
-    embedding = embedding_of(key)
-    with embedding.table._gather_entry:
-        embedding._before_lookup()
+    embedding = _begin_lookup(key)
     return embedding._pool_rows(Bags(ids, offsets, weights))
 
 

@@ -1,0 +1,150 @@
+"""An embedding's side that is torch's: its arguments, its start, clipping and compiling."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from ranks import on_ranks, placements, run
+
+import wholemem as wm
+
+
+def rows_of(embedding):
+    return embedding.table[torch.arange(embedding.num_embeddings)]
+
+
+def test_it_takes_torchs_arguments(group):
+    embedding = wm.torch.Embedding(num_embeddings=5, embedding_dim=3, sparse=True, max_norm=None)
+    assert (embedding.num_embeddings, embedding.embedding_dim) == (5, 3)
+    for make in (wm.torch.Embedding, wm.torch.EmbeddingBag):
+        with pytest.raises(wm.UnsupportedError, match="max_norm"):
+            make(5, 3, max_norm=1.0)
+        with pytest.raises(wm.UnsupportedError, match="max_norm"):
+            make.from_pretrained(torch.ones(5, 3), max_norm=1.0)
+    with pytest.raises(ValueError, match="scale_grad_by_freq"):
+        wm.torch.Embedding(5, 3, scale_grad_by_freq=True)
+    with pytest.raises(ValueError, match="once each"):
+        wm.torch.Embedding(5, 3, num_embeddings=5)
+
+
+def test_pretrained_rows_are_frozen_unless_asked(group):
+    weight = torch.nn.Parameter(torch.randn(4, 2, device=group.device))
+    ids = torch.tensor([[3, 0]], device=group.device)
+    frozen = wm.torch.Embedding.from_pretrained(weight)
+    assert torch.equal(frozen(ids), weight[ids]) and not frozen(ids).requires_grad
+    bag = wm.torch.EmbeddingBag.from_pretrained(weight, freeze=False, mode="sum", padding_idx=0)
+    assert torch.equal(bag(ids), weight[3:]) and bag(ids).requires_grad
+
+
+@pytest.mark.parametrize("kind", [wm.torch.Embedding, wm.torch.EmbeddingBag])
+def test_rows_come_in_the_output_dtype(group, kind):
+    embedding = kind(4, 2, dtype="bfloat16", output_dtype=torch.float32, init=torch.nn.init.ones_)
+    optimizer = wm.torch.SGD(embedding, 0.5)
+    rows = embedding(torch.tensor([[1]], device=group.device))
+    rows.sum().backward()
+    optimizer.step()
+    assert rows.dtype == torch.float32 and rows_of(embedding)[:, 0].tolist() == [1, 0.5, 1, 1]
+
+
+def started(group):
+    init = torch.nn.init.xavier_uniform_
+    partition = wm.RoundRobin(3) if group.size > 1 else None
+    return wm.torch.Embedding(70_000, 100, init=init, seed=1, partition=partition).table[::97]
+
+
+def test_an_initialiser_sees_the_whole_shape_on_any_ranks(device, group):
+    state = torch.get_rng_state()
+    alone = started(group)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert np.abs(alone).max() == pytest.approx((6 / 70_100) ** 0.5, rel=1e-2)
+    assert len(np.unique(alone[:, 0])) > 700
+    np.testing.assert_array_equal(run(device, "0011", started)[1], alone)
+
+
+def test_initialisers_work_or_are_refused(group):
+    init = torch.nn.init
+    for each in (
+        functools.partial(init.trunc_normal_, std=0.1, a=-0.2, b=0.2),
+        lambda weight: weight.data.normal_().mul_(0.1).clamp_(-0.2, 0.2),
+        lambda weight: init.uniform_(weight, -0.2, 0.2),
+    ):
+        rows = rows_of(wm.torch.Embedding(500, 8, init=each))
+        assert 0.15 < rows.abs().max() <= 0.2001
+    for each in (init.orthogonal_, lambda weight: weight[0].zero_(), torch.randn_like):
+        with pytest.raises(wm.UnsupportedError, match="block by block"):
+            wm.torch.Embedding(8, 8, init=each)
+
+
+@on_ranks("0", "00", "0011")
+def test_clipping_goes_by_the_norm_of_all_gradients(group, folder):
+    device = group.device
+    for settings in placements(group):
+        torch.manual_seed(0)
+        linear = torch.nn.Linear(4, 1, bias=False).to(device)
+        ours = wm.torch.Embedding(9, 4, padding_idx=0, **settings)
+        bag = wm.torch.EmbeddingBag(5, 4, **settings)
+        theirs = torch.nn.Embedding.from_pretrained(rows_of(ours), freeze=False, padding_idx=0)
+        their_bag = torch.nn.EmbeddingBag.from_pretrained(rows_of(bag), freeze=False)
+        ids = torch.randint(5, (group.size, 6, 3), device=device)
+        for own in ids:
+            (linear(theirs(own).sum(1) + their_bag(own)).square().sum() / group.size).backward()
+        dense_gradient = linear.weight.grad.clone()
+        weights = [theirs.weight, their_bag.weight]
+        expected = torch.nn.utils.clip_grad_norm_([*weights, linear.weight], 0.5)
+        clipped = linear.weight.grad
+        torch.optim.SGD(weights, 1.0).step()
+
+        optimizer = wm.torch.SGD([ours, bag], 1.0, average=True)
+        linear.zero_grad()
+        linear(ours(ids[group.rank]).sum(1) + bag(ids[group.rank])).square().sum().backward()
+        linear.weight.grad = dense_gradient
+        torch.testing.assert_close(optimizer.clip_grad_norm_(0.5, linear.parameters()), expected)
+        optimizer.step()
+        torch.testing.assert_close(linear.weight.grad, clipped)
+        torch.testing.assert_close([rows_of(ours), rows_of(bag)], weights)
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = wm.torch.Embedding(9, 4, padding_idx=1, seed=1)
+        self.frozen = wm.torch.Embedding(9, 4, seed=2).requires_grad_(False)
+        self.mean = wm.torch.EmbeddingBag(9, 4, padding_idx=2, seed=3)
+        self.max = wm.torch.EmbeddingBag(9, 4, "max", padding_idx=2, seed=4)
+        self.sum = wm.torch.EmbeddingBag(9, 4, "sum", seed=5)
+        self.many = wm.torch.EmbeddingCollection({"a": (9, 4), "b": (9, 4)}, "sum", seed=6)
+        self.plain = wm.torch.EmbeddingCollection({"c": (9, 4), "d": (9, 2)}, seed=7)
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, ids, offsets):
+        flat = ids.flatten()
+        parts = [
+            self.rows(ids) * self.frozen(ids),
+            self.mean(flat, offsets[:-1]),
+            self.max(flat, offsets[:-1]),
+            self.sum(ids, None, self.weight * ids),
+            *self.many({"b": (flat, offsets), "a": ids}).values(),
+            *self.plain({"c": ids, "d": flat}).values(),
+        ]
+        return sum(part.sin().sum() for part in parts)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_whole_graph_compiles_and_trains_alike(group, backend):
+    if backend == "inductor" and group.device == "cpu":
+        pytest.skip("inductor needs a C++ compiler and a minute on a CPU")
+    results = []
+    for compiles in (False, True):
+        torch.manual_seed(0)
+        model = Model().to(group.device)
+        forward = torch.compile(model, fullgraph=True, backend=backend) if compiles else model
+        optimizer = wm.torch.SGD(model, 0.1)
+        for bags in (3, 3, 5, 4):
+            ids = torch.randint(9, (bags, 2)).to(group.device)
+            offsets = torch.tensor([0, 1, 1, 2 * bags], device=group.device)
+            forward(ids, offsets).backward()
+            optimizer.step()
+        embeddings = [each for each in model.modules() if isinstance(each, wm.torch.Embedding)]
+        results.append([model.weight.grad, *map(rows_of, embeddings)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
