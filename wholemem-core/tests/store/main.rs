@@ -37,7 +37,7 @@ type OnEachRank = &'static [(&'static str, fn(&Group))];
 /// Bodies that form their own groups.
 type Whole = &'static [(&'static str, fn(Device))];
 
-const ON_EACH_RANK: [OnEachRank; 12] = [
+const ON_EACH_RANK: [OnEachRank; 13] = [
     shards::ON_EACH_RANK,
     gathers::ON_EACH_RANK,
     pools::ON_EACH_RANK,
