@@ -26,7 +26,7 @@ from one_gpu import MIB, start, wholegraph_copy
 import wholemem as wm
 
 LR = 0.01
-Step = Callable[[torch.Tensor], Any]
+Step = Callable[[Any], Any]
 
 
 def in_turns(steps: dict[str, Step], ids: Sequence[torch.Tensor], rounds: int) -> dict[str, float]:
@@ -141,6 +141,8 @@ def write_back() -> None:
         embedding = wm.torch.Embedding(rows, dim, seed=0, location="host", cache=cache)
         step = step_of([embedding], gradients, wm.torch.Adam(embedding, LR).step)
         for workload, own in ids.items():
+            with embedding.table.edit():
+                pass  # This empties a learning cache.
             for batch in own[:100]:
                 step([batch])
             torch.cuda.synchronize()

@@ -24,6 +24,14 @@ impl FromPyObject<'_, '_> for Code {
 #[derive(Clone, Copy, FromPyObject)]
 pub struct Raw(u64, usize, Code, Option<usize>);
 
+impl Raw {
+    /// An array like it, at another address.
+    pub fn at(self, address: u64) -> Self {
+        let Self(_, len, dtype, gpu) = self;
+        Self(address, len, dtype, gpu)
+    }
+}
+
 impl<'a> From<&'a Raw> for Array<'a> {
     fn from(raw: &'a Raw) -> Self {
         let Raw(address, len, Code(dtype), gpu) = *raw;

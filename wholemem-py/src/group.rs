@@ -1,6 +1,6 @@
 //! Groups.
 
-use crate::array::options;
+use crate::array::{Raw, options};
 use crate::blocks::{Cause, Join};
 use crate::call::{detached, parse};
 use crate::progress::progress_bar;
@@ -71,6 +71,24 @@ impl Group {
             self.0.gpu(),
             self.0.nodes().into(),
         )
+    }
+
+    /// Each copy is the address of a source, and a target like it.
+    fn copy_two(
+        &self,
+        py: Python,
+        mut first: (u64, Raw),
+        mut second: (u64, Raw),
+        stream: usize,
+    ) -> PyResult<()> {
+        let sources = [first, second].map(|(from, to)| to.at(from));
+        detached(py, || {
+            let copies = [
+                ((&sources[0]).into(), (&mut first.1).into()),
+                ((&sources[1]).into(), (&mut second.1).into()),
+            ];
+            self.0.copy_two(copies, &options(stream, false))
+        })
     }
 
     fn barrier(&self, py: Python, stream: usize) -> PyResult<()> {

@@ -178,3 +178,16 @@ def test_wholegraphs_read_write_policy_writes_back_and_keeps_its_views(group):
                 view, _ = tensor.get_local_tensor()
         rows.append(view.clone())
     assert torch.equal(*rows) and rows[0][0, 0] < -0.3
+
+
+def test_hooks_see_each_step_once(group):
+    class Counting(wm.torch.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    for kind in (wm.torch.SGD, Counting):
+        optimizer = kind(wm.torch.Embedding(2, 2))
+        seen = []
+        optimizer.register_step_pre_hook(lambda *_, seen=seen: seen.append("before"))
+        optimizer.register_step_post_hook(lambda *_, seen=seen: seen.append("after"))
+        assert optimizer.step(lambda: 3) == 3 and seen == ["before", "after"]

@@ -229,10 +229,11 @@ impl Mark {
         call.wait_for(event)
     }
 
+    pub fn is_reached(&self) -> Result<bool> {
+        self.0.as_ref().map_or(Ok(true), Event::is_done)
+    }
+
     pub fn is_past(&self) -> bool {
-        match &self.0 {
-            Some(event) => event.is_done().unwrap_or(false),
-            None => true,
-        }
+        self.is_reached().unwrap_or(false)
     }
 }

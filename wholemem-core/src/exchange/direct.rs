@@ -100,11 +100,6 @@ impl<'a> Direct<'a> {
         self.total() <= self.buffers.capacity(reply_bytes)
     }
 
-    /// The most keys that any rank shows at once.
-    pub fn longest(&self) -> usize {
-        self.bounds.iter().copied().max().unwrap_or(0)
-    }
-
     fn total(&self) -> usize {
         self.bounds.iter().sum()
     }

@@ -65,6 +65,36 @@ impl MergeSpace {
         }
     }
 
+    /// Merges `updates`, whose keys lie below `limit`. Gives the distinct ones, which lie in `out`.
+    pub(super) fn dedup_and_merge(
+        &self,
+        updates: &Updates,
+        dedup: &DedupSpace,
+        limit: u64,
+        out: DistinctSpace,
+    ) -> Result<(Span<u64>, Merged)> {
+        let Updates {
+            keys,
+            rows,
+            queue,
+            combine,
+        } = *updates;
+        if combine.sums()
+            && let Some((distinct, sorted)) = self.sort.run_if_short(&queue, keys, limit, out)?
+        {
+            let sums = Grouped::new(&queue, rows, sorted, combine.carried.dtype, self.partials)?;
+            let merged = Merged {
+                groups: Groups::Sums(sums),
+                combine,
+                queue,
+            };
+            return Ok((distinct.keys, merged));
+        }
+        let distinct = dedup.run(&queue, keys, limit, out)?;
+        let merged = self.merge(&queue, combine, distinct.inverse, rows, None)?;
+        Ok((distinct.keys, merged))
+    }
+
     /// Groups `rows` by `inverse`, the result of a dedup. Among rows that are not summed, the
     /// greatest of the `priorities` wins if there are any, and then the last.
     pub fn merge(
@@ -192,8 +222,12 @@ impl Updates {
             (distinct, dedup, merge)
         };
         let (lease, (distinct, dedup, merge)) = scratch.borrow(queue, layout)?;
-        let distinct = dedup.run(queue, *keys, limit, distinct)?;
-        self.merge_in(merge, distinct, lease)
+        let (keys, rows) = merge.dedup_and_merge(self, &dedup, limit, distinct)?;
+        Ok(OwnRows {
+            keys,
+            rows,
+            _scratch: lease,
+        })
     }
 
     /// As [`Updates::merge`], where the keys have been deduplicated.
@@ -201,13 +235,9 @@ impl Updates {
         let len = distinct.inverse.len();
         let layout = |carver: &mut Carver| MergeSpace::carve(carver, len, &self.combine);
         let (lease, merge) = scratch.borrow(&self.queue, layout)?;
-        self.merge_in(merge, distinct, lease)
-    }
-
-    fn merge_in(&self, space: MergeSpace, distinct: Distinct, lease: Lease) -> Result<OwnRows> {
         Ok(OwnRows {
             keys: distinct.keys,
-            rows: space.merge(&self.queue, self.combine, distinct.inverse, self.rows, None)?,
+            rows: merge.merge(&self.queue, self.combine, distinct.inverse, self.rows, None)?,
             _scratch: lease,
         })
     }

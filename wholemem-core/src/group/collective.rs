@@ -86,7 +86,7 @@ impl Group {
             return outcome;
         }
         let outcome = collective.call.finish(outcome);
-        outcome.inspect_err(|error| self.note_raised(error))
+        outcome.map_err(|error| self.note_raised(error))
     }
 
     /// Takes the place of a collective call that this rank cannot make: the other ranks' call fails

@@ -14,6 +14,7 @@ use crate::memory::SpanMut;
 use crate::{Error, Result};
 use parking_lot::Mutex;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use wholemem_comm::{Deadline, Description, Named, Process, Vote, error};
 
 const EARLIER: &str = "in an earlier call, which has changed nothing";
@@ -25,6 +26,8 @@ pub(super) struct Deferred {
     latest: Mutex<Ticket>,
     /// By rank, the faults that this one has raised.
     raised: Mutex<Vec<u64>>,
+    /// The rank whose fault it has raised last.
+    culprit: AtomicUsize,
     watchdog: Option<Watchdog>,
     deadline: Deadline,
     process: Process,
@@ -47,6 +50,7 @@ impl Deferred {
             rank: call.group().rank(),
             latest: Mutex::default(),
             raised: Mutex::new(vec![0; statuses.ranks]),
+            culprit: AtomicUsize::new(0),
             statuses,
             deadline: call.comm().deadline(),
             process: Process::current(),
@@ -183,7 +187,7 @@ impl Collective<'_> {
 /// The words by which a GPU learns that it is to write nothing. A read has none.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Guard {
-    /// `NO_INDEX`, or else the position of a bad id.
+    /// `NO_INDEX`, unless it forbids the write.
     pub bad: SpanMut<u32>,
     /// If present, a number that is 0 unless the gradients have overflowed.
     pub overflow: SpanMut<f32>,
@@ -217,15 +221,21 @@ impl Group {
             if self.size() > 1 {
                 error = error.prefixed(format_args!("on rank {rank}"));
             }
+            deferred.culprit.store(rank, Relaxed);
             outcome = Err(error.blame(rank).prefixed(EARLIER));
         }
         outcome
     }
 
-    /// A rank that gets such an error from a peer has the same in its own view of the statuses.
-    pub(super) fn note_raised(&self, error: &Error) {
-        if error.to_string().contains(EARLIER) {
-            _ = self.raise_deferred();
+    /// If a call has failed with such an error, every rank now counts it as raised. It blames the
+    /// rank that had the bad input, not the first to see it.
+    pub(super) fn note_raised(&self, error: Error) -> Error {
+        match self.0.deferred.get() {
+            Some(deferred) if error.to_string().contains(EARLIER) => {
+                _ = self.raise_deferred();
+                error.blame(deferred.culprit.load(Relaxed))
+            }
+            _ => error,
         }
     }
 }

@@ -27,7 +27,7 @@ pub(crate) use region::{Pages, Region};
 pub(crate) use services::{JoinService, Request};
 
 use crate::Result;
-use crate::backend::{HostWords, Queue, ScratchPool};
+use crate::backend::{Array, ArrayMut, HostWords, Queue, ScratchPool};
 use block::Exits;
 use builder::Settings;
 use deferred::Deferred;
@@ -38,7 +38,7 @@ use std::any::Any;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 use wholemem_comm::cuda::{OwnedStream, Stream};
-use wholemem_comm::{Communicator, Description};
+use wholemem_comm::{Communicator, Description, ensure};
 
 /// One rank's handle on a group of ranks. Clones share it.
 ///
@@ -150,6 +150,22 @@ impl Group {
     #[doc(hidden)]
     pub fn drain(&self, options: &Options) -> Result<()> {
         self.queue_for(options).drain()
+    }
+
+    /// For the Python package: queues two copies in the group's memory, with one launch.
+    #[doc(hidden)]
+    pub fn copy_two(&self, copies: [(Array, ArrayMut); 2], options: &Options) -> Result<()> {
+        let queue = self.queue_for(options);
+        for (from, ArrayMut(to)) in &copies {
+            ensure!(
+                from.gpu == self.gpu()
+                    && to.gpu == self.gpu()
+                    && from.bytes.len() == to.bytes.len(),
+                InvalidInput,
+                "a copy needs two arrays of one size, in the group's memory"
+            );
+        }
+        queue.copy_two(copies.map(|(from, ArrayMut(to))| (from.bytes, to.bytes)))
     }
 
     /// Leaves the group, as dropping its last handle and table does. It waits for no other rank's

@@ -2,7 +2,7 @@
 
 use super::{Batch, Spec, Staged, Store};
 use crate::Result;
-use crate::backend::ops::{Bounds, Ids};
+use crate::backend::ops::{Bounds, FaultPair, Ids};
 use crate::backend::{Array, Queue};
 use crate::base::{DType, check_batch};
 use crate::memory::{Span, SpanMut};
@@ -220,7 +220,7 @@ impl<'a> BagBatch<'a> {
                     longest = checked.longest;
                 }
                 let offsets = as_ids(bring(queue, offsets, offsets.dtype)?);
-                Bounds::of_offsets(offsets, len, store.offset_fault()).at_most(longest)
+                Bounds::of_offsets(offsets, len, store.fault(FaultPair::Offset)).at_most(longest)
             }
         };
         let weights = match bags.weights {
@@ -238,7 +238,7 @@ impl<'a> BagBatch<'a> {
                 end,
                 fault: match checks {
                     GpuChecks::Awaited => SpanMut::default(),
-                    GpuChecks::Deferred => store.fault(),
+                    GpuChecks::Deferred => store.fault(FaultPair::IdOfRead),
                 },
             },
             batch,

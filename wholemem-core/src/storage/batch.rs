@@ -1,7 +1,7 @@
 //! A call's ids, checked and brought to where a queue can reach them.
 
 use super::{Spec, Staged, Store};
-use crate::backend::ops::{Bucket, CheckShort, Few, Ids, Locate, NO_INDEX, Source};
+use crate::backend::ops::{Bucket, CheckShort, Few, Ids, Locate, NO_INDEX};
 use crate::backend::{Array, ArrayMut, Queue};
 use crate::base::{DType, check_batch};
 use crate::group::{Collective, Guard};
@@ -9,7 +9,13 @@ use crate::memory::{Span, SpanMut};
 use crate::{Error, Result};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::{Duration, Instant};
 use wholemem_comm::ensure;
+
+/// In the host word of a check: it has yet to run.
+const UNREPORTED: u64 = u64::MAX;
+const SPIN_FOR: Duration = Duration::from_micros(30);
 
 impl Store {
     /// Checks that `rows`, which the caller knows as `name`, has one row for each of `ids`, and
@@ -111,14 +117,6 @@ impl<'a> Batch<'a> {
         Ids::new(array.bytes, array.dtype, self.padding)
     }
 
-    /// The table of `store` as a source of these ids.
-    pub fn source(&self, store: &Store) -> Source {
-        Source {
-            ids: self.ids(),
-            ..store.source(&self.queue)
-        }
-    }
-
     /// The error for the id at `position`.
     pub fn bad_id(&self, position: usize) -> Error {
         let mut id = [0i64];
@@ -157,6 +155,7 @@ impl<'a> Batch<'a> {
         let starts = store.map(&self.queue).starts;
         let report = call.report();
         let word = report.slice(starts.len()..starts.len() + 1);
+        word.on_host().atomic(0).store(UNREPORTED, Relaxed);
         if self.len() <= CheckShort::MAX_IDS {
             self.queue.run(&CheckShort {
                 ids: self.ids(),
@@ -174,7 +173,7 @@ impl<'a> Batch<'a> {
         }
         Ok(Report {
             bad: bad.shared(),
-            word: word.shared(),
+            word,
         })
     }
 
@@ -182,7 +181,7 @@ impl<'a> Batch<'a> {
         if report.word.is_null() {
             return Ok(());
         }
-        match report.word.on_host().get(0) as u32 {
+        match report.position() as u32 {
             NO_INDEX => Ok(()),
             position => Err(self.bad_id(position as usize)),
         }
@@ -216,9 +215,8 @@ impl<'a> Batch<'a> {
             return Ok(false);
         }
         // Alone, a rank keeps its GPU busy during the wait. After a bad id, kernels write no row.
-        let checked = queue.mark()?;
         let queued = work(report.bad);
-        checked.reached(call)?;
+        report.wait(call, queue)?;
         self.raise_reported(report)?;
         queued?;
         Ok(false)
@@ -254,5 +252,27 @@ impl<'a> Batch<'a> {
 #[derive(Clone, Copy, Default)]
 struct Report {
     bad: Span<u32>,
-    word: Span<u64>,
+    word: SpanMut<u64>,
+}
+
+impl Report {
+    fn position(&self) -> u64 {
+        self.word.on_host().atomic(0).load(Acquire)
+    }
+
+    /// Waits for the check. An idle GPU has done it sooner than an event could say so.
+    fn wait(&self, call: &Collective, queue: &Queue) -> Result<()> {
+        let start = Instant::now();
+        while self.position() == UNREPORTED {
+            if start.elapsed() > SPIN_FOR {
+                // The event is there to tell of a GPU that has failed.
+                let end = queue.mark()?;
+                let is_over = || Ok(self.position() != UNREPORTED || end.is_reached()?);
+                let waited = call.deadline().until(is_over);
+                return waited.map_err(|error| error.prefixed("waiting for the GPU"));
+            }
+            std::hint::spin_loop();
+        }
+        Ok(())
+    }
 }

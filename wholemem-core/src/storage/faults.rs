@@ -2,7 +2,7 @@
 
 use super::{Spec, Store};
 use crate::backend::Queue;
-use crate::backend::ops::{Fault, Source, unmark};
+use crate::backend::ops::{Fault, FaultPair, Source, unmark};
 use crate::memory::SpanMut;
 use crate::{Error, Result};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -65,14 +65,9 @@ impl Spec {
 }
 
 impl Store {
-    /// Where a kernel that nobody waits for leaves a bad id, and its position + 1.
-    pub(super) fn fault(&self) -> SpanMut<u64> {
-        self.faults.first(2)
-    }
-
-    /// The same for a bad offset of a pool.
-    pub(super) fn offset_fault(&self) -> SpanMut<u64> {
-        self.faults.slice(2..4)
+    /// Where a kernel that nobody waits for leaves such a fault.
+    pub fn fault(&self, pair: FaultPair) -> SpanMut<u64> {
+        self.faults.rows(pair as usize..pair as usize + 1, 2)
     }
 
     /// The table as a source that has no ids, but may have faults to publish.
@@ -90,9 +85,9 @@ impl Store {
     /// Reports, once, a bad id or offset that a one-sided kernel has met. It leaves one that a
     /// queued write will publish, so that all ranks raise it in the same call.
     pub fn take_fault(&self) -> Result<()> {
-        let words = self.faults.on_host();
-        let is_set = |word| words.atomic(word).load(Acquire) != 0;
-        if !(is_set(1) || is_set(3)) || self.uses.awaits_publishing() {
+        let is_set = |pair| self.fault(pair).on_host().atomic(1).load(Acquire) != 0;
+        let any_set = is_set(FaultPair::IdOfRead) || is_set(FaultPair::Offset);
+        if !any_set || self.uses.awaits_publishing() {
             return Ok(());
         }
         self.raise_fault()
@@ -101,17 +96,23 @@ impl Store {
 
     /// As [`Store::take_fault`], for the call that has launched the kernel.
     pub fn raise_fault(&self) -> Result<()> {
-        let of_offset = self.take_from(self.offset_fault(), true);
-        let of_id = self.take_from(self.fault(), false);
-        match of_offset.or(of_id) {
-            Some(fault) => Err(self.spec.explain(fault)),
-            None => Ok(()),
-        }
+        let of_offset = self.take_from(FaultPair::Offset);
+        let of_id = self.take_from(FaultPair::IdOfRead);
+        self.raise(of_offset.or(of_id))
+    }
+
+    /// For a write that has waited for the check of its ids.
+    pub fn raise_write_fault(&self) -> Result<()> {
+        self.raise(self.take_from(FaultPair::IdOfWrite))
+    }
+
+    fn raise(&self, fault: Option<Fault>) -> Result<()> {
+        fault.map_or(Ok(()), |fault| Err(self.spec.explain(fault)))
     }
 
     /// The fault in a pair of words, which it clears.
-    fn take_from(&self, pair: SpanMut<u64>, is_offset: bool) -> Option<Fault> {
-        let words = pair.on_host();
+    fn take_from(&self, pair: FaultPair) -> Option<Fault> {
+        let words = self.fault(pair).on_host();
         let position = words.atomic(1);
         // A forked process shares the words with its parent, whose error this is.
         if position.load(Acquire) == 0 || self.uses.process.forked() {
@@ -121,7 +122,7 @@ impl Store {
             table: self.number,
             position: position.swap(0, AcqRel).checked_sub(1)?,
             value: words.atomic(0).load(Relaxed) as i64,
-            is_offset: is_offset.into(),
+            is_offset: (pair == FaultPair::Offset).into(),
         })
     }
 }

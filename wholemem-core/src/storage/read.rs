@@ -4,7 +4,7 @@ use super::distinct_read::Landing;
 use super::store::Backing;
 use super::{AccessPath, Batch, HotRows, Staged, Store};
 use crate::Result;
-use crate::backend::ops::{ByteCopy, Ids, Locate, Rows, RowsMut};
+use crate::backend::ops::{ByteCopy, FaultPair, Ids, Locate, Rows, RowsMut};
 use crate::backend::{Array, HostBuffer, Output, Queue, WINDOW_BYTES};
 use crate::base::{DType, RowFormat, windows};
 use crate::memory::{Span, SpanMut};
@@ -73,7 +73,7 @@ impl LocalRead<'_> {
 
     /// As [`LocalRead::gather_checked`], but a kernel that meets a bad id leaves it as a fault.
     pub fn gather_unchecked(&self, batch: &Batch, out: Output) -> Result<()> {
-        self.copy(batch, out, self.store.fault())
+        self.copy(batch, out, self.store.fault(FaultPair::IdOfRead))
     }
 
     fn copy(&self, batch: &Batch, out: Output, fault: SpanMut<u64>) -> Result<()> {
@@ -110,7 +110,7 @@ impl LocalRead<'_> {
         take(Rows::by_id(
             store.map(queue),
             batch.ids(),
-            store.fault(),
+            store.fault(FaultPair::IdOfRead),
             format,
         ))?;
         store.uses.after_read(queue, store)

@@ -3,7 +3,7 @@
 use super::bags::BagList;
 use super::{BagBatch, Batch, HotRows, Store};
 use crate::Result;
-use crate::backend::ops::{CacheIndex, Ids, Locate, Pool, Rows, RowsMut, TableMap};
+use crate::backend::ops::{CacheIndex, FaultPair, Ids, Locate, Pool, Rows, RowsMut, TableMap};
 use crate::backend::{Lease, Output, Queue};
 use crate::base::{DType, Pooling, RowFormat};
 use crate::exchange::{Merged, ReadService, Repeats, Replies, Traffic, WriteService};
@@ -122,7 +122,7 @@ impl RowReader {
 
     /// The same reader, for a direct exchange: it leaves a bad id as a fault.
     pub fn unchecked(mut self) -> Self {
-        self.fault = self.store.fault();
+        self.fault = self.store.fault(FaultPair::IdOfRead);
         self
     }
 

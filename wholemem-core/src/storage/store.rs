@@ -4,7 +4,7 @@ use super::shard_memory::{Lists, ShardMemory, sharers};
 use super::uses::Uses;
 use super::{Cache, HotRows, Layout, Spec, WriteBack};
 use crate::Result;
-use crate::backend::ops::{RowsMut, TableMap};
+use crate::backend::ops::{FaultPair, RowsMut, TableMap};
 use crate::backend::{HostWords, Output, Queue, ScratchPool};
 use crate::exchange::{KeySpace, Traffic};
 use crate::group::{Collective, Island};
@@ -81,7 +81,7 @@ pub(crate) struct Store {
     pub(super) scratch: ScratchPool,
     /// That of its table, by which the ranks know it.
     pub(super) number: u64,
-    /// Host words for a bad id and a bad offset.
+    /// Host words for each [`FaultPair`].
     pub(super) faults: SpanMut<u64>,
     pub(super) backing: Backing,
     /// The ranks that map each other's shards.
@@ -136,7 +136,7 @@ impl Store {
             let queue = group.queue();
             let lists_in = |queue: &Queue| Lists::new(queue, &spec.shards.starts, &mapped, near);
             let mut queue_lists = lists_in(&queue)?;
-            let fault_words = HostWords::new(&queue, 4)?;
+            let fault_words = HostWords::new(&queue, 2 * FaultPair::COUNT)?;
             let faults = fault_words.words;
             queue_lists.allocation.keep(fault_words);
             Ok(Self {

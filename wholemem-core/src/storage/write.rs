@@ -2,12 +2,12 @@
 
 use super::{Batch, RowWriter, Staged, Store};
 use crate::Result;
-use crate::backend::ops::{Few, Formula, Ids, Locate, Rows, RowsMut};
+use crate::backend::ops::{FaultPair, Few, Formula, Ids, Locate, Rows, RowsMut};
 use crate::backend::{Array, WINDOW_BYTES};
 use crate::base::windows;
 use crate::exchange::{Combine, Updates, WriteService};
 use crate::group::{Collective, Guard};
-use crate::memory::{Span, SpanMut};
+use crate::memory::Span;
 
 /// One batch of rows to be written where they lie.
 pub(crate) struct LocalWrite<'a> {
@@ -27,7 +27,7 @@ impl LocalWrite<'_> {
         let (_scratch, bad) = store
             .scratch
             .borrow(&batch.queue, |carver| carver.take(1))?;
-        self.run_unless(batch.queue_check(store, bad, store.fault())?)
+        self.run_unless(batch.queue_check(store, bad, store.fault(FaultPair::IdOfRead))?)
     }
 
     /// As [`LocalWrite::run_one_sided`] on a lone rank, which publishes a bad id.
@@ -35,12 +35,17 @@ impl LocalWrite<'_> {
         let Self { store, batch, .. } = self;
         let queue = &batch.queue;
         let (_scratch, bad) = store.scratch.borrow(queue, |carver| carver.take(1))?;
-        batch.queue_check(store, bad, SpanMut::default())?;
+        queue.run(&Locate {
+            ids: batch.ids(),
+            table: store.map(queue),
+            fault: store.fault(FaultPair::IdOfWrite),
+            ..Locate::default()
+        })?;
         let guard = Guard {
             bad,
             ..Guard::default()
         };
-        call.publish(queue, Few::one(batch.source(store)), guard)?;
+        call.publish(queue, Few::one(store.source(queue)), guard)?;
         self.run_unless(bad.shared())
     }
 

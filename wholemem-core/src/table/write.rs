@@ -3,7 +3,7 @@
 use super::fetch::ensure_not_captured;
 use super::{Access, Table, Writing};
 use crate::Result;
-use crate::backend::ops::{Few, Formula, Locate};
+use crate::backend::ops::{FaultPair, Few, Formula, Locate};
 use crate::backend::{Array, Lease, Queue};
 use crate::exchange::{self, Combine, Direct, Updates};
 use crate::group::{Collective, Guard, Options};
@@ -187,7 +187,8 @@ impl<'a> PreparedWrite<'a> {
     }
 
     /// Finds the keys of the batch, which is empty or lies in the memory of `queue`.
-    fn locate(&self, queue: Queue) -> Result<Located> {
+    /// A bad id also goes to `fault`, if that is present.
+    fn locate(&self, queue: Queue, fault: SpanMut<u64>) -> Result<Located> {
         let store = &self.writing.store;
         let layout = |carver: &mut Carver| (carver.take(1), carver.take(self.batch.len()));
         let (scratch, (bad, keys)) = self.write.table.group.scratch().borrow(&queue, layout)?;
@@ -197,6 +198,7 @@ impl<'a> PreparedWrite<'a> {
             table: store.map(&queue),
             keys,
             bad,
+            fault,
             ..Locate::default()
         })?;
         Ok(Located {
@@ -220,12 +222,12 @@ impl<'a> PreparedWrite<'a> {
 
     fn run_directly(&self, call: &Collective, mut direct: Direct) -> Result<()> {
         let store = &self.writing.store;
-        let located = self.locate(self.queue)?;
+        let located = self.locate(self.queue, store.fault(FaultPair::IdOfWrite))?;
         let guard = Guard {
             bad: located.bad,
             ..Guard::default()
         };
-        call.publish(&self.queue, Few::one(self.batch.source(store)), guard)?;
+        call.publish(&self.queue, Few::one(store.source(&self.queue)), guard)?;
         direct.write(
             &store.key_space(),
             &self.row_writer(),
@@ -238,7 +240,7 @@ impl<'a> PreparedWrite<'a> {
     }
 
     fn send_to_owners(&self, call: &Collective) -> Result<()> {
-        let located = self.locate(self.batch.queue)?;
+        let located = self.locate(self.batch.queue, SpanMut::default())?;
         exchange::write(
             call,
             self.queue,

@@ -14,8 +14,6 @@ pub(super) struct Applier<'a> {
     pub parts: &'a [Part<'a>],
     pub queue: Queue,
     pub scratch: &'a ScratchPool,
-    /// How many keys it is likely to get at most.
-    pub likely_keys: usize,
     /// If present, nothing is stepped, and this gets the sum of the gradients' squares.
     pub squares: SpanMut<f64>,
 }
@@ -73,8 +71,8 @@ impl WriteService for Applier<'_> {
             format: self.bundle.format,
             gradients,
             keys,
-            likely_runs: self.likely_keys.max(1),
             targets: Few::one(targets[0]),
+            any_on_host: self.parts.iter().any(|part| part.store().on_host()),
             counts_on_device: targets.iter().any(|target| !target.on_device.is_null()),
             guard: bad,
             squares: SpanMut::default(),

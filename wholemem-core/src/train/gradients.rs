@@ -156,7 +156,8 @@ impl Ready<'_> {
             row_bytes: self.values.format(store.spec.format.dim).bytes() as u64,
             via: self.via,
             factors: self.factors,
-            ..self.batch.source(store)
+            ids: self.batch.ids(),
+            ..store.source(&self.batch.queue)
         }
     }
 }

@@ -7,7 +7,8 @@ use super::apply::Applier;
 use super::bundle::Bundle;
 use super::gradients::Ready;
 use super::optimizer::Trainer;
-use crate::backend::ops::{Few, LocateSources, NO_INDEX, Rows, Schedule, Source};
+use crate::Result;
+use crate::backend::ops::{Few, LocateSources, Rows, Schedule, Source};
 use crate::backend::{Lease, Queue};
 use crate::base::{check_batch, derive};
 use crate::exchange::{self, Direct, KeySpace, Route, Updates, WriteService};
@@ -15,7 +16,6 @@ use crate::group::{Collective, Guard};
 use crate::memory::{Carver, Span, SpanMut};
 use crate::storage::Store;
 use crate::table::Writing;
-use crate::{Error, Result};
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use wholemem_comm::{Vote, ensure, error};
@@ -99,13 +99,13 @@ impl<'a> Pass<'a> {
         if self.deferred {
             guard = self.publish(&located)?;
         } else {
-            self.check(&located)?;
+            self.check()?;
         }
         for bundle in self.bundles {
             let updates = self.updates(bundle, Some(&located))?;
             let limit = self.key_space(bundle).len();
             let own = updates.merge(self.call.group().scratch(), limit)?;
-            let applier = self.applier(bundle, own.keys.len());
+            let applier = self.applier(bundle);
             applier.apply(own.keys, &own.rows, guard.bad.shared())?;
         }
         self.count_step()?;
@@ -118,7 +118,7 @@ impl<'a> Pass<'a> {
         for bundle in self.bundles {
             self.call.expect_agreement();
             let updates = self.updates(bundle, Some(&located))?;
-            let applier = self.applier(bundle, direct.longest());
+            let applier = self.applier(bundle);
             direct.write(&self.key_space(bundle), &applier, updates, guard)?;
         }
         self.count_step()?;
@@ -131,7 +131,8 @@ impl<'a> Pass<'a> {
         // The ids of a route have been checked on their way out.
         let mut located = None;
         if routes.iter().any(Option::is_none) {
-            self.check(located.insert(self.locate()?))?;
+            located = Some(self.locate()?);
+            self.check()?;
         }
         let numbers = routes.iter().map(|route| route.map_or(0, |it| it.number));
         let digest = numbers.fold(0, derive);
@@ -153,7 +154,7 @@ impl<'a> Pass<'a> {
         for (bundle, route) in self.bundles.iter().zip(routes) {
             self.call.expect_agreement();
             let space = self.key_space(bundle);
-            let applier = self.applier(bundle, usize::MAX);
+            let applier = self.applier(bundle);
             if let Some(route) = route.filter(|_| same_routes) {
                 let updates = self.updates(bundle, None)?;
                 exchange::write_along(self.call, route, space, &applier, updates)?;
@@ -163,7 +164,7 @@ impl<'a> Pass<'a> {
                 located = Some(self.locate()?);
             }
             let updates = self.updates(bundle, located.as_ref())?;
-            let never = |position| self.bad_id(position);
+            let never = |position| error!(Mismatch, "id {position} was rejected after its check");
             exchange::write(
                 self.call,
                 self.queue,
@@ -209,13 +210,12 @@ impl<'a> Pass<'a> {
         bundle.key_space(self.parts_of(bundle)[0].store())
     }
 
-    fn applier(&self, bundle: &'a Bundle, likely_keys: usize) -> Applier<'_> {
+    fn applier(&self, bundle: &'a Bundle) -> Applier<'_> {
         Applier {
             bundle,
             parts: self.parts_of(bundle),
             queue: self.queue,
             scratch: self.call.group().scratch(),
-            likely_keys,
             squares: self.squares,
         }
     }
@@ -283,13 +283,11 @@ impl<'a> Pass<'a> {
         };
         let (scratch, work) = self.call.group().scratch().borrow(queue, layout)?;
         let sources = Few::new(queue, &sources, work.sources)?;
-        queue.fill(work.bad, 0xff)?;
         queue.run(&LocateSources {
             sources,
             keys: work.keys,
             addresses: work.addresses,
             factors: work.factors,
-            bad: work.bad,
         })?;
         Ok(Located {
             sources,
@@ -317,7 +315,7 @@ impl<'a> Pass<'a> {
         })
     }
 
-    /// Has the GPU publish a bad id. A measure passes over it, and leaves it to the step.
+    /// Has the GPU publish a bad id. A measure leaves it to the step.
     fn publish(&self, located: &Located) -> Result<Guard> {
         if !self.is_step() || !self.queue.is_gpu() {
             return Ok(Guard::default());
@@ -331,32 +329,21 @@ impl<'a> Pass<'a> {
     }
 
     /// Waits for the check of the ids, and raises a bad one, or one that an earlier read has met.
-    fn check(&self, located: &Located) -> Result<()> {
-        let mut bad = NO_INDEX;
+    fn check(&self) -> Result<()> {
         if self.parts.iter().any(|part| !part.gradients.batch.checked) {
             self.queue.mark()?.reached(self.call)?;
-            bad = self.queue.to_vec(located.work.bad.shared())?[0];
         }
+        // Every fault is taken, so that none is raised again.
         let mut outcome = Ok(());
         for part in &self.parts {
-            outcome = outcome.and(part.store().take_fault());
+            let store = part.store();
+            let mut own = store.raise_write_fault().and(store.take_fault());
+            if self.parts.len() > 1 {
+                own = own.map_err(|error| error.prefixed(part.trainer.table.name()));
+            }
+            outcome = outcome.and(own);
         }
-        match bad {
-            NO_INDEX => outcome,
-            position => Err(self.bad_id(position as usize)),
-        }
-    }
-
-    fn bad_id(&self, position: usize) -> Error {
-        let holds = |part: &&Part| part.positions.contains(&position);
-        let Some(part) = self.parts.iter().find(holds) else {
-            return error!(Mismatch, "there is no id at position {position}");
-        };
-        let error = part.gradients.batch.bad_id(position - part.positions.start);
-        match self.parts.len() {
-            1 => error,
-            _ => error.prefixed(part.trainer.table.name()),
-        }
+        outcome
     }
 }
 

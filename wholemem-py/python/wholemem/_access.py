@@ -160,7 +160,9 @@ class Access:
     def _look_up(self, ids: Any, dtype: Any) -> tuple[Any, _native.Route | None]:
         """As a deferred `gather` of a tensor's rows, with the route for their gradients, if any."""
         if not self._collective:
-            return self.gather(ids, None, dtype), None
+            has_shortcut = dtype is None and type(ids) is self._shortcut_type
+            rows = self._shortcut(ids, False) if has_shortcut else None
+            return self.gather(ids, None, dtype) if rows is None else rows, None
         with self._gather_entry:
             library = library_of(ids)
             index = library.hold(as_ids(library, ids, self.shape[0]))
@@ -264,6 +266,12 @@ class Access:
                 after a barrier.
             check: As for `gather`. After a bad id, no rank writes.
         """
+        shortcut = self._write_shortcut
+        if shortcut is not None and type(padding) is type(unique) is type(one_sided) is bool:
+            deferred = check == "deferred"
+            flags = (False, padding, unique, one_sided, deferred)
+            if (deferred or check is None) and shortcut(ids, values, flags):
+                return
         write(
             self,
             ids,

@@ -1,11 +1,11 @@
 """The gradients that a table's lookups leave for its next step."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
 
 from . import _native
-from ._errors import UnsupportedError
 from ._libraries import Raw, current_stream
 from ._table import Table
 from ._tensors import follow_stream, raw_tensor
@@ -13,11 +13,8 @@ from ._tensors import follow_stream, raw_tensor
 RawGradients = tuple[Raw, Raw, tuple[Raw, Raw] | None, _native.Route | None]
 """The ids, their rows, their shares and their route, as the native module takes them."""
 
-_CAPTURED_APART = (
-    "an embedding's backward pass and its optimizer's step belong in the same CUDA graph, or both "
-    "outside: the graph would lose the gradients, or step with old ones. Before a capture, call "
-    "`zero_grad`"
-)
+# Buffers up to this size are kept for the next step, where allocating would outlast copying.
+_SPARE_BYTES = 16 << 20
 
 
 class Shares(NamedTuple):
@@ -29,7 +26,8 @@ class Shares(NamedTuple):
     """For each id, what its row is multiplied by, as float32."""
 
 
-class Lookup(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Lookup:
     """Its tensors are contiguous, and lie on the group's device."""
 
     ids: torch.Tensor
@@ -39,6 +37,7 @@ class Lookup(NamedTuple):
     route: _native.Route | None
     stream: int
     """The stream in which all are ready."""
+    described: RawGradients | None = dataclasses.field(default=None, init=False)
 
     def as_shares(self) -> Shares:
         if self.shares is not None:
@@ -47,12 +46,19 @@ class Lookup(NamedTuple):
         return Shares(rows, torch.ones_like(rows, dtype=torch.float32))
 
     def raw(self) -> RawGradients:
-        device = self.rows.get_device()
-        gpu = None if device < 0 else device
-        shares = None
-        if self.shares is not None:
-            shares = raw_tensor(self.shares.rows, gpu), raw_tensor(self.shares.factors, gpu)
-        return raw_tensor(self.ids, gpu), raw_tensor(self.rows, gpu), shares, self.route
+        if self.described is None:
+            device = self.rows.get_device()
+            gpu = None if device < 0 else device
+            shares = None
+            if self.shares is not None:
+                shares = raw_tensor(self.shares.rows, gpu), raw_tensor(self.shares.factors, gpu)
+            self.described = (
+                raw_tensor(self.ids, gpu),
+                raw_tensor(self.rows, gpu),
+                shares,
+                self.route,
+            )
+        return self.described
 
 
 def is_capturing(stream: int) -> bool:
@@ -72,8 +78,11 @@ class Gradients:
     def __init__(self, table: Table, padding_idx: int | None = None) -> None:
         self._row_shape = table.shape[1:]
         self._gpu = table._gpu
+        self._group = table.group._native
         self._padding_idx = padding_idx
         self._lookups: list[Lookup] = []
+        # A small lookup, whose buffers the next one of its shape takes over once it is used up.
+        self._spare: Lookup | None = None
         # Whether a graph holds a backward pass that no step in it has followed.
         self._captured = False
         # Whether any of the lookups are no graph's.
@@ -90,10 +99,38 @@ class Gradients:
         route: _native.Route | None = None,
     ) -> None:
         """Keeps copies: loaders reuse their ids, and autograd hands one buffer to many inputs."""
-        ids = _copy(ids)
-        if ids.dtype is not torch.int64 or ids.device != rows.device:
-            ids = ids.to(rows.device, torch.int64, non_blocking=rows.is_cuda)
-        self.adopt(ids, _copy(rows.detach() if rows.requires_grad else rows), shares, route)
+        if not self._lookups and route is None and shares is None and self._add_in_spare(ids, rows):
+            return
+        ids = _copy(ids).to(rows.device, torch.int64, non_blocking=rows.is_cuda)
+        self.adopt(ids, _copy(rows.detach()), shares, route)
+        lookup = self._lookups[-1]
+        is_plain = shares is None and route is None and self._padding_idx is None
+        if is_plain and rows.is_cuda and len(self._lookups) == 1 and not self._captured:
+            self._spare = lookup if lookup.rows.nbytes <= _SPARE_BYTES else None
+
+    def _add_in_spare(self, ids: torch.Tensor, rows: torch.Tensor) -> bool:
+        """Copies both into the spare buffers with one launch. Gives False if they do not fit."""
+        spare = self._spare
+        if spare is None:
+            return False
+        own_ids, own_rows, _, _ = spare.raw()
+        stream = current_stream(self._gpu)
+        fits = (
+            ids.dtype is torch.int64
+            and rows.dtype is spare.rows.dtype
+            and ids.numel() == own_ids[1]
+            and rows.numel() == own_rows[1]
+            and ids.get_device() == rows.get_device() == self._gpu
+            and ids.is_contiguous()
+            and rows.is_contiguous()
+            and stream == spare.stream
+        )
+        if not fits or is_capturing(stream):
+            return False
+        self._group.copy_two((ids.data_ptr(), own_ids), (rows.data_ptr(), own_rows), stream)
+        self._lookups.append(spare)
+        self._eager = True
+        return True
 
     def adopt(
         self,
@@ -117,14 +154,14 @@ class Gradients:
         self._lookups = []
         self._eager = False
 
-    def check_capture(self, capturing: bool) -> None:
-        """Refuses a step that is captured while a backward pass was not, or the reverse."""
-        captured_alone = self._captured and not capturing
+    def matches_capture(self, capturing: bool) -> bool:
+        """Whether the backward passes were captured just if the step is. It asks only once."""
+        if not self._captured:
+            return not (capturing and self._eager)
         self._captured = False
-        if captured_alone:
+        if not capturing:
             self.clear()
-        if captured_alone or (capturing and self._eager):
-            raise UnsupportedError(_CAPTURED_APART)
+        return capturing and not self._eager
 
     def _move_to(self, stream: int) -> None:
         """`stream` is the current one."""
@@ -132,19 +169,22 @@ class Gradients:
             if lookup.stream != stream and self._gpu is not None:
                 arrays = (lookup.ids, lookup.rows, *(lookup.shares or ()))
                 follow_stream(self._gpu, lookup.stream, arrays)
-                self._lookups[position] = lookup._replace(stream=stream)
+                self._spare = None
+                self._lookups[position] = dataclasses.replace(lookup, stream=stream)
 
     def _as_lists(self, lookup: Lookup) -> Lookup:
         """The same lookup, with one dimension of ids."""
         ids = lookup.ids.view(-1)
         count = len(ids if lookup.shares is None else lookup.rows)
-        return lookup._replace(ids=ids, rows=lookup.rows.view(count, *self._row_shape))
+        return dataclasses.replace(lookup, ids=ids, rows=lookup.rows.view(count, *self._row_shape))
 
     def as_float32(self) -> list[torch.Tensor]:
         """The rows of each lookup, to be scaled or inspected in place. Padding's are zeros."""
         self._move_to(current_stream(self._gpu))
         lookups = map(self._as_lists, self._lookups)
-        self._lookups = [lookup._replace(rows=lookup.rows.float()) for lookup in lookups]
+        self._lookups = [
+            dataclasses.replace(lookup, rows=lookup.rows.float()) for lookup in lookups
+        ]
         if self._padding_idx is not None:
             for lookup in self._lookups:
                 is_padding = lookup.ids < 0

@@ -1,5 +1,6 @@
 """An optimizer's step on the gradients of several tables, in one collective call."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -90,18 +91,17 @@ def as_batch(
 def _with_one_dtype(lookups: list[Lookup | None]) -> list[Lookup | None]:
     if len({lookup.rows.dtype for lookup in lookups if lookup is not None}) <= 1:
         return lookups
-    return [lookup and lookup._replace(rows=lookup.rows.float()) for lookup in lookups]
+    return [lookup and dataclasses.replace(lookup, rows=lookup.rows.float()) for lookup in lookups]
 
 
 def check_capture(gradients: Sequence[Gradients], stream: int) -> bool:
     """Whether a step on `gradients` is being captured in a CUDA graph, as they must have been."""
     capturing = is_capturing(stream)
-    refusals = []
-    for each in gradients:
-        try:
-            each.check_capture(capturing)
-        except UnsupportedError as refusal:
-            refusals.append(refusal)
-    if refusals:
-        raise refusals[0]
+    matches = [each.matches_capture(capturing) for each in gradients]
+    if not all(matches):
+        raise UnsupportedError(
+            "an embedding's backward pass and its optimizer's step belong in the same CUDA graph, "
+            "or both outside: the graph would lose the gradients, or step with old ones. Before a "
+            "capture, call `zero_grad`"
+        )
     return capturing

@@ -73,27 +73,35 @@ class Torch(Library):
             return None
         native_scatter = table.scatter
         raw_stream = torch._C._cuda_getCurrentRawStream
+        columns = math.prod(row_shape)
         in_table = range(*table.addresses())
         ids_code = DTYPES["int64"].code
 
-        def is_usual(array: Any) -> bool:
-            return (
-                type(array) is torch.Tensor
-                and array.layout is torch.strided
-                and array.get_device() == gpu
-                and array.is_contiguous()
-                and array.data_ptr() not in in_table
-            )
+        tensor = torch.Tensor
+        strided = torch.strided
+        int64 = torch.int64
 
         def scatter(ids: Any, values: Any, flags: tuple[bool, bool, bool, bool, bool]) -> bool:
-            if not (is_usual(ids) and is_usual(values)) or ids.dtype is not torch.int64:
+            if not (
+                type(ids) is type(values) is tensor
+                and ids.dtype is int64
+                and ids.layout is values.layout is strided
+                and ids.get_device() == values.get_device() == gpu
+                and ids.stride() == (1,)
+                and values.is_contiguous()
+                and not values.is_neg()
+            ):
                 return False
+            count = ids.numel()
             dtype = _OURS.get(values.dtype)
-            if dtype is None or values.shape != (*ids.shape, *row_shape) or values.is_neg():
+            ids_address = ids.data_ptr()
+            address = values.data_ptr()
+            is_view = ids_address in in_table or address in in_table
+            if dtype is None or is_view or values.shape != (count, *row_shape):
                 return False
             native_scatter(
-                (ids.data_ptr(), ids.numel(), ids_code, gpu),
-                (values.data_ptr(), values.numel(), dtype.code, gpu),
+                (ids_address, count, ids_code, gpu),
+                (address, count * columns, dtype.code, gpu),
                 raw_stream(gpu),
                 flags,
             )

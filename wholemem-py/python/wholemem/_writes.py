@@ -65,11 +65,8 @@ def write(
     """Scatters or adds. Collective, unless it is one-sided."""
     entry = NO_PEERS if one_sided else table.group._entry
     with entry:
-        flags = (add, bool(padding), bool(unique), bool(one_sided), is_deferred(check))
-    if table._write_shortcut is not None and table._write_shortcut(ids, values, flags):
-        return
-    with entry:
-        own = _Write(table, ids, values, Flags(*flags))
+        flags = Flags(add, bool(padding), bool(unique), bool(one_sided), is_deferred(check))
+        own = _Write(table, ids, values, flags)
         # Several ranks agree first on whether to write a large table in pieces.
         if table._write_shortcut is None and (table.group.size == 1 or not own.table_is_large):
             find = library_of(ids).write_shortcut

@@ -139,6 +139,7 @@ impl Module {
                 "cache.cu",
                 "route.cu",
                 "sort.cu",
+                "sort_short.cu",
                 "bags.cuh",
                 "parts.cu",
                 "labels.cu"

@@ -31,23 +31,8 @@ __device__ inline void copy_tile(u64 from, u64 to, u32 len) {
   }
 }
 
-KERNEL copy_batch(CopyBatch op) {
-  u64 tile = thread_index() / WARP;
-  if (tile >= op.tiles) return;
-
-  // Find the range in which the tile lies.
-  u64 low = 0;
-  u64 high = op.copies.len();
-  while (high - low > 1) {
-    u64 middle = (low + high) / 2;
-    if (op.copies[middle].first_tile <= tile) {
-      low = middle;
-    } else {
-      high = middle;
-    }
-  }
-  ByteCopy copy = op.copies[low];
-
+// `tile` counts from the start of the batch, and lies in `copy`.
+__device__ inline void copy_own_tile(ByteCopy copy, u64 tile) {
   u64 offset = (tile - copy.first_tile) * BATCH_TILE;
   u64 from = copy.from + offset;
   u64 to = copy.to + offset;
@@ -62,4 +47,22 @@ KERNEL copy_batch(CopyBatch op) {
   } else {
     copy_tile<unsigned char>(from, to, len);
   }
+}
+
+KERNEL copy_batch(CopyBatch op) {
+  u64 tile = thread_index() / WARP;
+  if (tile >= op.tiles) return;
+  auto has_begun = [&](u64 i) { return op.copies[i].first_tile <= tile; };
+  copy_own_tile(op.copies[partition_point(op.copies.len(), has_begun) - 1], tile);
+}
+
+struct CopyTwo {
+  ByteCopy first;
+  ByteCopy second;
+  u64 tiles;
+};
+
+KERNEL copy_two(CopyTwo op) {
+  u64 tile = thread_index() / WARP;
+  if (tile < op.tiles) copy_own_tile(tile < op.second.first_tile ? op.first : op.second, tile);
 }

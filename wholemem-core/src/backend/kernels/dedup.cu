@@ -24,8 +24,11 @@ struct Level {
 };
 
 KERNEL mark_keys(Level op) {
+  follow_chain();
   u64 i = thread_index();
-  u64 key = i < op.keys.len() ? op.keys[i] : NO_KEY;
+  if (i >= op.keys.len()) return;
+  u64 key = op.keys[i];
+  op.found[i] = NO_KEY;
   if (key == NO_KEY) return;
   u32* bits = &op.word(i, key).bits;
   u32 mask = 1u << op.bit(key);
@@ -34,6 +37,7 @@ KERNEL mark_keys(Level op) {
 }
 
 KERNEL count_marks(Level op) {
+  follow_chain();
   u64 begin = blockIdx.x * op.stretch();
   u64 end = min(begin + op.stretch(), op.words.len());
   u32 count = 0;
@@ -45,6 +49,7 @@ KERNEL count_marks(Level op) {
 
 // Lists the marked prefixes in order, and tells each word how many lie before it.
 KERNEL list_marks(Level op) {
+  follow_chain();
   u64 begin = blockIdx.x * op.stretch();
   u64 end = min(begin + op.stretch(), op.words.len());
   u32 count = 0;
@@ -65,6 +70,7 @@ KERNEL list_marks(Level op) {
 }
 
 KERNEL rank_keys(Level op) {
+  follow_chain();
   u64 i = thread_index();
   if (i >= op.keys.len()) return;
   u64 key = op.keys[i];

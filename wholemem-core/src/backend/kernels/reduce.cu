@@ -7,6 +7,7 @@ struct SumBlocksArgs {
 
 // A thread per column of each block.
 KERNEL sum_blocks(const __grid_constant__ SumBlocksArgs op) {
+  follow_chain();
   const Terms& terms = op.terms;
   u64 width = terms.dim / LANES;
   u64 block = thread_index() / width;
@@ -16,7 +17,7 @@ KERNEL sum_blocks(const __grid_constant__ SumBlocksArgs op) {
   u32 label = terms.labels[block * block_rows];
   if (label == NO_INDEX || label != terms.labels[(block + 1) * block_rows - 1]) return;
   Sum sum = {};
-#pragma unroll 8
+#pragma unroll 16
   for (u64 k = block * FAN_IN; k < (block + 1) * FAN_IN; k++) {
     accumulate(sum, op.level ? terms.partial(0, k, column) : terms.row(k, column));
   }

@@ -1,6 +1,6 @@
-// Which rows lie in a write-back cache, and moving them in and out; see residents.rs.
+// Which rows lie in a write-back cache, and which are to move; see residents.rs.
 constexpr u64 WAYS = 8;
-constexpr u64 ONE_IN = 4;
+constexpr u64 ONE_IN = 32;
 constexpr u32 EMPTY = 0;
 constexpr u32 NO_CREDIT = 1;
 constexpr u32 MAX_CREDIT = 15;
@@ -45,15 +45,11 @@ KERNEL find_rows(FindRows op) {
   if (threadIdx.x == 0 && hits && op.hits.data) atomicAdd(op.hits.data, (u64)hits);
 }
 
-struct Move {
-  u64 row;
-  u64 slot;
-};
-
 struct Moves {
   Residents residents;
-  Span<Move> list;
-  Span<u32> count;
+  Span<u32> slots;
+  Span<u64> entering;
+  Span<u64> leaving;
 };
 
 struct ClaimSlots {
@@ -92,51 +88,25 @@ KERNEL claim_slots(ClaimSlots op) {
   u64 i = thread_index();
   if (i >= op.keys.len()) return;
   u64 row = op.keys[i] - op.first;
-  if (row >= residents.slot_of.len()) return;
-  u32 slot = residents.slot_of[row];
-  if (slot != NO_INDEX) {
-    u32* credit = &residents.credits[slot];
-    if (__ldcg(credit) < MAX_CREDIT) atomicAdd(credit, CREDIT_PER_USE);
-    return;
+  u32 claimed = NO_INDEX;
+  if (row < residents.slot_of.len()) {
+    u32 slot = residents.slot_of[row];
+    if (slot == NO_INDEX) {
+      claimed = claim(residents.credits, derive(row, i));
+    } else if (__ldcg(&residents.credits[slot]) < MAX_CREDIT) {
+      atomicAdd(&residents.credits[slot], CREDIT_PER_USE);
+    }
   }
-  slot = claim(residents.credits, derive(row, i));
-  if (slot != NO_INDEX) op.moves.list[atomicAdd(op.moves.count.data, 1)] = {row, slot};
-}
-
-struct SwapRows {
-  Moves moves;
-  Plane plane;
-};
-
-template <typename Word>
-__device__ inline void swap_words(const SwapRows& op) {
-  u64 width = op.plane.row_bytes / sizeof(Word);
-  Word* shard = (Word*)op.plane.shard;
-  Word* slots = (Word*)op.plane.slots;
-  for (u64 i = thread_index(); i < op.moves.count[0] * width; i += thread_count()) {
-    Move move = op.moves.list[i / width];
-    u64 column = i % width;
-    Word incoming = shard[move.row * width + column];
-    Word& resident = slots[move.slot * width + column];
-    u64 old = op.moves.residents.row_in[move.slot];
-    if (old != NO_KEY) shard[old * width + column] = resident;
-    resident = incoming;
-  }
-}
-
-KERNEL swap_rows(SwapRows op) {
-  if (op.plane.row_bytes % 16 == 0) return swap_words<uint4>(op);
-  if (op.plane.row_bytes % 8 == 0) return swap_words<u64>(op);
-  if (op.plane.row_bytes % 4 == 0) return swap_words<u32>(op);
-  swap_words<unsigned short>(op);
+  op.moves.slots[i] = claimed;
+  op.moves.entering[i] = claimed == NO_INDEX ? NO_KEY : row;
+  op.moves.leaving[i] = claimed == NO_INDEX ? NO_KEY : residents.row_in[claimed];
 }
 
 KERNEL note_moves(Moves op) {
-  if (thread_index() >= op.count[0]) return;
-  Move move = op.list[thread_index()];
-  u64 old = op.residents.row_in[move.slot];
-  if (old != NO_KEY) op.residents.slot_of[old] = NO_INDEX;
-  op.residents.slot_of[move.row] = move.slot;
-  op.residents.row_in[move.slot] = move.row;
-  op.residents.credits[move.slot] = NO_CREDIT;
+  u64 i = thread_index();
+  if (i >= op.slots.len() || op.slots[i] == NO_INDEX) return;
+  if (op.leaving[i] != NO_KEY) op.residents.slot_of[op.leaving[i]] = NO_INDEX;
+  op.residents.slot_of[op.entering[i]] = op.slots[i];
+  op.residents.row_in[op.slots[i]] = op.entering[i];
+  op.residents.credits[op.slots[i]] = NO_CREDIT;
 }

@@ -1,6 +1,6 @@
 // One pass of a stable radix sort of positions by label; see sort.rs. Each warp takes one tile.
 constexpr u32 DIGITS = THREADS;
-constexpr u32 SORT_ROUNDS = 16;
+constexpr u32 SORT_ROUNDS = 8;
 constexpr u32 SORT_TILE = WARP * SORT_ROUNDS;
 
 struct SortPass {
@@ -25,13 +25,20 @@ struct SortPass {
 };
 
 KERNEL count_digits(SortPass op) {
+  follow_chain();
   __shared__ u32 counts[WARPS][DIGITS];
   for (u32 warp = 0; warp < WARPS; warp++) counts[warp][threadIdx.x] = 0;
   __syncthreads();
+  // All of a thread's loads go out before its first count.
+  u32 digits[SORT_ROUNDS];
 #pragma unroll
   for (u32 round = 0; round < SORT_ROUNDS; round++) {
     u64 i = op.position(round);
-    if (i < op.labels.len()) atomicAdd(&counts[threadIdx.x / WARP][op.digit(op.labels[i])], 1);
+    digits[round] = i < op.labels.len() ? op.digit(op.labels[i]) : DIGITS;
+  }
+#pragma unroll
+  for (u32 digit : digits) {
+    if (digit < DIGITS) atomicAdd(&counts[threadIdx.x / WARP][digit], 1);
   }
   __syncthreads();
   for (u32 warp = 0; warp < WARPS; warp++) op.count(warp) = counts[warp][threadIdx.x];
@@ -39,6 +46,7 @@ KERNEL count_digits(SortPass op) {
 
 // Replaces each tile's count with the sum over the earlier tiles. It has a block per digit.
 KERNEL sum_digits(SortPass op) {
+  follow_chain();
   u32* counts = op.counts.data + blockIdx.x * op.tiles;
   u32 before = 0;
   for (u64 first = 0; first < op.tiles; first += THREADS) {
@@ -52,6 +60,7 @@ KERNEL sum_digits(SortPass op) {
 }
 
 KERNEL place_digits(SortPass op) {
+  follow_chain();
   // Where each warp puts its next label of each digit.
   __shared__ u32 cursors[WARPS][DIGITS];
   u32 total;
@@ -93,6 +102,7 @@ struct FindRuns {
 };
 
 KERNEL find_runs(FindRuns op) {
+  follow_chain();
   u64 k = thread_index();
   if (k > op.labels.len()) return;
   u32 previous = k > 0 ? op.labels[k - 1] : NO_INDEX;

@@ -1,4 +1,7 @@
 // The ids and gradients of several tables as one batch; see sources.rs.
+// The pairs of words among a table's faults.
+enum FaultPair { ID_OF_READ, OFFSET, ID_OF_WRITE, FAULT_PAIRS };
+
 struct Source {
   Ids ids;
   u64 first;
@@ -12,31 +15,26 @@ struct Source {
   Span<u64> faults;
 };
 
-__device__ inline const Source& source_of(const Few<Source>& sources, u64 position) {
-  auto has_begun = [&](u64 i) { return sources[i].first <= position; };
-  return sources[partition_point(sources.len(), has_begun) - 1];
-}
-
 struct LocateSources {
   Few<Source> sources;
   Span<u64> keys;
   Span<u64> addresses;
   Span<float> factors;
-  Span<u32> bad;
 };
 
 KERNEL locate_sources(const __grid_constant__ LocateSources op) {
   u64 position = thread_index();
   if (position >= op.keys.len()) return;
-  const Source& source = source_of(op.sources, position);
+  auto has_begun = [&](u64 i) { return op.sources[i].first <= position; };
+  const Source& source = op.sources[partition_point(op.sources.len(), has_begun) - 1];
   u64 i = position - source.first;
   i64 id = source.ids[i];
   u64 key = NO_KEY;
   if ((u64)id < source.table.rows) {
     Place place = source.table.place(id);
     key = source.key_starts[place.owner] + place.local;
-  } else if (source.ids.forbids(id) && position < op.bad[0]) {
-    atomicMin(op.bad.data, (u32)position);
+  } else if (source.ids.forbids(id)) {
+    report_fault(source.faults.data + 2 * ID_OF_WRITE, id, i);
   }
   op.keys[position] = key;
   bool is_shared = source.via.data;

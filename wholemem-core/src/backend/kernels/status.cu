@@ -24,28 +24,25 @@ struct Publish {
 
 // One block.
 KERNEL publish(const __grid_constant__ Publish op) {
-  // Each source has two faults. One that any thread finds stands for all.
+  follow_chain();
+  // A fault that any thread finds stands for all.
   __shared__ Fault fault;
   __shared__ u32 found;
   if (threadIdx.x == 0) found = 0;
   __syncthreads();
-  for (u32 i = threadIdx.x; i < 2 * op.sources.len(); i += THREADS) {
-    const Source& source = op.sources[i / 2];
-    volatile u64* words = source.faults.data + i % 2 * 2;
+  for (u32 i = threadIdx.x; i < FAULT_PAIRS * op.sources.len(); i += THREADS) {
+    const Source& source = op.sources[i / FAULT_PAIRS];
+    u32 pair = i % FAULT_PAIRS;
+    volatile u64* words = source.faults.data + 2 * pair;
     u64 position = words[1];
     if (position == 0) continue;
-    if (atomicExch(&found, 1) == 0) fault = {source.number, (i64)words[0], position - 1, i % 2};
+    Fault own = {source.number, (i64)words[0], position - 1, pair == OFFSET};
+    if (atomicExch(&found, 1) == 0) fault = own;
     words[1] = 0;
   }
   __syncthreads();
   if (threadIdx.x > 0) return;
 
-  u32 bad = op.bad.data ? op.bad[0] : NO_INDEX;
-  if (bad != NO_INDEX && !(found && fault.is_offset)) {
-    const Source& source = source_of(op.sources, bad);
-    fault = {source.number, source.ids[bad - source.first], bad - source.first, 0};
-    found = 1;
-  }
   Status& status = op.status[0];
   if (found) {
     u64 count = status.fault_count + 1;
@@ -57,7 +54,7 @@ KERNEL publish(const __grid_constant__ Publish op) {
   bool overflowed = op.overflow.data && op.overflow[0] != 0;
   status.is_bad = found;
   status.overflowed = overflowed;
-  if (found || overflowed) op.bad[0] = 0;
+  op.bad[0] = found || overflowed ? 0 : NO_INDEX;
 }
 
 struct Heed {

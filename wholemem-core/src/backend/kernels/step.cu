@@ -30,6 +30,13 @@ struct Target {
   Span<const float> lr;
 };
 
+// A key, and the sorted positions of its gradients.
+struct Run {
+  u64 key;
+  u32 begin;
+  u32 end;
+};
+
 struct StepArgs {
   Terms terms;
   Span<const u32> starts;
@@ -38,48 +45,52 @@ struct StepArgs {
   Few<Target> targets;
   Span<float> squares;
 
-  // No key follows an absent one.
-  __device__ bool has_run(u64 run) const {
-    if (guard.data && guard[0] != NO_INDEX) return false;
-    return run < keys.len() && keys[run] != NO_KEY;
+  __device__ bool is_forbidden() const { return guard.data && guard[0] != NO_INDEX; }
+
+  // Past the last run its key is NO_KEY.
+  __device__ Run run(u64 index) const {
+    if (index >= keys.len()) return {NO_KEY, 0, 0};
+    return {keys[index], starts[index], starts[index + 1]};
   }
 };
 
-// Where one row and its states lie, and how they are stepped.
+// Where one row and its states lie. It holds little, since it stays in registers during a sum.
 struct Row {
-  u64 arrays[4];
-  u64 index;
-  u64 key_in_table;
-  Constants c;
-  u64 seed;
+  const Target* target;
+  u64 key;
+  u32 slot;
 
-  __device__ Row(const Target& target, u64 key) {
-    index = key - target.first;
-    key_in_table = target.first_in_table + index;
-    u32 slot = target.slot_of.data ? target.slot_of[index] : NO_INDEX;
-    for (u32 i = 0; i < 4; i++) arrays[i] = slot == NO_INDEX ? target.arrays[i] : target.cached[i];
-    if (slot != NO_INDEX) index = slot;
-    Schedule schedule = target.schedule;
-    if (target.on_device.data) schedule = target.on_device[0];
-    c = schedule.constants;
-    if (target.lr.data) c.lr = target.lr[0];
-    seed = mix(schedule.steps);
+  __device__ Row(const Few<Target>& targets, u64 key) : target(&targets.only), key(key) {
+    if (const Target* list = targets.list.data) {
+      auto has_begun = [&](u64 i) { return list[i].first <= key; };
+      target = list + partition_point(targets.list.len(), has_begun) - 1;
+    }
+    slot = target->slot_of.data ? target->slot_of[key - target->first] : NO_INDEX;
   }
 
   // The row's part of an array that has `width` values for each row.
   template <typename T>
-  __device__ T* in(u32 array, u64 width) const { return (T*)arrays[array] + index * width; }
-
-  __device__ float gradient(float sum, float w) const { return sum * c.scale + c.decay * w; }
+  __device__ T* in(u32 array, u64 width) const {
+    if (slot != NO_INDEX) return (T*)target->cached[array] + slot * width;
+    return (T*)target->arrays[array] + (key - target->first) * width;
+  }
 };
 
-__device__ inline Row row_of(const StepArgs& op, u64 run) {
-  u64 key = op.keys[run];
-  const Span<const Target>& list = op.targets.list;
-  if (!list.data) return Row(op.targets.only, key);
-  u64 later = partition_point(list.len(), [&](u64 i) { return list[i].first <= key; });
-  return Row(list[later - 1], key);
-}
+// How one row is stepped.
+struct Update : Constants {
+  // The number from which its elements' random numbers are counted.
+  u64 first_random;
+
+  __device__ Update(const Row& row, u64 dim) {
+    const Target& target = *row.target;
+    const Schedule& schedule = target.on_device.data ? target.on_device[0] : target.schedule;
+    *(Constants*)this = schedule.constants;
+    if (target.lr.data) lr = target.lr[0];
+    first_random = mix(schedule.steps) + (row.key - target.first + target.first_in_table) * dim;
+  }
+
+  __device__ float gradient(float sum, float w) const { return sum * scale + decay * w; }
+};
 
 // One of the two 16-bit neighbours of `x`, chosen so that the mean is `x`.
 template <typename T>
@@ -105,24 +116,23 @@ __device__ inline BF16 round_randomly<BF16>(float x, u64 random) {
 }
 
 // The weight `w`, at the place `element` of its row, after a step against `direction`.
-__device__ inline TO stepped(const Row& row, u64 dim, u64 element, float w, float direction) {
-  float shrink = 1 - __fmul_rn(row.c.lr, row.c.decoupled_decay);
-  w = w * shrink - row.c.lr * direction;
-  if (!row.c.stochastic) return convert<TO>(w);
-  return round_randomly<TO>(w, mix(row.seed + row.key_in_table * dim + element));
+__device__ inline TO stepped(const Update& c, u64 element, float w, float direction) {
+  w = w * (1 - c.lr * c.decoupled_decay) - c.lr * direction;
+  return c.stochastic ? round_randomly<TO>(w, mix(c.first_random + element)) : convert<TO>(w);
 }
 
 // Adam's powers of beta belong to the row, so they advance before its columns' threads read them.
 KERNEL advance_powers(const __grid_constant__ StepArgs op) {
-  if (!op.has_run(thread_index())) return;
-  Row row = row_of(op, thread_index());
+  u64 key = op.run(thread_index()).key;
+  if (key == NO_KEY || op.is_forbidden()) return;
+  Row row(op.targets, key);
+  Update c(row, op.terms.dim);
   float2& powers = *row.in<float2>(3, 1);
-  powers = make_float2(powers.x * row.c.beta1, powers.y * row.c.beta2);
+  powers = make_float2(powers.x * c.beta1, powers.y * c.beta2);
 }
 
-__device__ inline void step_column(const StepArgs& op, u64 run, u32 column, u64 width) {
-  Row row = row_of(op, run);
-  const Constants& c = row.c;
+__device__ inline void step_column(const StepArgs& op, Run run, u32 column, u32 width) {
+  Row row(op.targets, run.key);
 
   // The loads that do not depend on the sum go out first.
   Weights weights = row.in<Weights>(0, width)[column];
@@ -134,11 +144,12 @@ __device__ inline void step_column(const StepArgs& op, u64 run, u32 column, u64 
     v = row.in<Sum>(2, width)[column];
     powers = *row.in<float2>(3, 1);
   }
-  Sum sum = op.terms.sum(op.starts[run], op.starts[run + 1], column);
+  Sum sum = op.terms.sum(run.begin, run.end, column);
 
+  Update c(row, op.terms.dim);
   for (u32 lane = 0; lane < LANES; lane++) {
     float w = widen(weights.lane[lane]);
-    float g = row.gradient(sum.lane[lane], w);
+    float g = c.gradient(sum.lane[lane], w);
     float direction = g;
     if (RULE == Adam) {
       m.lane[lane] = c.beta1 * m.lane[lane] + (1 - c.beta1) * g;
@@ -149,7 +160,7 @@ __device__ inline void step_column(const StepArgs& op, u64 run, u32 column, u64 
                                      : c.beta2 * m.lane[lane] + (1 - c.beta2) * g * g;
       direction = g / (sqrtf(m.lane[lane]) + c.eps);
     }
-    weights.lane[lane] = stepped(row, op.terms.dim, column * LANES + lane, w, direction);
+    weights.lane[lane] = stepped(c, column * LANES + lane, w, direction);
   }
   row.in<Weights>(0, width)[column] = weights;
   if (RULE != Sgd) row.in<Sum>(1, width)[column] = m;
@@ -157,11 +168,20 @@ __device__ inline void step_column(const StepArgs& op, u64 run, u32 column, u64 
 }
 
 // A thread per column of each run.
-KERNEL step_columns(const __grid_constant__ StepArgs op) {
-  u64 width = op.terms.dim / LANES;
-  for (u64 i = thread_index(); op.has_run(i / width); i += thread_count()) {
-    u64 run = i / width;
-    step_column(op, run, i - run * width, width);
+LEAN_KERNEL step_columns(const __grid_constant__ StepArgs op) {
+  follow_chain();
+  u32 width = op.terms.dim / LANES;
+  if (op.is_forbidden()) return;
+  // Each thread keeps its column, and loads its next run while it steps the present one.
+  u32 stride = thread_count() / width;
+  u32 index = thread_index() / width;
+  u32 column = thread_index() - (u64)index * width;
+  if (index >= stride) return;
+  for (Run run = op.run(index); run.key != NO_KEY;) {
+    index += stride;
+    Run next = op.run(index);
+    step_column(op, run, column, width);
+    run = next;
   }
 }
 
@@ -170,11 +190,12 @@ struct Column {
   Weights weights;
   Sum gradient;
 
-  __device__ Column(const StepArgs& op, const Row& row, u64 run, u32 column) : weights() {
+  __device__ Column(const StepArgs& op, const Row& row, Run run, u32 column) : weights() {
     if (RULE != Measure) weights = row.in<Weights>(0, op.terms.dim / LANES)[column];
-    gradient = op.terms.sum(op.starts[run], op.starts[run + 1], column);
+    gradient = op.terms.sum(run.begin, run.end, column);
+    Update c(row, op.terms.dim);
     for (u32 lane = 0; lane < LANES; lane++) {
-      gradient.lane[lane] = row.gradient(gradient.lane[lane], widen(weights.lane[lane]));
+      gradient.lane[lane] = c.gradient(gradient.lane[lane], widen(weights.lane[lane]));
     }
   }
 
@@ -186,9 +207,10 @@ struct Column {
 };
 
 // For the rules that need a whole row's squares. Each thread keeps its first column in registers.
-__device__ inline void step_row(const StepArgs& op, u64 run, u32 width) {
+__device__ inline void step_row(const StepArgs& op, u64 index, u32 width) {
   u32 thread = threadIdx.x % WARP;
-  Row row = row_of(op, run);
+  Run run = op.run(index);
+  Row row(op.targets, run.key);
   float state = RULE == Measure ? 0 : *row.in<float>(1, 1);
   Column first(op, row, run, min(thread, width - 1));
   float squares = thread < width ? first.squares() : 0;
@@ -199,20 +221,21 @@ __device__ inline void step_row(const StepArgs& op, u64 run, u32 width) {
     squares += __shfl_xor_sync(ALL_LANES, squares, distance);
   }
   if (RULE == Measure) {
-    if (thread == 0) op.squares[run] = squares;
+    if (thread == 0) op.squares[index] = squares;
     return;
   }
 
   state += squares / op.terms.dim;
   __syncwarp();
   if (thread == 0) *row.in<float>(1, 1) = state;
-  float root = sqrtf(state) + row.c.eps;
+  Update c(row, op.terms.dim);
+  float root = sqrtf(state) + c.eps;
   for (u32 column = thread; column < width; column += WARP) {
     Column own = column == thread ? first : Column(op, row, run, column);
     for (u32 lane = 0; lane < LANES; lane++) {
       float w = widen(own.weights.lane[lane]);
       float direction = own.gradient.lane[lane] / root;
-      own.weights.lane[lane] = stepped(row, op.terms.dim, column * LANES + lane, w, direction);
+      own.weights.lane[lane] = stepped(c, column * LANES + lane, w, direction);
     }
     row.in<Weights>(0, width)[column] = own.weights;
   }
@@ -220,8 +243,10 @@ __device__ inline void step_row(const StepArgs& op, u64 run, u32 width) {
 
 // A warp per run.
 KERNEL step_rows(const __grid_constant__ StepArgs op) {
-  for (u64 run = thread_index() / WARP; op.has_run(run); run += thread_count() / WARP) {
-    step_row(op, run, op.terms.dim / LANES);
+  follow_chain();
+  if (op.is_forbidden()) return;
+  for (u64 i = thread_index() / WARP; op.run(i).key != NO_KEY; i += thread_count() / WARP) {
+    step_row(op, i, op.terms.dim / LANES);
   }
 }
 

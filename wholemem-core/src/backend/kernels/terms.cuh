@@ -13,6 +13,22 @@ __device__ inline void accumulate(Sum& sum, Sum term) {
   for (u32 lane = 0; lane < LANES; lane++) sum.lane[lane] = plus(sum.lane[lane], term.lane[lane]);
 }
 
+// Adds `count` terms from `first` on, in order, with several loads in flight.
+template <typename Load>
+__device__ inline void add_each(Sum& sum, u32 first, u32 count, Load load) {
+  constexpr u32 IN_FLIGHT = 4;
+  u32 end = first + count;
+  for (; first + IN_FLIGHT <= end; first += IN_FLIGHT) {
+    Sum terms[IN_FLIGHT];
+#pragma unroll
+    for (u32 i = 0; i < IN_FLIGHT; i++) terms[i] = load(first + i);
+#pragma unroll
+    for (const Sum& term : terms) accumulate(sum, term);
+  }
+#pragma unroll 1
+  for (; first < end; first++) accumulate(sum, load(first));
+}
+
 // A column is one vector of a row.
 struct Terms {
   RowMap rows;
@@ -42,14 +58,25 @@ struct Terms {
     Sum sum = {};
     while (k < end) {
       auto at_block = [&](u32 rows) { return partials[0] && k % rows == 0 && end - k >= rows; };
-      if (at_block(FAN_IN * FAN_IN)) {
+      if (at_block(FAN_IN * FAN_IN) && partials[1]) {
         accumulate(sum, partial(1, k / (FAN_IN * FAN_IN), column));
         k += FAN_IN * FAN_IN;
       } else if (at_block(FAN_IN)) {
-        accumulate(sum, partial(0, k / FAN_IN, column));
-        k += FAN_IN;
+        u32 blocks = min(end - k, FAN_IN * FAN_IN - k % (FAN_IN * FAN_IN)) / FAN_IN;
+        // A large block is summed by itself, as `sum_blocks` would have.
+        bool is_large = blocks == FAN_IN;
+        Sum inner = is_large ? Sum{} : sum;
+        add_each(inner, k / FAN_IN, blocks, [&](u32 block) { return partial(0, block, column); });
+        if (is_large) {
+          accumulate(sum, inner);
+        } else {
+          sum = inner;
+        }
+        k += blocks * FAN_IN;
       } else {
-        accumulate(sum, row(k++, column));
+        u32 rows = min(end - k, FAN_IN - k % FAN_IN);
+        add_each(sum, k, rows, [&](u32 position) { return row(position, column); });
+        k += rows;
       }
     }
     return sum;

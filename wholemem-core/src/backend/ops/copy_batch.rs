@@ -72,7 +72,33 @@ impl Queue {
         let copies = self.put(&copies, buffer)?;
         self.run(&CopyBatch { copies, tiles })
     }
+
+    /// Does two copies, with one launch and no list.
+    pub fn copy_two(&self, copies: [(Span<u8>, SpanMut<u8>); 2]) -> Result<()> {
+        let Some(gpu) = self.gpu() else {
+            return copies
+                .iter()
+                .try_for_each(|&(from, to)| self.copy(from, to));
+        };
+        let [first, mut second] = copies.map(|(from, to)| ByteCopy::new(from, to));
+        second.first_tile = first.len.div_ceil(TILE);
+        let tiles = second.first_tile + second.len.div_ceil(TILE);
+        let args = CopyTwo {
+            first,
+            second,
+            tiles,
+        };
+        gpu.launch(Module::Routing, "copy_two", Grid::warps(tiles), &args)
+    }
 }
+
+#[repr(C)]
+pub(super) struct CopyTwo {
+    first: ByteCopy,
+    second: ByteCopy,
+    tiles: usize,
+}
+kernel_struct!(CopyTwo: first, second, tiles);
 
 #[repr(C)]
 pub(super) struct CopyBatch {

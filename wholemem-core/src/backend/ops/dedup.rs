@@ -123,9 +123,6 @@ impl DedupSpace {
                 self.prefixes
             };
             queue.fill(words, 0)?;
-            if level == 0 {
-                queue.fill(found, 0xff)?;
-            }
             queue.run(&Level {
                 keys,
                 words,
@@ -148,6 +145,7 @@ pub(super) struct Level {
     words: SpanMut<Word>,
     /// The prefix that each word stands for. Absent at the top level, where that is its index.
     parents: Span<u64>,
+    /// As long as the keys at least. `NO_KEY` fills it up.
     found: SpanMut<u64>,
     /// Below the top level, it starts as the index of each key's word.
     inverse: SpanMut<u32>,
@@ -175,10 +173,10 @@ impl Op for Level {
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
         let keys = Grid::threads(self.keys.len());
         let words = Grid::threads(self.words.len().min(MAX_SCAN_BLOCKS * THREADS));
-        queue.launch(Module::Routing, "mark_keys", keys, self)?;
-        queue.launch(Module::Routing, "count_marks", words, self)?;
-        queue.launch(Module::Routing, "list_marks", words, self)?;
-        queue.launch(Module::Routing, "rank_keys", keys, self)
+        queue.launch_chained(Module::Routing, "mark_keys", keys, self)?;
+        queue.launch_chained(Module::Routing, "count_marks", words, self)?;
+        queue.launch_chained(Module::Routing, "list_marks", words, self)?;
+        queue.launch_chained(Module::Routing, "rank_keys", keys, self)
     }
 }
 
@@ -221,6 +219,7 @@ impl HostLevel {
 
     #[inline]
     fn mark_key(&self, i: usize) {
+        self.found.set(i, NO_KEY);
         let Some(BitPosition { word, bit }) = self.position(i) else {
             return;
         };

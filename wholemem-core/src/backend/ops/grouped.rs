@@ -21,6 +21,9 @@ const FAN_IN: usize = 32;
 const LEVELS: usize = 2;
 /// For each level of partial sums, the rows that one of its blocks covers.
 const BLOCK_ROWS: [usize; LEVELS] = [FAN_IN, FAN_IN * FAN_IN];
+/// Up to this many rows, a kernel sums the few large blocks where it needs them, which saves a
+/// launch.
+const SHORT: usize = 16 << 10;
 /// The hardware prefetches the rest of a longer row by itself.
 const PREFETCH_BYTES: usize = 512;
 /// Elements that one CPU task handles.
@@ -72,16 +75,20 @@ impl Grouped {
         sum: DType,
         partials: Partials,
     ) -> Result<Self> {
-        let grouped = Self {
+        let mut grouped = Self {
             from,
             sorted,
             sum: from.format().cast(sum),
             partials,
         };
-        if !partials.is_absent() {
-            for level in 0..LEVELS {
-                queue.run(&SumBlocks { grouped, level })?;
-            }
+        if partials.is_absent() {
+            return Ok(grouped);
+        }
+        queue.run(&SumBlocks { grouped, level: 0 })?;
+        if queue.is_gpu() && sorted.labels.len() <= SHORT {
+            grouped.partials.0[1] = SpanMut::default();
+        } else {
+            queue.run(&SumBlocks { grouped, level: 1 })?;
         }
         Ok(grouped)
     }
@@ -309,6 +316,6 @@ impl Op for SumBlocks {
             terms: self.grouped.terms(),
             level: self.level,
         };
-        queue.launch(Module::Reduce(variant, false), "sum_blocks", grid, &args)
+        queue.launch_chained(Module::Reduce(variant, false), "sum_blocks", grid, &args)
     }
 }

@@ -28,6 +28,7 @@ mod residents;
 mod route;
 mod rows;
 mod sort;
+mod sort_short;
 mod sources;
 mod status;
 mod step;
@@ -54,11 +55,11 @@ pub(crate) use parts::{LabelParts, ListParts};
 pub(crate) use pool::Pool;
 pub(crate) use pull::{Divide, Outbox, PullOwn};
 pub(crate) use reduce::Formula;
-pub(crate) use residents::{ClaimSlots, FindRows, Moves, Plane, Residents, SwapRows};
+pub(crate) use residents::{ClaimSlots, FindRows, Moves, Plane, Residents};
 pub(crate) use route::{Bucket, Locate, Segment};
 pub(crate) use rows::{Rows, RowsMut};
 pub(crate) use sort::{SortSpace, Sorted};
-pub(crate) use sources::{LocateSources, Source};
+pub(crate) use sources::{FaultPair, LocateSources, Source};
 pub(crate) use status::{CheckShort, Fault, Heed, Publish, Status};
 pub(crate) use step::{AddUp, StepRows, Target};
 pub(crate) use table_map::TableMap;
@@ -81,6 +82,7 @@ pub(super) const COMMON_LAYOUTS: &[StructLayout] = &[
 pub(super) const ROUTING_LAYOUTS: &[StructLayout] = &[
     ByteCopy::LAYOUT,
     copy_batch::CopyBatch::LAYOUT,
+    copy_batch::CopyTwo::LAYOUT,
     Word::LAYOUT,
     dedup::Level::LAYOUT,
     CacheIndex::LAYOUT,
@@ -92,6 +94,7 @@ pub(super) const ROUTING_LAYOUTS: &[StructLayout] = &[
     route::Pick::LAYOUT,
     sort::SortPass::LAYOUT,
     sort::FindRuns::LAYOUT,
+    sort_short::SortShort::LAYOUT,
     Bounds::LAYOUT,
     LabelParts::LAYOUT,
     ListParts::LAYOUT,
@@ -136,10 +139,8 @@ pub(super) const TRAINING_LAYOUTS: &[StructLayout] = &[
     Residents::LAYOUT,
     Plane::LAYOUT,
     FindRows::LAYOUT,
-    residents::Move::LAYOUT,
     Moves::LAYOUT,
     ClaimSlots::LAYOUT,
-    SwapRows::LAYOUT,
     Feature::LAYOUT,
     JoinIds::LAYOUT,
 ];

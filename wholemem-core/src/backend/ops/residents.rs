@@ -1,27 +1,24 @@
-//! Which rows of a shard lie in a write-back cache, and moving them in and out.
+//! Which rows of a shard lie in a write-back cache, and which are to move in and out.
 //!
 //! A row that a step uses earns credit. A missing one looks at eight slots. It takes an empty one
-//! at once. Otherwise it acts only one time in four, so that rare rows seldom move anything: it
+//! at once. Otherwise it acts only one time in 32, since a move costs more than a miss: it
 //! takes a slot without credit, or else costs each of them one.
 
-use super::{NO_INDEX, NO_KEY, Op, SKIP, for_each_index, racy};
+use super::{NO_INDEX, NO_KEY, Op, SKIP};
 use crate::Result;
 use crate::backend::cuda::{GpuQueue, Grid, Module, kernel_struct};
 use crate::base::derive;
 use crate::memory::{HostSpan, HostSpanMut, Span, SpanMut};
-use bytemuck::{Pod, Zeroable};
 use std::sync::atomic::Ordering::Relaxed;
 
 const WAYS: u64 = 8;
-const ONE_IN: u64 = 4;
+const ONE_IN: u64 = 32;
 const EMPTY: u32 = 0;
 const NO_CREDIT: u32 = 1;
 const MAX_CREDIT: u32 = 15;
 const CREDIT_PER_USE: u32 = 2;
 /// A slot with this credit or more is not to be taken.
 const LOCKED: u32 = 1 << 31;
-/// Enough to fill the link to the host.
-const SWAP_BLOCKS: usize = 512;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -92,32 +89,17 @@ impl Op for FindRows {
     }
 }
 
-/// A row that is about to enter a slot.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub(crate) struct Move {
-    row: u64,
-    slot: u64,
-}
-kernel_struct!(Move: row, slot);
-
-/// A list of moves, and its length.
+/// For each key of a step: the slot that its row is about to enter, that row, and the one that
+/// leaves. Most are `NO_INDEX` and `NO_KEY`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct Moves {
     pub residents: Residents,
-    pub list: SpanMut<Move>,
-    pub count: SpanMut<u32>,
+    pub slots: SpanMut<u32>,
+    pub entering: SpanMut<u64>,
+    pub leaving: SpanMut<u64>,
 }
-kernel_struct!(Moves: residents, list, count);
-
-impl Moves {
-    fn for_each(&self, work: impl Fn(Move) + Sync) {
-        let list = self.list.on_host();
-        let count = self.count.on_host().get(0) as usize;
-        for_each_index(count, |i| work(list.get(i)));
-    }
-}
+kernel_struct!(Moves: residents, slots, entering, leaving);
 
 /// Gives credit to the resident rows among the distinct `keys`, and lists moves for some others.
 /// It ignores the keys of other shards.
@@ -152,90 +134,63 @@ fn claim(credits: HostSpanMut<u32>, random: u64) -> Option<usize> {
 
 impl Op for ClaimSlots {
     fn on_cpu(&self) {
-        let slot_of = self.moves.residents.slot_of.on_host();
-        let credits = self.moves.residents.credits.on_host();
+        let Moves { residents, .. } = self.moves;
+        let slot_of = residents.slot_of.shared().on_host();
+        let row_in = residents.row_in.on_host();
+        let credits = residents.credits.on_host();
         let keys = self.keys.on_host();
-        let mut count = 0;
+        let slots = self.moves.slots.on_host();
+        let entering = self.moves.entering.on_host();
+        let leaving = self.moves.leaving.on_host();
+        slots.fill(0xff);
+        entering.fill(0xff);
+        leaving.fill(0xff);
         for i in 0..keys.len() {
             let row = keys.get(i).wrapping_sub(self.first);
             if row >= slot_of.len() as u64 {
                 continue;
             }
-            if let Some(slot) = slot_for(slot_of.shared(), row) {
+            if let Some(slot) = slot_for(slot_of, row) {
                 let credit = credits.get(slot as usize);
                 if credit < MAX_CREDIT {
                     credits.set(slot as usize, credit + CREDIT_PER_USE);
                 }
             } else if let Some(slot) = claim(credits, derive(row, i as u64)) {
-                let slot = slot as u64;
-                self.moves.list.on_host().set(count, Move { row, slot });
-                count += 1;
+                slots.set(i, slot as u32);
+                entering.set(i, row);
+                leaving.set(i, row_in.get(slot));
             }
         }
-        self.moves.count.on_host().set(0, count as u32);
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        queue.fill(self.moves.count.bytes(), 0)?;
         let grid = Grid::threads(self.keys.len());
         queue.launch(Module::Training, "claim_slots", grid, self)
     }
 }
 
-/// For each move, writes the slot's old row back to the shard, and reads the new one.
-#[repr(C)]
-pub(crate) struct SwapRows {
-    pub moves: Moves,
-    pub plane: Plane,
-}
-kernel_struct!(SwapRows: moves, plane);
-
-impl Op for SwapRows {
-    fn on_cpu(&self) {
-        let row_in = self.moves.residents.row_in.on_host();
-        let Plane {
-            shard,
-            slots,
-            row_bytes,
-        } = self.plane;
-        // SAFETY: a plane has every row and every slot, and outlives the operation.
-        let at = |array: u64, index: u64| unsafe {
-            HostSpanMut::<u8>::from_raw(array + index * row_bytes, row_bytes as usize)
-        };
-        self.moves.for_each(|Move { row, slot }| {
-            let old = row_in.get(slot as usize);
-            if old != NO_KEY {
-                racy::copy(at(slots, slot).shared(), at(shard, old));
-            }
-            racy::copy(at(shard, row).shared(), at(slots, slot));
-        });
-    }
-
-    fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        let grid = Grid::blocks(SWAP_BLOCKS.min(self.moves.list.len()));
-        queue.launch(Module::Training, "swap_rows", grid, self)
-    }
-}
-
-/// Notes the moves, once every plane has made them.
+/// Gives each entering row its slot.
 impl Op for Moves {
     fn on_cpu(&self) {
         let slot_of = self.residents.slot_of.on_host();
         let row_in = self.residents.row_in.on_host();
         let credits = self.residents.credits.on_host();
-        self.for_each(|Move { row, slot }| {
-            let old = row_in.get(slot as usize);
-            if old != NO_KEY {
-                slot_of.set(old as usize, NO_INDEX);
+        let slots = self.slots.on_host();
+        let entering = self.entering.on_host();
+        let leaving = self.leaving.on_host();
+        for i in (0..slots.len()).filter(|&i| slots.get(i) != NO_INDEX) {
+            if leaving.get(i) != NO_KEY {
+                slot_of.set(leaving.get(i) as usize, NO_INDEX);
             }
-            slot_of.set(row as usize, slot as u32);
-            row_in.set(slot as usize, row);
+            let slot = slots.get(i);
+            slot_of.set(entering.get(i) as usize, slot);
+            row_in.set(slot as usize, entering.get(i));
             credits.set(slot as usize, NO_CREDIT);
-        });
+        }
     }
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        let grid = Grid::threads(self.list.len());
+        let grid = Grid::threads(self.slots.len());
         queue.launch(Module::Training, "note_moves", grid, self)
     }
 }

@@ -1,5 +1,6 @@
 //! Groups the positions of a batch by their key's index, keeping their order within each group.
 
+use super::sort_short::POSITION_BITS;
 use super::{NO_INDEX, Op};
 use crate::Result;
 use crate::backend::Queue;
@@ -9,7 +10,7 @@ use crate::memory::{Carver, Span, SpanMut};
 /// The values of a digit, which is one byte of a label.
 const DIGITS: usize = THREADS;
 /// Labels per warp, as in the kernel.
-const TILE: usize = 512;
+const TILE: usize = 256;
 
 /// Positions in the order of their labels, with `NO_INDEX` last.
 #[derive(Clone, Copy, Default)]
@@ -22,9 +23,9 @@ pub(crate) struct Sorted {
 
 /// Labels, and the position that each came from.
 #[derive(Clone, Copy, Default)]
-struct Labelled {
-    labels: SpanMut<u32>,
-    order: SpanMut<u32>,
+pub(super) struct Labelled {
+    pub labels: SpanMut<u32>,
+    pub order: SpanMut<u32>,
 }
 
 impl Labelled {
@@ -46,8 +47,10 @@ impl Labelled {
 /// The result and working memory of a sort.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct SortSpace {
-    result: Labelled,
-    starts: SpanMut<u32>,
+    pub(super) result: Labelled,
+    pub(super) starts: SpanMut<u32>,
+    /// For the keys of a short batch.
+    pub(super) spare_words: SpanMut<u64>,
     /// A GPU's passes alternate between this and `result`.
     spare: Labelled,
     counts: SpanMut<u32>,
@@ -64,6 +67,7 @@ impl SortSpace {
         Self {
             result: Labelled::carve(carver, len),
             starts: carver.take(len + 1),
+            spare_words: carver.take(len.min(1 << POSITION_BITS)),
             spare: Labelled::carve(carver, len),
             counts: carver.take(DIGITS * tile_count(len)),
             totals: carver.take(DIGITS),
@@ -178,9 +182,9 @@ impl Op for Sort {
                 tiles,
                 shift: 8 * pass,
             };
-            queue.launch(Module::Routing, "count_digits", warp_per_tile, &args)?;
-            queue.launch(Module::Routing, "sum_digits", block_per_digit, &args)?;
-            queue.launch(Module::Routing, "place_digits", warp_per_tile, &args)?;
+            queue.launch_chained(Module::Routing, "count_digits", warp_per_tile, &args)?;
+            queue.launch_chained(Module::Routing, "sum_digits", block_per_digit, &args)?;
+            queue.launch_chained(Module::Routing, "place_digits", warp_per_tile, &args)?;
             labels = to.labels.shared();
             order = to.order.shared();
         }
@@ -188,6 +192,6 @@ impl Op for Sort {
             labels: space.result.labels.shared(),
             starts: space.starts,
         };
-        queue.launch(Module::Routing, "find_runs", Grid::threads(len + 1), &args)
+        queue.launch_chained(Module::Routing, "find_runs", Grid::threads(len + 1), &args)
     }
 }

@@ -8,6 +8,19 @@ use crate::memory::{Span, SpanMut};
 use bytemuck::{Pod, Zeroable};
 use std::ops::Range;
 
+/// A pair of host words, in which a kernel leaves a bad value and its position + 1.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum FaultPair {
+    IdOfRead,
+    Offset,
+    /// The call that writes them reads them too, so the host takes none away before a GPU has.
+    IdOfWrite,
+}
+
+impl FaultPair {
+    pub const COUNT: usize = 3;
+}
+
 /// What a call brings for one table.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -26,7 +39,7 @@ pub(crate) struct Source {
     pub factors: Span<f32>,
     /// The number by which the ranks know the table.
     pub number: u64,
-    /// The table's four words, in which reads leave a bad id and a bad offset.
+    /// The table's words for each [`FaultPair`].
     pub faults: SpanMut<u64>,
 }
 kernel_struct!(
@@ -34,16 +47,15 @@ kernel_struct!(
 );
 
 /// Finds the key of each position, and if those outputs are present its gradient and its factor.
+/// A GPU leaves a bad id as a fault. The CPU's ids have been checked.
 #[repr(C)]
 pub(crate) struct LocateSources {
     pub sources: Few<Source>,
     pub keys: SpanMut<u64>,
     pub addresses: SpanMut<u64>,
     pub factors: SpanMut<f32>,
-    /// Lowered to the position of the first bad id. The CPU's ids have been checked.
-    pub bad: SpanMut<u32>,
 }
-kernel_struct!(LocateSources: sources, keys, addresses, factors, bad);
+kernel_struct!(LocateSources: sources, keys, addresses, factors);
 
 impl LocateSources {
     /// `indices` are among the ids of `source`.

@@ -37,12 +37,11 @@ pub(crate) struct Status {
 }
 kernel_struct!(Status: ticket, gave_up, is_bad, overflowed, fault_count, faults);
 
-/// Puts a call's bad id, or else one that the tables' earlier reads have left, in this rank's
-/// status.
+/// Moves the faults of some tables to this rank's status.
 #[repr(C)]
 pub(crate) struct Publish {
     pub sources: Few<Source>,
-    /// For a write: the position of its first bad id. It ends as 0 if nothing is to be written.
+    /// For a write: it becomes `NO_INDEX`, or 0 if nothing is to be written.
     pub bad: SpanMut<u32>,
     /// If present, a number that is 0 unless the gradients have overflowed.
     pub overflow: Span<f32>,
@@ -54,7 +53,7 @@ impl Op for Publish {
     fn on_cpu(&self) {}
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        queue.launch(Module::Training, "publish", Grid::blocks(1), self)
+        queue.launch_chained(Module::Training, "publish", Grid::blocks(1), self)
     }
 }
 

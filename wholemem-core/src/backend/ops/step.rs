@@ -13,6 +13,10 @@ use crate::memory::{Span, SpanMut};
 use bytemuck::{Pod, Zeroable};
 use std::ops::Range;
 
+/// The host does not know how many keys are distinct, and blocks for all of them would mostly find
+/// none. These take the runs in turn.
+const MAX_BLOCKS: usize = 4096;
+
 /// One table's shard on this rank, with its states.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -59,10 +63,10 @@ pub(crate) struct StepRows {
     pub gradients: Grouped,
     /// The key of each run, and then `NO_KEY`.
     pub keys: Span<u64>,
-    /// How many runs a GPU should start threads for. They take any further ones in turn.
-    pub likely_runs: usize,
     /// In the order of their keys.
     pub targets: Few<Target>,
+    /// Whether any target lies in host memory, which is quickest with every row in flight at once.
+    pub any_on_host: bool,
     /// Whether any target has its schedule on the device.
     pub counts_on_device: bool,
     /// If present and not `NO_INDEX`, nothing changes. Only a GPU has one.
@@ -148,12 +152,19 @@ impl Op for StepRows {
             let grid = Grid::threads(self.keys.len());
             queue.launch(module, "advance_powers", grid, &args)?;
         }
-        let runs = self.likely_runs.min(self.keys.len());
-        if matches!(self.rule, Rule::RowwiseAdagrad | Rule::Measure) {
-            return queue.launch(module, "step_rows", Grid::warps(runs), &args);
+        let runs = self.keys.len();
+        let (kernel, mut grid) = match self.rule {
+            Rule::RowwiseAdagrad | Rule::Measure => ("step_rows", Grid::warps(runs)),
+            _ => (
+                "step_columns",
+                Grid::threads(runs * (self.format.dim / variant.lanes)),
+            ),
+        };
+        if !self.any_on_host {
+            let one_row = Grid::threads(self.format.dim);
+            grid.blocks = grid.blocks.min(MAX_BLOCKS.max(one_row.blocks));
         }
-        let width = self.format.dim / variant.lanes;
-        queue.launch(module, "step_columns", Grid::threads(runs * width), &args)
+        queue.launch_chained(module, kernel, grid, &args)
     }
 }
 

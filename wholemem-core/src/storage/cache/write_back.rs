@@ -4,15 +4,19 @@
 use super::{Cache, chosen};
 use crate::Result;
 use crate::backend::ops::{
-    ClaimSlots, FindRows, Moves, NO_INDEX, NO_KEY, Plane, Residents, RowsMut, SwapRows, TableMap,
-    Word,
+    ClaimSlots, DedupSpace, DistinctSpace, FindRows, Moves, NO_INDEX, NO_KEY, Plane, Residents,
+    Rows, RowsMut, TableMap, Word,
 };
 use crate::backend::{Lease, Queue};
+use crate::base::{DType, RowFormat};
 use crate::memory::{Allocation, Carver, Span, SpanMut, zeroed};
 use crate::storage::Store;
 use parking_lot::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+
+/// A slot's number, as a row.
+const SLOT: RowFormat = RowFormat::new(1, DType::I32);
 
 /// Which rows have slots. A table and the states of its optimizers share one.
 struct Directory {
@@ -41,6 +45,21 @@ pub(crate) struct WriteBack {
     /// Whether any slot may differ from the shard.
     dirty: AtomicBool,
     memory: Allocation,
+}
+
+/// The working memory of one step's moves.
+struct Workspace {
+    moves: Moves,
+    sorted: DistinctSpace,
+    dedup: DedupSpace,
+    /// Those of the sorted rows.
+    slots: SpanMut<u32>,
+}
+
+#[derive(Clone, Copy)]
+enum Direction {
+    ToShard,
+    ToSlots,
 }
 
 /// Keeps every row in the shard until it is dropped.
@@ -173,10 +192,9 @@ impl WriteBack {
     /// For each slot, its row in the shard and in the slot.
     fn resident_rows(&self, store: &Store) -> (RowsMut, RowsMut) {
         let format = store.spec.format;
-        let shard = TableMap::flat(self.plane.shard, 0, format.bytes());
         let rows = self.directory.residents.row_in.shared();
         let in_slots = RowsMut::per_key(self.memory.bytes(), rows, format);
-        (RowsMut::by_key(shard, rows, format), in_slots)
+        (RowsMut::by_key(self.shard(), rows, format), in_slots)
     }
 
     /// Where the rows of `keys` lie now. The list of them lasts as long as the lease.
@@ -208,19 +226,62 @@ impl WriteBack {
         if self.directory.chosen.is_some() || residents.row_in.is_empty() {
             return Ok(());
         }
-        let layout = |carver: &mut Carver| Moves {
-            residents,
-            list: carver.take(keys.len().min(residents.row_in.len())),
-            count: carver.take(1),
+        let len = keys.len();
+        let layout = |carver: &mut Carver| Workspace {
+            moves: Moves {
+                residents,
+                slots: carver.take(len),
+                entering: carver.take(len),
+                leaving: carver.take(len),
+            },
+            sorted: DistinctSpace::carve(carver, len),
+            dedup: DedupSpace::carve(carver, queue, len),
+            slots: carver.take(len),
         };
-        let (_scratch, moves) = store.scratch.borrow(queue, layout)?;
+        let (_scratch, work) = store.scratch.borrow(queue, layout)?;
+        let moves = work.moves;
         queue.run(&ClaimSlots { moves, keys, first })?;
+        self.move_rows(queue, &work, Direction::ToShard)?;
+        queue.run(&moves)?;
+        self.move_rows(queue, &work, Direction::ToSlots)
+    }
+
+    /// Copies every member's leaving or entering rows, which have slots now. They go in the order
+    /// of their addresses, since random access to host memory waits on address translation.
+    fn move_rows(&self, queue: &Queue, work: &Workspace, direction: Direction) -> Result<()> {
+        let slot_of = self.slot_of();
+        let listed = match direction {
+            Direction::ToShard => work.moves.leaving,
+            Direction::ToSlots => work.moves.entering,
+        };
+        let limit = slot_of.len() as u64;
+        let rows = work
+            .dedup
+            .run(queue, listed.shared(), limit, work.sorted)?
+            .keys;
+        let slots = TableMap::flat(slot_of.address(), 0, SLOT.bytes());
+        let from = Rows::by_key(slots, rows, SLOT);
+        queue.fill(work.slots, 0xff)?;
+        queue.copy_rows(from, RowsMut::dense(work.slots.bytes(), SLOT), rows.len())?;
+
         for member in self.members() {
-            if let Some(WriteBack { plane, .. }) = member.write_back {
-                queue.run(&SwapRows { moves, plane })?;
+            let Some(cache) = &member.write_back else {
+                continue;
+            };
+            let format = member.spec.format;
+            let in_shard = RowsMut::by_key(cache.shard(), rows, format);
+            let in_slots = RowsMut::dense(cache.memory.bytes(), format).via(work.slots.shared());
+            match direction {
+                Direction::ToShard => queue.copy_rows(in_slots.shared(), in_shard, rows.len())?,
+                Direction::ToSlots => queue.copy_rows(in_shard.shared(), in_slots, rows.len())?,
             }
         }
-        queue.run(&moves)
+        Ok(())
+    }
+
+    /// The shard, by row.
+    fn shard(&self) -> TableMap {
+        TableMap::flat(self.plane.shard, 0, self.plane.row_bytes as usize)
     }
 
     /// Brings the shard of `store` up to date, and waits for that. The rows keep their slots.

@@ -9,18 +9,31 @@ import torch
 
 from .._arguments import natural
 from .._bags import mode_code
+from .._dtype import DTYPES
 from .._errors import InvalidInputError, MismatchError
 from .._libraries import library_of
 from .._settings import Cache, RoundRobin, Settings, group_of
 from .._table import Table
 from ._embedding import Embedding
 from ._embedding_bag import EmbeddingBag
-from ._features import Feature, as_features, join, join_op, joined_weights
-from ._functions import Parts, Sizes
+from ._features import (
+    Feature,
+    RawFeature,
+    Sizes,
+    as_features,
+    as_raw,
+    join,
+    join_op,
+    joined_weights,
+    sizes_of,
+)
+from ._functions import Parts
 from ._pooled import Bags
 from ._start import Initialiser, agree_on_seed, check_initialiser, derive_seed, initialise
 
 Sections = dict[str, range]
+
+_INT64 = DTYPES["int64"].code
 
 
 class Section(NamedTuple):
@@ -193,6 +206,10 @@ class EmbeddingCollection(torch.nn.Module):
             checked, names_by_width = self._sort(features)
             read = self._read_traced
         else:
+            if self.mode is None and type(features) is dict:
+                found = self._look_up_usual(embeddings, features)
+                if found is not None:
+                    return found
             with embeddings[0].table._gather_entry:
                 checked, names_by_width = self._sort(features)
             read = self._read
@@ -203,6 +220,32 @@ class EmbeddingCollection(torch.nn.Module):
             parts = read(embedding, sections, [checked[name] for name in names])
             rows.update(zip(names, parts, strict=False))
         return {name: self._shaped(rows[name], feature) for name, feature in checked.items()}
+
+    def _look_up_usual(
+        self, embeddings: list[Any], features: dict[str, Any]
+    ) -> dict[str, torch.Tensor] | None:
+        """A shortcut for lists of int64 on the group's device. Gives None for anything else."""
+        gpu = embeddings[0].table._gpu
+        device = -1 if gpu is None else gpu
+        listed: list[list[RawFeature]] = [[] for _ in embeddings]
+        names_by_width: list[list[str]] = [[] for _ in embeddings]
+        for name, ids in features.items():
+            place = self._places.get(name)
+            if place is None or type(ids) is not torch.Tensor or ids.dtype is not torch.int64:
+                return None
+            if (
+                ids.layout is not torch.strided
+                or ids.get_device() != device
+                or ids.stride() != (1,)
+            ):
+                return None
+            raw = (ids.data_ptr(), ids.numel(), _INT64, gpu)
+            listed[place[0]].append((place[1], raw, None, 0, 0))
+            names_by_width[place[0]].append(name)
+        rows: dict[str, Any] = dict.fromkeys(features)
+        for embedding, names, own in zip(embeddings, names_by_width, listed, strict=True):
+            rows.update(zip(names, self._read_listed(embedding, own, None), strict=False))
+        return rows
 
     def _sort(self, features: Any) -> tuple[dict[str, Feature], list[list[str]]]:
         """The checked features, and their names for each embedding."""
@@ -218,22 +261,27 @@ class EmbeddingCollection(torch.nn.Module):
             return rows
         return rows.view(*feature.ids.shape, rows.shape[1])
 
-    def _sizes(self, features: list[Feature]) -> Sizes:
-        ids = [feature.ids.numel() for feature in features]
-        return Sizes(ids, ids if self.mode is None else [feature.bags() for feature in features])
-
     def _read(self, embedding: Any, sections: list[int], features: list[Feature]) -> Any:
+        with embedding.table._gather_entry:
+            listed = as_raw(sections, features, self.mode is not None, embedding.table._gpu)
+            weights = joined_weights(features)
+        return self._read_listed(embedding, listed, weights)
+
+    def _read_listed(
+        self, embedding: Any, listed: list[RawFeature], weights: torch.Tensor | None
+    ) -> Any:
         table = embedding.table
         anchor = embedding._anchor.tensor
         pooled = self.mode is not None
         with table._gather_entry:
             embedding._before_lookup()
-            ids, offsets = join(table, anchor, sections, features, pooled)
-            bags = Bags(ids, offsets if pooled else None, joined_weights(features))
-            sizes = self._sizes(features)
+            counts = [ids[1] for _, ids, _, _, _ in listed]
+            sizes = Sizes(counts, [feature[-1] for feature in listed] if pooled else counts)
+            ids, offsets = join(table, anchor, listed, sizes, pooled)
+            bags = Bags(ids, offsets, weights)
         if pooled and embedding._needs_rows(bags):
             return embedding._pool(bags).split_with_sizes(sizes.rows)
-        if features and anchor.requires_grad and torch.is_grad_enabled():
+        if listed and anchor.requires_grad and torch.is_grad_enabled():
             return Parts.apply(anchor, embedding, bags, sizes)
         if pooled:
             return embedding._pool_rows(bags).unsafe_split_with_sizes(sizes.rows)
@@ -255,7 +303,7 @@ class EmbeddingCollection(torch.nn.Module):
             rows = embedding._pool(Bags(ids, offsets, joined_weights(features)))
         else:
             rows = embedding(ids)
-        return rows.split_with_sizes(self._sizes(features).rows)
+        return rows.split_with_sizes(sizes_of(features, pooled).rows)
 
     def extra_repr(self) -> str:
         return f"{len(self._places)} tables, mode={self.mode!r}"

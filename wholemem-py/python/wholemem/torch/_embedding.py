@@ -1,5 +1,6 @@
 """A table as a module."""
 
+import itertools
 import math
 import sys
 import warnings
@@ -20,7 +21,7 @@ from .._table import Table
 from .._tensors import TORCH_DTYPES
 from . import _ops
 from ._anchor import CLIPPING_ADVICE, Anchor
-from ._functions import Lookup
+from ._functions import look_up
 from ._start import Initialiser, agree_on_seed, check_initialiser, initialise
 from ._walks import parameter_walk
 
@@ -194,6 +195,8 @@ class Embedding(torch.nn.Module):
         self._anchor = Anchor(Gradients(table, self.padding_idx), table.group.device)
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._warned: set[str] = set()
+        # Whether a lookup is to ask if torch's group has outgrown ours, which takes microseconds.
+        self._is_due = itertools.cycle([True] + [False] * 15)
         # Whether the program has frozen or thawed this module itself, and not through a parent.
         self._set_directly = False
         # The model whose parameters the program has gone through since the last lookup.
@@ -210,12 +213,14 @@ class Embedding(torch.nn.Module):
         return self._look_up_untraced(ids)
 
     def _look_up(self, ids: Any) -> torch.Tensor:
-        with self.table._gather_entry:
-            self._before_lookup()
-            ids = self._as_tensor(ids)
+        is_usual = type(ids) is torch.Tensor and ids.dtype is torch.int64
+        if next(self._is_due) or not is_usual or self._walked is not None:
+            with self.table._gather_entry:
+                self._before_lookup()
+                ids = self._as_tensor(ids)
         anchor = self._anchor.tensor
         if anchor.requires_grad and torch.is_grad_enabled():
-            return Lookup.apply(anchor, ids, self, self.output_dtype)
+            return look_up(anchor, ids, self, self.output_dtype)
         check = "deferred" if self.table._collective else None
         return self.table.gather(ids, dtype=self.output_dtype, check=check)
 

@@ -120,28 +120,39 @@ def as_features(batch: Any, mode: str | None, device: torch.device) -> dict[str,
     )
 
 
-def _empty_batch(
-    anchor: torch.Tensor, features: list[Feature], pooled: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    count = sum(feature.ids.numel() for feature in features)
-    bounds = 1 + sum(feature.bags() for feature in features) if pooled else 0
-    return anchor.new_empty(count, dtype=torch.int64), anchor.new_empty(bounds, dtype=torch.int64)
+class Sizes(NamedTuple):
+    """Of each feature in a joined batch."""
+
+    ids: list[int]
+    rows: list[int]
 
 
-def join(
-    table: Table, anchor: torch.Tensor, sections: list[int], features: list[Feature], pooled: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The ids of `features` in `table`, back to back, and if they are `pooled` their offsets."""
-    gpu = table._gpu
+def sizes_of(features: list[Feature], pooled: bool) -> Sizes:
+    ids = [feature.ids.numel() for feature in features]
+    return Sizes(ids, [feature.bags() for feature in features] if pooled else ids)
+
+
+def as_raw(
+    sections: list[int], features: list[Feature], pooled: bool, gpu: int | None
+) -> list[RawFeature]:
     listed: list[RawFeature] = []
     for section, feature in zip(sections, features, strict=True):
         offsets = None if feature.offsets is None else raw_tensor(feature.offsets, gpu)
         bags = feature.bags() if pooled else 0
         listed.append((section, raw_tensor(feature.ids, gpu), offsets, feature.origin, bags))
-    ids, bounds = _empty_batch(anchor, features, pooled)
-    raw_bounds = raw_tensor(bounds, gpu) if pooled else None
-    table._native.join_ids(listed, raw_tensor(ids, gpu), raw_bounds, current_stream(gpu))
-    return ids, bounds
+    return listed
+
+
+def join(
+    table: Table, like: torch.Tensor, listed: list[RawFeature], sizes: Sizes, pooled: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The features' ids in `table`, back to back, and if they are `pooled` their offsets."""
+    gpu = table._gpu
+    ids = like.new_empty(sum(sizes.ids), dtype=torch.int64)
+    offsets = ids.new_empty(1 + sum(sizes.rows)) if pooled else None
+    raw_offsets = None if offsets is None else raw_tensor(offsets, gpu)
+    table._native.join_ids(listed, raw_tensor(ids, gpu), raw_offsets, current_stream(gpu))
+    return ids, offsets
 
 
 def joined_weights(features: list[Feature]) -> torch.Tensor | None:
@@ -167,11 +178,16 @@ def _listed(
 def _join(anchor: torch.Tensor, key: int, sections: list[int], pooled: bool, *lists: Any) -> Any:
     table = _ops.embedding_of(key).table
     with table._gather_entry:
-        return join(table, anchor, sections, _listed(*lists), pooled)
+        features = _listed(*lists)
+        listed = as_raw(sections, features, pooled, table._gpu)
+        ids, offsets = join(table, anchor, listed, sizes_of(features, pooled), pooled)
+    return ids, ids.new_empty(0) if offsets is None else offsets
 
 
 def _joined(anchor: torch.Tensor, key: int, sections: list[int], pooled: bool, *lists: Any) -> Any:
-    return _empty_batch(anchor, _listed(*lists), pooled)
+    sizes = sizes_of(_listed(*lists), pooled)
+    ids = anchor.new_empty(sum(sizes.ids), dtype=torch.int64)
+    return ids, ids.new_empty(1 + sum(sizes.rows) if pooled else 0)
 
 
 join_op = _ops.define(

@@ -1,10 +1,12 @@
 """Lookups and pools in autograd. Backward leaves their gradients with the embedding."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._errors import InvalidInputError
+from ._features import Sizes
 from ._pooled import Bags
 
 if TYPE_CHECKING:
@@ -21,16 +23,32 @@ class Lookup(torch.autograd.Function):
         embedding: "Embedding",
         dtype: torch.dtype | None,
     ) -> torch.Tensor:
-        ctx.save_for_backward(ids)
-        ctx.embedding = embedding
-        rows, ctx.route = embedding.table._look_up(ids, dtype)
+        rows, route = embedding.table._look_up(ids, dtype)
+        # Quicker than `save_for_backward`, whose check backward makes by itself.
+        ctx.lookup = embedding, ids, ids._version, route
         return rows
 
     @staticmethod
     def backward(ctx: Any, gradients: torch.Tensor) -> tuple[None, ...]:
-        if (kept := ctx.embedding._recipient()) is not None:
-            kept.add(ctx.saved_tensors[0], gradients, None, ctx.route)
+        embedding, ids, version, route = ctx.lookup
+        if ids._version != version:
+            raise InvalidInputError(
+                "the ids of a lookup have been modified by an inplace operation before its "
+                "backward pass"
+            )
+        if (kept := embedding._recipient()) is not None:
+            kept.add(ids, gradients, None, route)
         return None, None, None, None
+
+
+def _quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the work that is only for `torch.func`'s transforms."""
+    in_transform = torch._C._are_functorch_transforms_active
+    plain = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return lambda *arguments: (function.apply if in_transform() else plain)(*arguments)
+
+
+look_up = _quick_apply(Lookup)
 
 
 class Pool(torch.autograd.Function):
@@ -54,13 +72,6 @@ class Pool(torch.autograd.Function):
         own = gradients.detach().clone(memory_format=torch.contiguous_format)
         ctx.embedding._receive_pooled(Bags(*ctx.saved_tensors), own)
         return (None,) * 5
-
-
-class Sizes(NamedTuple):
-    """Of each feature in a joined batch."""
-
-    ids: list[int]
-    rows: list[int]
 
 
 class Parts(torch.autograd.Function):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from .. import _native
 from .._arguments import PathLike
@@ -15,15 +16,26 @@ from .._gradients import is_capturing
 from .._group import Group
 from .._init import default_entry
 from .._libraries import current_stream
-from .._step import Hyperparameters, as_batch, check_capture, check_method, hyperparameters
+from .._step import Hyperparameters, as_batch, check_capture, check_method
 from .._table import Table
 from ._checkpoint import load_optimizer, save_optimizer
 from ._clipping import clip
 from ._embedding import Embedding
-from ._param_group import ParamGroup
+from ._param_group import ParamGroup, numbers_of
 from ._sets import Planned, StepSet, Trained, create_sets
 
 Embeddings = torch.nn.Module | Iterable[torch.nn.Module] | Iterable[dict[str, Any]]
+
+
+def _is_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or a profiler needs to see its steps."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def _as_list(modules: Any) -> list[Any]:
@@ -150,11 +162,27 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forgets the gradients since the last step."""
         for trained in self._trained.values():
-            trained.embedding.zero_grad()
+            trained.embedding._anchor.gradients.clear()
 
-    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the gradients, and clears them. Collective, also on ranks that have none."""
+        if torch.compiler.is_compiling():
+            return self._step_untraced(closure)
+        return self._step_as_hooked(closure)
+
+    # torch then adds no wrapper, which would take as long as the step itself.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step_as_hooked(self, closure: Callable[[], Any] | None) -> Any:
+        # A subclass's own `step` has torch's wrapper already.
+        if not _is_observed(self) or type(self).step is not Optimizer.step:
+            return self._run_step(closure)
+        hooked = self.profile_hook_step(Optimizer._run_step)
+        return hooked(self) if closure is None else hooked(self, closure)
+
+    _step_untraced = torch.compiler.disable(_step_as_hooked)
+
+    def _run_step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -169,10 +197,7 @@ class Optimizer(torch.optim.Optimizer):
         """`overflow` is a number on the GPU, which skips the step on all ranks unless it is 0."""
         # All steps are checked before the first, so that a refused one changes no table.
         with self._entry():
-            planned = self._plan()
-            for each in planned:
-                if check_capture(each.gradients, each.stream):
-                    self._note_capture()
+            planned = self._plan(is_step=True)
         if len(planned) == 1:
             planned[0].step(overflow)
             return
@@ -182,18 +207,17 @@ class Optimizer(torch.optim.Optimizer):
         call_in_order(calls)
 
     def _numbers(self, members: list[Trained], group: Group) -> list[Hyperparameters]:
-        by_group: dict[int, Hyperparameters] = {}
-        for index in {member.group_index for member in members}:
-            param_group = self.param_groups[index]
-            scale = 1 / group.size if param_group["average"] else 1.0
-            by_group[index] = hyperparameters(param_group, group, scale)
-        return [by_group[member.group_index] for member in members]
+        indices = [member.group_index for member in members]
+        by_index = {index: numbers_of(self.param_groups[index], group) for index in set(indices)}
+        return [by_index[index] for index in indices]
 
-    def _plan(self) -> list[Planned]:
+    def _plan(self, is_step: bool) -> list[Planned]:
         planned = []
         for each in self._sets:
             stream = current_stream(each.group._gpu)
             gradients = [member.embedding._anchor.gradients for member in each.members]
+            if is_step and check_capture(gradients, stream):
+                self._note_capture()
             batch = as_batch(gradients, self._numbers(each.members, each.group), stream)
             planned.append(Planned(each, gradients, batch, stream))
         return planned
@@ -248,7 +272,7 @@ class Optimizer(torch.optim.Optimizer):
             if not limit >= 0:
                 raise InvalidInputError(f"max_norm must be at least 0, not {max_norm}")
             dense = [each.grad for each in _as_list(parameters) if each.grad is not None]
-            planned = self._plan()
+            planned = self._plan(is_step=False)
             squares = [
                 torch.empty((), dtype=torch.float64, device=each.set.group.device)
                 for each in planned
