@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from graphs import generate, read_planetoid, start
+from graphs import generate, read_planetoid
+from starting import start
 from tqdm import tqdm
 
 import wholemem as wm

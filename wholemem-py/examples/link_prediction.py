@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from graphs import generate_ratings, start
+from graphs import generate_ratings
+from starting import start
 from torch_geometric.nn import SAGEConv
 from tqdm import tqdm
 

@@ -46,6 +46,15 @@ def test_link_prediction_resumes_on_other_ranks(device, tmp_path):
     assert figures(second, "AUC")[0] > max(0.8, figures(first, "AUC")[1] - 0.02)
 
 
+def test_dlrm_learns_from_its_tables_and_resumes_on_other_ranks(device, tmp_path):
+    command = EXAMPLES / "dlrm.py", "--device", device, "--checkpoint", tmp_path, "--batches", 40
+    first = python(*command, "--epochs", 2, ranks=4, per_node=2)
+    second = python(*command, "--epochs", 3)
+    assert figures(first, "epoch") == [0, 1] and figures(second, "epoch") == [2]
+    # The numbers alone give less than 0.7.
+    assert figures(second, "AUC")[0] > max(0.75, figures(first, "AUC")[1] - 0.02)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manuals_code_runs(page, tmp_path):
     run_page(page, tmp_path)
