@@ -166,19 +166,6 @@ impl GpuQueue {
         }
     }
 
-    /// As [`GpuQueue::launch`], for a kernel that begins with `follow_chain`. In a row of short
-    /// kernels, that closes the gaps between them.
-    pub fn launch_chained<T: KernelStruct>(
-        &self,
-        module: Module,
-        name: &'static str,
-        mut grid: Grid,
-        argument: &T,
-    ) -> Result<()> {
-        grid.starts_early = self.can_start_early()? && std::env::var_os("WM_NO_CHAIN").is_none();
-        self.launch(module, name, grid, argument)
-    }
-
     /// Whether a launch may use [`Grid::starts_early`]. Not every driver can capture such a one.
     pub fn can_start_early(&self) -> Result<bool> {
         Ok(self.resources.kernels.capability >= 90 && !self.stream.is_capturing()?)

@@ -49,15 +49,6 @@ struct Few {
 __device__ inline u64 thread_index() { return (u64)blockIdx.x * THREADS + threadIdx.x; }
 __device__ inline u64 thread_count() { return (u64)gridDim.x * THREADS; }
 
-// The first statement of a kernel that `launch_chained` starts: it waits for the kernel before it,
-// and lets the next one get ready.
-__device__ inline void follow_chain() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 // The number of leading indices below `len` for which `before` holds.
 template <typename Before>
 __device__ u64 partition_point(u64 len, Before before) {

@@ -24,7 +24,6 @@ struct Level {
 };
 
 KERNEL mark_keys(Level op) {
-  follow_chain();
   u64 i = thread_index();
   if (i >= op.keys.len()) return;
   u64 key = op.keys[i];
@@ -37,7 +36,6 @@ KERNEL mark_keys(Level op) {
 }
 
 KERNEL count_marks(Level op) {
-  follow_chain();
   u64 begin = blockIdx.x * op.stretch();
   u64 end = min(begin + op.stretch(), op.words.len());
   u32 count = 0;
@@ -49,7 +47,6 @@ KERNEL count_marks(Level op) {
 
 // Lists the marked prefixes in order, and tells each word how many lie before it.
 KERNEL list_marks(Level op) {
-  follow_chain();
   u64 begin = blockIdx.x * op.stretch();
   u64 end = min(begin + op.stretch(), op.words.len());
   u32 count = 0;
@@ -70,7 +67,6 @@ KERNEL list_marks(Level op) {
 }
 
 KERNEL rank_keys(Level op) {
-  follow_chain();
   u64 i = thread_index();
   if (i >= op.keys.len()) return;
   u64 key = op.keys[i];

@@ -7,7 +7,6 @@ struct SumBlocksArgs {
 
 // A thread per column of each block.
 KERNEL sum_blocks(const __grid_constant__ SumBlocksArgs op) {
-  follow_chain();
   const Terms& terms = op.terms;
   u64 width = terms.dim / LANES;
   u64 block = thread_index() / width;

@@ -25,7 +25,6 @@ struct SortPass {
 };
 
 KERNEL count_digits(SortPass op) {
-  follow_chain();
   __shared__ u32 counts[WARPS][DIGITS];
   for (u32 warp = 0; warp < WARPS; warp++) counts[warp][threadIdx.x] = 0;
   __syncthreads();
@@ -46,7 +45,6 @@ KERNEL count_digits(SortPass op) {
 
 // Replaces each tile's count with the sum over the earlier tiles. It has a block per digit.
 KERNEL sum_digits(SortPass op) {
-  follow_chain();
   u32* counts = op.counts.data + blockIdx.x * op.tiles;
   u32 before = 0;
   for (u64 first = 0; first < op.tiles; first += THREADS) {
@@ -60,7 +58,6 @@ KERNEL sum_digits(SortPass op) {
 }
 
 KERNEL place_digits(SortPass op) {
-  follow_chain();
   // Where each warp puts its next label of each digit.
   __shared__ u32 cursors[WARPS][DIGITS];
   u32 total;
@@ -102,7 +99,6 @@ struct FindRuns {
 };
 
 KERNEL find_runs(FindRuns op) {
-  follow_chain();
   u64 k = thread_index();
   if (k > op.labels.len()) return;
   u32 previous = k > 0 ? op.labels[k - 1] : NO_INDEX;

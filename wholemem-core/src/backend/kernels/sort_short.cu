@@ -20,7 +20,6 @@ struct SortShort {
 
 // A block per 32 positions. Each warp compares them with its share of every tile.
 KERNEL place_by_counting(SortShort op) {
-  follow_chain();
   constexpr u32 SHARE = 256;
   __shared__ ulonglong2 tiles[WARPS][SHARE / 2];
   __shared__ u32 places[WARP];
@@ -53,7 +52,6 @@ KERNEL place_by_counting(SortShort op) {
 
 // A thread per sorted place, and one more. Each block counts the runs before it by itself.
 KERNEL label_runs(SortShort op) {
-  follow_chain();
   auto begins_run = [&](u32 k) {
     u64 key = op.sorted_key(k);
     return key != NO_KEY && (k == 0 || key != op.sorted_key(k - 1));

@@ -24,7 +24,6 @@ struct Publish {
 
 // One block.
 KERNEL publish(const __grid_constant__ Publish op) {
-  follow_chain();
   // A fault that any thread finds stands for all.
   __shared__ Fault fault;
   __shared__ u32 found;

@@ -169,7 +169,6 @@ __device__ inline void step_column(const StepArgs& op, Run run, u32 column, u32 
 
 // A thread per column of each run.
 LEAN_KERNEL step_columns(const __grid_constant__ StepArgs op) {
-  follow_chain();
   u32 width = op.terms.dim / LANES;
   if (op.is_forbidden()) return;
   // Each thread keeps its column, and loads its next run while it steps the present one.
@@ -243,7 +242,6 @@ __device__ inline void step_row(const StepArgs& op, u64 index, u32 width) {
 
 // A warp per run.
 KERNEL step_rows(const __grid_constant__ StepArgs op) {
-  follow_chain();
   if (op.is_forbidden()) return;
   for (u64 i = thread_index() / WARP; op.run(i).key != NO_KEY; i += thread_count() / WARP) {
     step_row(op, i, op.terms.dim / LANES);

@@ -173,10 +173,10 @@ impl Op for Level {
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
         let keys = Grid::threads(self.keys.len());
         let words = Grid::threads(self.words.len().min(MAX_SCAN_BLOCKS * THREADS));
-        queue.launch_chained(Module::Routing, "mark_keys", keys, self)?;
-        queue.launch_chained(Module::Routing, "count_marks", words, self)?;
-        queue.launch_chained(Module::Routing, "list_marks", words, self)?;
-        queue.launch_chained(Module::Routing, "rank_keys", keys, self)
+        queue.launch(Module::Routing, "mark_keys", keys, self)?;
+        queue.launch(Module::Routing, "count_marks", words, self)?;
+        queue.launch(Module::Routing, "list_marks", words, self)?;
+        queue.launch(Module::Routing, "rank_keys", keys, self)
     }
 }
 

@@ -316,6 +316,6 @@ impl Op for SumBlocks {
             terms: self.grouped.terms(),
             level: self.level,
         };
-        queue.launch_chained(Module::Reduce(variant, false), "sum_blocks", grid, &args)
+        queue.launch(Module::Reduce(variant, false), "sum_blocks", grid, &args)
     }
 }

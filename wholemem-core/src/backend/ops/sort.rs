@@ -182,9 +182,9 @@ impl Op for Sort {
                 tiles,
                 shift: 8 * pass,
             };
-            queue.launch_chained(Module::Routing, "count_digits", warp_per_tile, &args)?;
-            queue.launch_chained(Module::Routing, "sum_digits", block_per_digit, &args)?;
-            queue.launch_chained(Module::Routing, "place_digits", warp_per_tile, &args)?;
+            queue.launch(Module::Routing, "count_digits", warp_per_tile, &args)?;
+            queue.launch(Module::Routing, "sum_digits", block_per_digit, &args)?;
+            queue.launch(Module::Routing, "place_digits", warp_per_tile, &args)?;
             labels = to.labels.shared();
             order = to.order.shared();
         }
@@ -192,6 +192,6 @@ impl Op for Sort {
             labels: space.result.labels.shared(),
             starts: space.starts,
         };
-        queue.launch_chained(Module::Routing, "find_runs", Grid::threads(len + 1), &args)
+        queue.launch(Module::Routing, "find_runs", Grid::threads(len + 1), &args)
     }
 }

@@ -30,8 +30,8 @@ impl SortShort {
     fn launch(&self, queue: &GpuQueue) -> Result<()> {
         let len = self.keys.len();
         let grid = Grid::blocks(len.div_ceil(PER_BLOCK));
-        queue.launch_chained(Module::Routing, "place_by_counting", grid, self)?;
-        queue.launch_chained(Module::Routing, "label_runs", Grid::threads(len + 1), self)
+        queue.launch(Module::Routing, "place_by_counting", grid, self)?;
+        queue.launch(Module::Routing, "label_runs", Grid::threads(len + 1), self)
     }
 }
 

@@ -53,7 +53,7 @@ impl Op for Publish {
     fn on_cpu(&self) {}
 
     fn on_gpu(&self, queue: &GpuQueue) -> Result<()> {
-        queue.launch_chained(Module::Training, "publish", Grid::blocks(1), self)
+        queue.launch(Module::Training, "publish", Grid::blocks(1), self)
     }
 }
 

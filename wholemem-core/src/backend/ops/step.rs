@@ -164,7 +164,7 @@ impl Op for StepRows {
             let one_row = Grid::threads(self.format.dim);
             grid.blocks = grid.blocks.min(MAX_BLOCKS.max(one_row.blocks));
         }
-        queue.launch_chained(module, kernel, grid, &args)
+        queue.launch(module, kernel, grid, &args)
     }
 }
 
