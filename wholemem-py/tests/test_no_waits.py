@@ -169,6 +169,32 @@ def test_a_prefetch_of_host_ids_waits_only_for_writes(group, layout):
     assert (table.prefetch(ids).wait() == 4).all()
 
 
+@only_gpu
+def test_a_large_batch_is_sorted_beside_the_copy_of_its_gradients(group):
+    embedding = wm.torch.Embedding.from_table(wm.Table((5000, 128)))
+    optimizer = wm.torch.SGD(embedding, 1.0)
+    expected = torch.zeros(5000, 128, device="cuda")
+    gradients = torch.empty(50_000, 128, device="cuda")
+    ids = torch.empty(50_000, dtype=torch.int64, device="cuda")
+    for turn in range(20):
+        keep_busy(0.01 * (turn % 3))
+        embedding(ids.random_(5000)).backward(gradients.random_(4))
+        expected.index_add_(0, ids, gradients, alpha=-1)
+        ids.zero_()
+        gradients.zero_()
+        if turn % 5 == 0:
+            embedding.table.scatter(ids[:1], embedding.table[ids[:1]], check="deferred")
+        optimizer.step()
+    assert torch.equal(rows_of(embedding), expected)
+
+    ids[7] = 5000
+    embedding(ids).backward(gradients + 1)
+    with pytest.raises(wm.OutOfRangeError, match="id 5000"):
+        optimizer.step()
+        embedding.table.synchronize()
+    assert torch.equal(rows_of(embedding), expected)
+
+
 def make_job(settings, lr):
     torch.manual_seed(0)
     model = torch.nn.ModuleList(

@@ -3,6 +3,7 @@
 mod apply;
 mod bundle;
 mod gradients;
+mod head_start;
 mod method;
 mod optimizer;
 mod pass;
@@ -10,6 +11,7 @@ mod schedule;
 mod set;
 
 pub use gradients::Gradients;
+pub use head_start::HeadStart;
 pub use method::{Method, Step};
 pub use optimizer::Optimizer;
 pub use set::OptimizerSet;

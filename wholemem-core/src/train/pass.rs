@@ -94,7 +94,15 @@ impl<'a> Pass<'a> {
     }
 
     fn run_alone(&self, end: impl Fn(bool) -> Result<()>) -> Result<()> {
-        let located = self.locate()?;
+        if let [part] = &self.parts[..]
+            && let Some(head_start) = part.gradients.head_start
+            && self.deferred
+            && let Some(beside) = head_start.queue(&part.trainer.table, &self.queue)?
+        {
+            self.run_with_head_start(&beside)?;
+            return end(true);
+        }
+        let located = self.locate(None)?;
         let mut guard = Guard::default();
         if self.deferred {
             guard = self.publish(&located)?;
@@ -112,8 +120,26 @@ impl<'a> Pass<'a> {
         end(self.deferred)
     }
 
+    /// For one table, whose ids are located and sorted in the queue `beside`.
+    fn run_with_head_start(&self, beside: &Queue) -> Result<()> {
+        let bundle = &self.bundles[0];
+        let located = self.locate(Some(beside))?;
+        let updates = self.updates(bundle, Some(&located))?;
+        let limit = self.key_space(bundle).len();
+        let own = updates.sum_beside(self.call.group().scratch(), limit, beside);
+        if own.is_err() {
+            // The lease of `located` is about to end.
+            beside.drain()?;
+        }
+        let own = own?;
+        let guard = self.publish(&located)?;
+        let applier = self.applier(bundle);
+        applier.apply(own.keys, &own.rows, guard.bad.shared())?;
+        self.count_step()
+    }
+
     fn run_directly(&self, mut direct: Direct) -> Result<()> {
-        let located = self.locate()?;
+        let located = self.locate(None)?;
         let guard = self.publish(&located)?;
         for bundle in self.bundles {
             self.call.expect_agreement();
@@ -131,7 +157,7 @@ impl<'a> Pass<'a> {
         // The ids of a route have been checked on their way out.
         let mut located = None;
         if routes.iter().any(Option::is_none) {
-            located = Some(self.locate()?);
+            located = Some(self.locate(None)?);
             self.check()?;
         }
         let numbers = routes.iter().map(|route| route.map_or(0, |it| it.number));
@@ -161,7 +187,7 @@ impl<'a> Pass<'a> {
                 continue;
             }
             if located.is_none() {
-                located = Some(self.locate()?);
+                located = Some(self.locate(None)?);
             }
             let updates = self.updates(bundle, located.as_ref())?;
             let never = |position| error!(Mismatch, "id {position} was rejected after its check");
@@ -250,7 +276,8 @@ impl<'a> Pass<'a> {
         self.parts.last().map_or(0, |part| part.positions.end)
     }
 
-    fn locate(&self) -> Result<Located> {
+    /// Works in the pass's queue, unless it is given one `beside` that.
+    fn locate(&self, beside: Option<&Queue>) -> Result<Located> {
         let queue = &self.queue;
         let len = self.len();
         check_batch(len)?;
@@ -282,6 +309,10 @@ impl<'a> Pass<'a> {
             },
         };
         let (scratch, work) = self.call.group().scratch().borrow(queue, layout)?;
+        if let Some(beside) = beside {
+            scratch.share_with(beside)?;
+        }
+        let queue = beside.unwrap_or(queue);
         let sources = Few::new(queue, &sources, work.sources)?;
         queue.run(&LocateSources {
             sources,
