@@ -148,3 +148,15 @@ def test_a_whole_graph_compiles_and_trains_alike(group, backend):
         embeddings = [each for each in model.modules() if isinstance(each, wm.torch.Embedding)]
         results.append([model.weight.grad, *map(rows_of, embeddings)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [wm.torch.Embedding, wm.torch.EmbeddingBag])
+def test_a_compiler_keeps_both_of_two_equal_gradients(group, kind):
+    embedding = kind.from_table(wm.Table((1, 1)))
+    optimizer = wm.torch.SGD(embedding, 1.0)
+    twice = torch.compile(
+        lambda ids: embedding(ids) + embedding(ids), backend="aot_eager", fullgraph=True
+    )
+    twice(torch.tensor([[0]], device=group.device)).sum().backward()
+    optimizer.step()
+    assert embedding.table[:].item() == -2

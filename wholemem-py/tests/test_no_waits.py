@@ -1,5 +1,7 @@
 """Lookups and steps that leave the host free: deferred errors, deadlines and CUDA graphs."""
 
+import contextlib
+import itertools
 import os
 import time
 
@@ -89,6 +91,40 @@ def test_after_a_bad_id_no_rank_writes_and_all_raise_once(group, folder):
         embeddings[1](good).sum().backward()
         optimizer.step()
         torch.testing.assert_close(rows_of(embeddings[1])[8], before[1][8] - group.size)
+
+
+def skip_bad_steps(group):
+    for settings in in_one_island(group):
+        bag = wm.torch.EmbeddingBag(9, 4, "sum", **settings)
+        optimizer = wm.torch.SGD(bag, 1.0)
+        good = torch.tensor([[1, 8], [0, 1]], device="cuda")
+        bad_batches = [[[1, -1], [0, 1]], [[1, 9], [0, 1]], [[1, 8], [0, 3]]]
+        for bad, clips in itertools.product(bad_batches, (False, True)):
+            batch = torch.tensor(bad, device="cuda") if group.rank == 0 else good
+            before = rows_of(bag)
+            with pytest.raises(wm.OutOfRangeError):
+                keep_busy(0.02)
+                bag(*batch).sum().backward()
+                keep_busy(0.05)
+                if clips:
+                    optimizer.clip_grad_norm_(1.0)
+                optimizer.step()
+                time.sleep(0.04)  # The lookup has now run, and the step has not.
+                group.barrier()
+                group.barrier()
+            optimizer.zero_grad()
+            torch.cuda.synchronize()
+            group.barrier()
+            assert torch.equal(rows_of(bag), before), (settings, bad, clips)
+            bag(*good).sum().backward()
+            optimizer.step()
+            torch.testing.assert_close(rows_of(bag)[8], before[8] - group.size)
+
+
+@only_gpu
+@pytest.mark.parametrize("nodes", ["0", "00"])
+def test_a_bad_lookup_raises_once_and_skips_only_its_step(device, nodes):
+    run(device, nodes, skip_bad_steps)
 
 
 @on_ranks("00")
@@ -267,3 +303,26 @@ def test_a_graph_that_would_lose_gradients_is_refused(group):
         ids.add_(0)
         with pytest.raises(wm.UnsupportedError, match="the same CUDA graph"):
             optimizer.step()
+
+
+@only_gpu
+@pytest.mark.filterwarnings("ignore:state_dict holds")
+def test_replays_follow_a_learning_rate_that_is_replaced(group):
+    def captured(lr):
+        embedding = wm.torch.Embedding.from_table(wm.Table((1, 1)))
+        optimizer = wm.torch.SGD(embedding, lr)
+        ids = torch.arange(1, device="cuda")
+        graph = torch.cuda.CUDAGraph()
+        for context in (contextlib.nullcontext(), torch.cuda.graph(graph)):
+            with context:
+                embedding(ids).sum().backward()
+                optimizer.step()
+        return embedding, optimizer, graph, ids
+
+    embedding, optimizer, graph, _ids = captured(torch.tensor(1.0, device="cuda"))
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.param_groups[0]["lr"].fill_(4.0)
+    graph.replay()
+    assert rows_of(embedding).item() == -5
+    with pytest.raises(wm.UnsupportedError, match="must stay one"):
+        captured(1.0)[1].param_groups[0]["lr"] = torch.tensor(1.0, device="cuda")

@@ -191,3 +191,15 @@ def test_hooks_see_each_step_once(group):
         optimizer.register_step_pre_hook(lambda *_, seen=seen: seen.append("before"))
         optimizer.register_step_post_hook(lambda *_, seen=seen: seen.append("after"))
         assert optimizer.step(lambda: 3) == 3 and seen == ["before", "after"]
+
+
+@on_ranks("0", "01")
+def test_parameter_groups_may_be_moved_and_removed(group, folder):
+    embeddings = [wm.torch.Embedding.from_table(wm.Table((1, 1))) for _ in range(2)]
+    groups = [{"params": [each], "lr": lr} for each, lr in zip(embeddings, (1, 8), strict=True)]
+    optimizer = wm.torch.SGD(groups, average=True)
+    for change in (optimizer.param_groups.reverse, optimizer.param_groups.pop):
+        change()
+        sum(each([0]).sum() for each in embeddings).backward()
+        optimizer.step()
+    assert [each.table[:].item() for each in embeddings] == [-1, -16]

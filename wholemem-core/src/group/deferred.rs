@@ -167,11 +167,17 @@ impl Collective<'_> {
             return Ok(());
         };
         queue.keep_with_graph(deferred)?;
+        let raised = match queue.is_capturing()? {
+            true => Publish::AS_IN_STATUS,
+            false => deferred.raised.lock()[deferred.rank],
+        };
         queue.run(&Publish {
             sources,
             bad: guard.bad,
             overflow: guard.overflow.shared(),
             status: deferred.statuses.of(deferred.rank),
+            is_step: guard.is_step.into(),
+            raised,
         })
     }
 
@@ -191,6 +197,8 @@ pub(crate) struct Guard {
     pub bad: SpanMut<u32>,
     /// If present, a number that is 0 unless the gradients have overflowed.
     pub overflow: SpanMut<f32>,
+    /// Whether the write is a step, which a bad lookup forbids too.
+    pub is_step: bool,
 }
 
 impl Group {
@@ -210,7 +218,13 @@ impl Group {
         let mut outcome = Ok(());
         for (rank, raised) in deferred.raised.lock().iter_mut().enumerate() {
             let count = deferred.statuses.fault_count(rank);
-            if std::mem::replace(raised, count) == count || outcome.is_err() {
+            if std::mem::replace(raised, count) == count {
+                continue;
+            }
+            if rank == deferred.rank {
+                deferred.statuses.set_raised(rank, count);
+            }
+            if outcome.is_err() {
                 continue;
             }
             let fault = deferred.statuses.fault(rank, count);

@@ -11,6 +11,7 @@ use wholemem_comm::cuda::Gpu;
 const TICKET: usize = offset_of!(Status, ticket) / size_of::<u32>();
 const GAVE_UP: usize = offset_of!(Status, gave_up) / size_of::<u32>();
 const FAULT_COUNT: usize = offset_of!(Status, fault_count) / size_of::<u64>();
+const RAISED: usize = offset_of!(Status, raised) / size_of::<u64>();
 
 pub(super) struct Statuses {
     region: Region,
@@ -60,6 +61,11 @@ impl Statuses {
     pub fn fault_count(&self, rank: usize) -> u64 {
         let words = self.of(rank).cast::<u64>().on_host();
         words.atomic(FAULT_COUNT).load(Acquire)
+    }
+
+    pub fn set_raised(&self, rank: usize, count: u64) {
+        let words = self.of(rank).cast::<u64>().on_host();
+        words.atomic(RAISED).store(count, Release);
     }
 
     /// The fault that has raised the count of `rank` to `count`.

@@ -284,11 +284,14 @@ impl<'a> Pass<'a> {
         let mut sources = Vec::with_capacity(self.parts.len());
         for bundle in self.bundles {
             for (index, part) in self.parts_of(bundle).iter().enumerate() {
-                sources.push(Source {
-                    first: part.positions.start,
-                    key_starts: bundle.shard_starts(index, part.store()),
-                    ..part.gradients.source(part.store())
-                });
+                let mut source = part.gradients.source(part.store());
+                source.first = part.positions.start;
+                source.key_starts = bundle.shard_starts(index, part.store());
+                // A measure leaves a bad id to the step, which may never come.
+                if !self.is_step() && queue.is_gpu() {
+                    source.faults = SpanMut::default();
+                }
+                sources.push(source);
             }
         }
         let any_joint = self.bundles.len() < self.parts.len();
@@ -346,7 +349,7 @@ impl<'a> Pass<'a> {
         })
     }
 
-    /// Has the GPU publish a bad id. A measure leaves it to the step.
+    /// Has the GPU publish a bad id, unless this is a measure.
     fn publish(&self, located: &Located) -> Result<Guard> {
         if !self.is_step() || !self.queue.is_gpu() {
             return Ok(Guard::default());
@@ -354,6 +357,7 @@ impl<'a> Pass<'a> {
         let guard = Guard {
             bad: located.work.bad,
             overflow: self.overflow,
+            is_step: true,
         };
         self.call.publish(&self.queue, located.sources, guard)?;
         Ok(guard)
@@ -365,7 +369,7 @@ impl<'a> Pass<'a> {
             self.queue.mark()?.reached(self.call)?;
         }
         // Every fault is taken, so that none is raised again.
-        let mut outcome = Ok(());
+        let mut outcome = self.call.group().raise_deferred();
         for part in &self.parts {
             let store = part.store();
             let mut own = store.raise_write_fault().and(store.take_fault());

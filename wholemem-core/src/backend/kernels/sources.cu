@@ -1,6 +1,6 @@
 // The ids and gradients of several tables as one batch; see sources.rs.
 // The pairs of words among a table's faults.
-enum FaultPair { ID_OF_READ, OFFSET, ID_OF_WRITE, FAULT_PAIRS };
+enum FaultPair { ID_OF_READ, OFFSET, ID_OF_WRITE, PUBLISHED, FAULT_PAIRS };
 
 struct Source {
   Ids ids;
@@ -33,7 +33,7 @@ KERNEL locate_sources(const __grid_constant__ LocateSources op) {
   if ((u64)id < source.table.rows) {
     Place place = source.table.place(id);
     key = source.key_starts[place.owner] + place.local;
-  } else if (source.ids.forbids(id)) {
+  } else if (source.ids.forbids(id) && source.faults.data) {
     report_fault(source.faults.data + 2 * ID_OF_WRITE, id, i);
   }
   op.keys[position] = key;

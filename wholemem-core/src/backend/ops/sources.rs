@@ -18,7 +18,8 @@ pub(crate) enum FaultPair {
 }
 
 impl FaultPair {
-    pub const COUNT: usize = 3;
+    /// Only kernels use the last pair. It tells the next step which published fault was a read's.
+    pub const COUNT: usize = 4;
 }
 
 /// What a call brings for one table.

@@ -33,9 +33,11 @@ pub(crate) struct Status {
     pub overflowed: u32,
     /// The number of its faults so far. The latest lies at that number, modulo 2.
     pub fault_count: u64,
+    /// How many of them its host has raised.
+    pub raised: u64,
     pub faults: [Fault; 2],
 }
-kernel_struct!(Status: ticket, gave_up, is_bad, overflowed, fault_count, faults);
+kernel_struct!(Status: ticket, gave_up, is_bad, overflowed, fault_count, raised, faults);
 
 /// Moves the faults of some tables to this rank's status.
 #[repr(C)]
@@ -46,8 +48,18 @@ pub(crate) struct Publish {
     /// If present, a number that is 0 unless the gradients have overflowed.
     pub overflow: Span<f32>,
     pub status: SpanMut<Status>,
+    /// A step is also forbidden by a fault that a read of its tables has published, unless the
+    /// caller knew of that.
+    pub is_step: u64,
+    /// How many faults the host had raised when it made the call.
+    pub raised: u64,
 }
-kernel_struct!(Publish: sources, bad, overflow, status);
+kernel_struct!(Publish: sources, bad, overflow, status, is_step, raised);
+
+impl Publish {
+    /// In place of a number of raised faults, for a CUDA graph.
+    pub const AS_IN_STATUS: u64 = u64::MAX;
+}
 
 impl Op for Publish {
     fn on_cpu(&self) {}

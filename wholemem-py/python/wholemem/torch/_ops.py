@@ -15,6 +15,8 @@ from ._pooled import Bags
 
 _embeddings: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _keys = itertools.count()
+# Each backward op gets a number, or the compiler would merge those with equal gradients into one.
+_serials = itertools.count()
 # They run Python that a replay would leave out.
 _TAGS = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
 
@@ -94,7 +96,7 @@ def _pooled(
     return anchor.new_empty((Bags(ids, offsets, weights).number(), *row), dtype=dtype)
 
 
-def _receive(gradients: torch.Tensor, ids: torch.Tensor, key: int) -> torch.Tensor:
+def _receive(gradients: torch.Tensor, ids: torch.Tensor, key: int, serial: int) -> torch.Tensor:
     if (kept := embedding_of(key)._recipient()) is not None:
         kept.add(ids, gradients)
     return _zero(gradients)
@@ -106,6 +108,7 @@ def _receive_pooled(
     offsets: torch.Tensor | None,
     weights: torch.Tensor | None,
     key: int,
+    serial: int,
 ) -> torch.Tensor:
     own = gradients.clone(memory_format=torch.contiguous_format)
     embedding_of(key)._receive_pooled(Bags(ids, offsets, weights), own)
@@ -130,9 +133,11 @@ look_up = define(
     "look_up", f"(Tensor anchor, Tensor ids, bool padding, int key, {_RESULT}", _look_up, _looked_up
 )
 pool = define("pool", f"(Tensor anchor, {_BAGS}, {_RESULT}", _pool, _pooled)
-receive = define("receive", "(Tensor gradients, Tensor ids, int key) -> Tensor", _receive, _zero)
+receive = define(
+    "receive", "(Tensor gradients, Tensor ids, int key, int serial) -> Tensor", _receive, _zero
+)
 receive_pooled = define(
-    "receive_pooled", f"(Tensor gradients, {_BAGS}) -> Tensor", _receive_pooled, _zero
+    "receive_pooled", f"(Tensor gradients, {_BAGS}, int serial) -> Tensor", _receive_pooled, _zero
 )
 count_ids = define(
     "count_ids", "(Tensor ids, Tensor? offsets, int key) -> Tensor", _count_ids, _counted
@@ -145,11 +150,11 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> Non
 
 
 def _look_up_backward(ctx: Any, gradients: torch.Tensor) -> tuple[Any, ...]:
-    return receive(gradients, *ctx.saved_tensors, ctx.key), *(None,) * 5
+    return receive(gradients, *ctx.saved_tensors, ctx.key, next(_serials)), *(None,) * 5
 
 
 def _pool_backward(ctx: Any, gradients: torch.Tensor) -> tuple[Any, ...]:
-    return receive_pooled(gradients, *ctx.saved_tensors, ctx.key), *(None,) * 6
+    return receive_pooled(gradients, *ctx.saved_tensors, ctx.key, next(_serials)), *(None,) * 6
 
 
 torch.library.register_autograd(look_up, _look_up_backward, setup_context=_save_inputs)

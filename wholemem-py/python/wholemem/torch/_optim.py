@@ -93,6 +93,8 @@ class Optimizer(torch.optim.Optimizer):
         self._method = method
         self._trained: dict[torch.Tensor, Trained] = {}
         self._sets: list[StepSet] = []
+        # The identities of each parameter group's anchors, for which those sets were made.
+        self._grouping: list[list[int]] = []
         self._entry_of_all: Entry | None = None
         # By parameter group, the learning rates on the GPU that a captured step reads.
         self._captured_rates: dict[int, torch.Tensor] = {}
@@ -132,9 +134,27 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         self._trained = trained
+        self._grouping = []
         self._entry_of_all = _entry_of(each.embedding for each in trained.values())
         for embedding in embeddings:
             embedding._optimizers.add(self)
+
+    def _follow_param_groups(self) -> None:
+        """The program may have moved or removed parameter groups, or their members. Collective."""
+        grouping = [[*map(id, each["params"])] for each in self.param_groups]
+        if grouping == self._grouping:
+            return
+        indices = {anchor: index for index, anchors in enumerate(grouping) for anchor in anchors}
+        listed = {}
+        for anchor, each in self._trained.items():
+            if id(anchor) in indices:
+                listed[anchor] = each._replace(group_index=indices[id(anchor)])
+        with self._entry():
+            if len(listed) < len(indices):
+                raise InvalidInputError("add to an optimizer's `params` with `add_param_group`")
+        self._trained.update(listed)
+        self._sets = create_sets(listed.values(), self._sets)
+        self._grouping = grouping
 
     def _create_natives(
         self, embeddings: Iterable[Embedding]
@@ -195,6 +215,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step(self, overflow: torch.Tensor | None) -> None:
         """`overflow` is a number on the GPU, which skips the step on all ranks unless it is 0."""
+        self._follow_param_groups()
         # All steps are checked before the first, so that a refused one changes no table.
         with self._entry():
             planned = self._plan(is_step=True)
@@ -244,6 +265,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def _reschedule(self) -> None:
         """Gives the replays of a captured step the present hyperparameters."""
+        for index, param_group in enumerate(self.param_groups):
+            if isinstance(param_group["lr"], torch.Tensor) and index not in self._captured_rates:
+                raise UnsupportedError(
+                    "a CUDA graph has captured the learning rate as a number, so it must stay one"
+                )
         for each in self._sets:
             stream = current_stream(each.group._gpu)
             if is_capturing(stream):
@@ -254,8 +280,12 @@ class Optimizer(torch.optim.Optimizer):
             numbers = self._numbers(each.members, each.group)
             each.native.reschedule([(None, native, None) for native, _ in numbers], stream)
         for index, rate in self._captured_rates.items():
-            if self.param_groups[index]["lr"] is not rate:
-                rate.fill_(self.param_groups[index]["lr"])
+            given = self.param_groups[index]["lr"]
+            if given is not rate:
+                rate.fill_(given)
+                # A scheduler changes a tensor in place, so that must be the graph's.
+                if isinstance(given, torch.Tensor):
+                    dict.__setitem__(self.param_groups[index], "lr", rate)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -267,6 +297,7 @@ class Optimizer(torch.optim.Optimizer):
         Collective. It is the norm of the embeddings' gradients as `step` would apply them, summed
         over all ranks, together with those of the dense `parameters`, which all ranks hold alike.
         """
+        self._follow_param_groups()
         with self._entry():
             limit = float(max_norm)
             if not limit >= 0:

@@ -67,19 +67,24 @@ def _divide(trained: Iterable[Trained]) -> list[list[Trained]]:
     return sets
 
 
+def _natives(members: list[Trained]) -> list[_native.Optimizer]:
+    return [member.native for member in members]
+
+
 def create_sets(trained: Iterable[Trained], old: list[StepSet]) -> list[StepSet]:
     """Collective on each group of ranks whose embeddings have changed."""
     sets = []
 
     def create(members: list[Trained]) -> None:
-        native = _native.OptimizerSet([member.native for member in members])
+        native = _native.OptimizerSet(_natives(members))
         sets.append(StepSet(members[0].embedding.table.group, members, native))
 
     calls = []
     for members in _divide(trained):
-        known = [each for each in old if each.members == members]
+        known = [each for each in old if _natives(each.members) == _natives(members)]
         if known:
-            calls.append(Call(NO_PEERS, functools.partial(sets.append, known[0])))
+            kept = known[0]._replace(members=members)
+            calls.append(Call(NO_PEERS, functools.partial(sets.append, kept)))
         else:
             entry = members[0].embedding.table.group._entry
             calls.append(Call(entry, functools.partial(create, members)))
