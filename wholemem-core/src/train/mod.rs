@@ -4,6 +4,7 @@ mod apply;
 mod bundle;
 mod gradients;
 mod head_start;
+mod locate;
 mod method;
 mod optimizer;
 mod pass;

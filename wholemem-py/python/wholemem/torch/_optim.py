@@ -18,6 +18,7 @@ from .._init import default_entry
 from .._libraries import current_stream
 from .._step import Hyperparameters, as_batch, check_capture, check_method
 from .._table import Table
+from ._captured_rates import CapturedRates
 from ._checkpoint import load_optimizer, save_optimizer
 from ._clipping import clip
 from ._embedding import Embedding
@@ -96,9 +97,8 @@ class Optimizer(torch.optim.Optimizer):
         # The identities of each parameter group's anchors, for which those sets were made.
         self._grouping: list[list[int]] = []
         self._entry_of_all: Entry | None = None
-        # By parameter group, the learning rates on the GPU that a captured step reads.
-        self._captured_rates: dict[int, torch.Tensor] = {}
-        self._is_captured = False
+        # Present once a CUDA graph holds the step.
+        self._captured: CapturedRates | None = None
         with self._entry():
             listed = _as_list(embeddings)
         has_groups = len(listed) > 0 and isinstance(listed[0], dict)
@@ -245,47 +245,30 @@ class Optimizer(torch.optim.Optimizer):
 
     def _note_capture(self) -> None:
         """From now on, the replays have to learn of each change to the hyperparameters."""
-        for index, param_group in enumerate(self.param_groups):
-            if isinstance(param_group["lr"], torch.Tensor):
-                if not param_group["lr"].is_cuda:
-                    raise UnsupportedError(
-                        "a CUDA graph would miss changes to a learning rate in a CPU tensor: make "
-                        "it a number, or a tensor on the GPU"
-                    )
-                self._captured_rates[index] = param_group["lr"]
-        self._is_captured = True
+        self._captured = CapturedRates(self.param_groups)
         self._watch_param_groups()
 
     def _watch_param_groups(self) -> None:
         for index, param_group in enumerate(self.param_groups):
             if not isinstance(param_group, ParamGroup):
                 param_group = self.param_groups[index] = ParamGroup(param_group)
-            if self._is_captured:
+            if self._captured is not None:
                 param_group.report_to(self._reschedule)
 
     def _reschedule(self) -> None:
-        """Gives the replays of a captured step the present hyperparameters."""
-        for index, param_group in enumerate(self.param_groups):
-            if isinstance(param_group["lr"], torch.Tensor) and index not in self._captured_rates:
-                raise UnsupportedError(
-                    "a CUDA graph has captured the learning rate as a number, so it must stay one"
-                )
+        """Gives the replays of a captured step, if there is one, the present hyperparameters."""
+        if self._captured is None:
+            return
+        if any(is_capturing(current_stream(each.group._gpu)) for each in self._sets):
+            raise UnsupportedError(
+                "a CUDA graph would not repeat a change to the hyperparameters: step the "
+                "scheduler between the replays"
+            )
+        self._captured.follow(self.param_groups)
         for each in self._sets:
             stream = current_stream(each.group._gpu)
-            if is_capturing(stream):
-                raise UnsupportedError(
-                    "a CUDA graph would not repeat a change to the hyperparameters: step the "
-                    "scheduler between the replays"
-                )
             numbers = self._numbers(each.members, each.group)
             each.native.reschedule([(None, native, None) for native, _ in numbers], stream)
-        for index, rate in self._captured_rates.items():
-            given = self.param_groups[index]["lr"]
-            if given is not rate:
-                rate.fill_(given)
-                # A scheduler changes a tensor in place, so that must be the graph's.
-                if isinstance(given, torch.Tensor):
-                    dict.__setitem__(self.param_groups[index], "lr", rate)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -385,8 +368,7 @@ class Optimizer(torch.optim.Optimizer):
         self._warn_of_state_dict()
         super().load_state_dict(state_dict)
         self._watch_param_groups()
-        if self._is_captured:
-            self._reschedule()
+        self._reschedule()
 
     def _warn_of_state_dict(self) -> None:
         for trained in self._trained.values():
