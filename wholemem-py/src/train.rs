@@ -60,6 +60,14 @@ impl Optimizer {
         detached(py, || wholemem_core::Optimizer::new(&table.0, method)).map(Self)
     }
 
+    fn progress(&self) -> (u64, bool) {
+        self.0.progress()
+    }
+
+    fn set_progress(&self, own_steps: u64, is_uneven: bool) {
+        self.0.set_progress(own_steps, is_uneven);
+    }
+
     fn states(&self) -> Vec<(&'static str, Table)> {
         self.0
             .states()

@@ -186,3 +186,21 @@ def test_a_checkpoint_follows_the_names_as_tables_grow(group, folder):
         assert torch.equal(rows_of(new["model"], name)[:rows], rows_of(old["model"], name))
     embedding, ids = new["model"].section("item")
     assert new["sparse"].states(embedding)["state_sum"][ids][[0, 4, 69]].tolist() == [1, 0, 16]
+
+
+@pytest.mark.filterwarnings("error")
+def test_freezing_a_collection_gives_no_warning(group):
+    collection = wm.torch.EmbeddingCollection({"a": (3, 2)}).requires_grad_(False)
+    model = torch.nn.ModuleList([collection, torch.nn.Linear(2, 2)])
+    torch.optim.SGD(model.parameters())
+    assert not collection({"a": torch.tensor([1])})["a"].requires_grad
+
+
+def test_a_feature_that_is_no_tensor_and_a_huge_id_are_named(group):
+    collection = wm.torch.EmbeddingCollection({"a": (3, 2)}, "sum")
+    for feature in (None, [torch.arange(3), torch.tensor([0, 3])]):
+        with pytest.raises(wm.InvalidInputError, match="the ids of 'a' are a"):
+            collection({"a": feature})
+    with pytest.raises(wm.OutOfRangeError, match="or beyond is out of range for the table"):
+        collection({"a": torch.tensor([2**63 - 1])})
+        group.barrier()

@@ -58,27 +58,31 @@ def test_other_ranks_get_the_states_of_rank_0_and_keep_their_generators(group, f
 
 
 @on_ranks("0011")
-def test_a_resume_after_uneven_batches_follows_the_longest_schedule(group, folder):
-    def make():
-        embedding = wm.torch.Embedding(8, 2, seed=0)
+def test_a_resume_after_uneven_batches_gives_the_same_bits(group, folder):
+    def make(ranks):
+        embedding = wm.torch.Embedding(8, 2, seed=0, group=ranks)
         sparse = wm.torch.SGD(embedding, lr=0.5)
         return embedding, {"sparse": sparse, "rate": lr_scheduler.ExponentialLR(sparse, 0.9)}
 
-    def epoch(embedding, objects):
-        with group.join():
-            for _ in range(1 + group.rank):
+    def epoch(embedding, objects, batches):
+        with embedding.table.group.join():
+            for _ in range(batches):
                 embedding([group.rank]).sum().backward()
                 objects["sparse"].step()
                 objects["rate"].step()
         return embedding.table[:]
 
-    unbroken = make()
-    epoch(*unbroken)
+    unbroken = make(group)
+    epoch(*unbroken, 1 + group.rank)
     wm.torch.save(folder, **unbroken[1])
-    resumed = make()
+    resumed = make(group.duplicate())
     wm.torch.load(folder, **resumed[1])
-    assert resumed[1]["rate"].last_epoch == 4
-    assert_same(epoch(*resumed), epoch(*unbroken))
+    batches = 8 - 2 * group.rank
+    assert_same(epoch(*resumed, batches), epoch(*unbroken, batches))
+
+    _, fewer = make(group.split(group.rank // 2))
+    wm.torch.load(folder, **fewer)
+    assert fewer["rate"].last_epoch == 4
 
 
 @on_ranks("0011")

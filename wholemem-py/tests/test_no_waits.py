@@ -105,6 +105,8 @@ def skip_bad_steps(group):
             with pytest.raises(wm.OutOfRangeError):
                 keep_busy(0.02)
                 bag(*batch).sum().backward()
+                time.sleep(0.03 * clips)
+                bag(*good).sum().backward()
                 keep_busy(0.05)
                 if clips:
                     optimizer.clip_grad_norm_(1.0)

@@ -28,6 +28,8 @@ def accepts_every_call(new, old):
     def positional(listed):
         return listed[: next((at for at, each in enumerate(listed) if each.startswith("*")), None)]
 
+    # A required parameter may have gained a default.
+    new = [each.split("=")[0] if each.split("=")[0] in old else each for each in new]
     added = [each for each in new if each not in old]
     return (
         positional(new)[: len(positional(old))] == positional(old)

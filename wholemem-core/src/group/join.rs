@@ -125,6 +125,11 @@ impl Group {
     pub(crate) fn was_uneven(&self) -> bool {
         self.0.join.lock().uneven
     }
+
+    /// For a job that resumes after such a join.
+    pub(crate) fn note_uneven(&self) {
+        self.0.join.lock().uneven = true;
+    }
 }
 
 impl Join {

@@ -2,11 +2,14 @@
 
 use super::{Spec, Store};
 use crate::backend::Queue;
-use crate::backend::ops::{Fault, FaultPair, Source, unmark};
+use crate::backend::ops::{Fault, FaultPair, MAX_MARKED, Source, unmark};
 use crate::memory::SpanMut;
 use crate::{Error, Result};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use wholemem_comm::error;
+
+/// After this many deferred reads, no step seems to be coming that would raise a fault on all ranks.
+const MAX_READS_PAST_A_FAULT: u32 = 64;
 
 /// One of several named tables that lie back to back in one.
 pub(crate) struct Section {
@@ -24,9 +27,14 @@ impl Spec {
 
     pub fn bad_id(&self, id: i64, position: usize) -> Error {
         if let Some((Section { name, rows, .. }, id)) = self.unmarked(id) {
+            let beyond = if id.abs() == MAX_MARKED {
+                " or beyond"
+            } else {
+                ""
+            };
             return error!(
                 OutOfRange,
-                "id {id} is out of range for the table {name:?} of {rows} rows"
+                "id {id}{beyond} is out of range for the table {name:?} of {rows} rows"
             );
         }
         let hint = match id {
@@ -82,12 +90,26 @@ impl Store {
         }
     }
 
+    fn has_fault(&self) -> bool {
+        let is_set = |pair| self.fault(pair).on_host().atomic(1).load(Acquire) != 0;
+        is_set(FaultPair::IdOfRead) || is_set(FaultPair::Offset)
+    }
+
+    /// As [`Store::take_fault`], for a deferred read among several ranks. It leaves a fault to the
+    /// next step, unless that is long in coming.
+    pub fn take_old_fault(&self) -> Result<()> {
+        if !self.has_fault() {
+            self.faults_left.store(0, Relaxed);
+        } else if self.faults_left.fetch_add(1, Relaxed) >= MAX_READS_PAST_A_FAULT {
+            return self.take_fault();
+        }
+        Ok(())
+    }
+
     /// Reports, once, a bad id or offset that a one-sided kernel has met. It leaves one that a
     /// queued write will publish, so that all ranks raise it in the same call.
     pub fn take_fault(&self) -> Result<()> {
-        let is_set = |pair| self.fault(pair).on_host().atomic(1).load(Acquire) != 0;
-        let any_set = is_set(FaultPair::IdOfRead) || is_set(FaultPair::Offset);
-        if !any_set || self.uses.awaits_publishing() {
+        if !self.has_fault() || self.uses.awaits_publishing() {
             return Ok(());
         }
         self.raise_fault()

@@ -11,6 +11,7 @@ use crate::group::{Collective, Island};
 use crate::memory::{ForkCounter, Space, Span, SpanMut};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use wholemem_comm::{FORK_ADVICE, ensure, error};
 
@@ -83,6 +84,8 @@ pub(crate) struct Store {
     pub(super) number: u64,
     /// Host words for each [`FaultPair`].
     pub(super) faults: SpanMut<u64>,
+    /// How many reads in a row have left one of those to a collective call.
+    pub(super) faults_left: AtomicU32,
     pub(super) backing: Backing,
     /// The ranks that map each other's shards.
     pub(super) sharers: Island,
@@ -149,6 +152,7 @@ impl Store {
                 scratch: group.scratch().clone(),
                 number,
                 faults,
+                faults_left: 0.into(),
                 backing,
                 sharers: sharers.clone(),
                 gpu: group.gpu().filter(|_| fast),

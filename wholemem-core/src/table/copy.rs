@@ -44,7 +44,7 @@ fn copy_shard(call: &Collective, source: &Table, target: &Table, shard: Output) 
     let batch_ids = (WINDOW_BYTES / target.spec().format.bytes()).clamp(1, MAX_BATCH_IDS);
     if store.path != AccessPath::Exchange {
         drop(stores);
-        let alone = Alone::new(source, queue, false)?;
+        let alone = Alone::new(source, queue, &Options::default())?;
         return gather_in_batches(Reader::Alone(&alone), ids, batch_ids, shard);
     }
     let together = Together::new(

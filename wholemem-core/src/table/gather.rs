@@ -71,7 +71,7 @@ pub(super) fn read<T>(
             work(Reader::Together(together))
         });
     }
-    let run = || work(Reader::Alone(&Alone::new(table, queue, options.padding)?));
+    let run = || work(Reader::Alone(&Alone::new(table, queue, options)?));
     run().map_err(|error| error.prefixed(format_args!("gather from {}", table.name())))
 }
 
@@ -114,12 +114,17 @@ pub(super) struct Alone<'a> {
 }
 
 impl<'a> Alone<'a> {
-    pub fn new(table: &'a Table, queue: Queue, padding: bool) -> Result<Self> {
+    pub fn new(table: &'a Table, queue: Queue, options: &Options) -> Result<Self> {
+        let store = table.core.hold_with_faults(&table.group)?;
+        match options.deferred && table.group.size() > 1 {
+            true => store.take_old_fault()?,
+            false => store.take_fault()?,
+        }
         Ok(Self {
             table,
-            store: table.core.hold_for_reading(&table.group)?,
+            store,
             queue,
-            padding,
+            padding: options.padding,
         })
     }
 

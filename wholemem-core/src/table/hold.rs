@@ -98,6 +98,13 @@ impl Core {
 
     /// Holds the store for a read that involves no other rank.
     pub fn hold_for_reading(&self, group: &Group) -> Result<Held> {
+        let store = self.hold_with_faults(group)?;
+        store.take_fault()?;
+        Ok(store)
+    }
+
+    /// As [`Core::hold_for_reading`], but an earlier read's bad id is not raised.
+    pub fn hold_with_faults(&self, group: &Group) -> Result<Held> {
         let store = self.hold(Access::Read)?;
         let comm = group.comm();
         comm.check()?;
@@ -108,7 +115,6 @@ impl Core {
             }
             store.check_fork()?;
         }
-        store.take_fault()?;
         Ok(store)
     }
 

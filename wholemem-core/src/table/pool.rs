@@ -239,7 +239,7 @@ fn pool_now(
 ) -> Result<()> {
     let queue = table.group.queue_for(options);
     if table.layout().is_one_sided() {
-        let run = || job()?.run_alone(&Alone::new(table, queue, options.padding)?);
+        let run = || job()?.run_alone(&Alone::new(table, queue, options)?);
         return run().map_err(|error| error.prefixed(format_args!("pool from {}", table.name())));
     }
     let staged = pool_call(table, pooling, queue, options, |together| {

@@ -11,7 +11,7 @@ use crate::storage::{Location, Store};
 use crate::table::{Access, Normal, Table, TableBuilder, TableName};
 use serde::Serialize;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use wholemem_comm::ensure;
 
 /// Trains one table of f32, f16 or bf16. Its f32 states lie beside the table's shards.
@@ -111,6 +111,23 @@ impl Optimizer {
     pub fn states(&self) -> impl Iterator<Item = (&'static str, &Table)> {
         let names = self.trainer.method.state_names().iter().copied();
         names.zip(&self.trainer.states)
+    }
+
+    /// For the Python package: the steps that this rank has made itself, and whether ranks may
+    /// differ in that. They decide whose hyperparameters a step takes.
+    #[doc(hidden)]
+    pub fn progress(&self) -> (u64, bool) {
+        let own_steps = self.trainer.own_steps.load(Relaxed);
+        (own_steps, self.table().group().was_uneven())
+    }
+
+    /// For the Python package: restores [`Optimizer::progress`], on every rank.
+    #[doc(hidden)]
+    pub fn set_progress(&self, own_steps: u64, is_uneven: bool) {
+        self.trainer.own_steps.store(own_steps, Relaxed);
+        if is_uneven {
+            self.table().group().note_uneven();
+        }
     }
 
     /// The count of steps so far, which a checkpoint keeps.

@@ -153,7 +153,9 @@ impl OptimizerSet {
             steps,
             overflow,
         };
-        self.0.trainers[0].own_steps.fetch_add(1, Relaxed);
+        for trainer in &self.0.trainers {
+            trainer.own_steps.fetch_add(1, Relaxed);
+        }
         self.0.take_pass(Purpose::Step, Some(own), None, options)
     }
 

@@ -120,7 +120,7 @@ class Access:
                 rank.
         """
         if type(ids) is self._shortcut_type and out is None and dtype is None and check is None:
-            rows = self._shortcut(ids, bool(padding))
+            rows = self._shortcut(ids, bool(padding), False)
             if rows is not None:
                 return rows
         if isinstance(ids, slice):
@@ -161,8 +161,8 @@ class Access:
         """As a deferred `gather` of a tensor's rows, with the route for their gradients, if any."""
         if not self._collective:
             has_shortcut = dtype is None and type(ids) is self._shortcut_type
-            rows = self._shortcut(ids, False) if has_shortcut else None
-            return self.gather(ids, None, dtype) if rows is None else rows, None
+            rows = self._shortcut(ids, False, True) if has_shortcut else None
+            return self.gather(ids, None, dtype, check="deferred") if rows is None else rows, None
         with self._gather_entry:
             library = library_of(ids)
             index = library.hold(as_ids(library, ids, self.shape[0]))

@@ -51,8 +51,8 @@ class Shortcut(NamedTuple):
     """A one-sided gather for the usual ids. With few ids, it saves a third of the time."""
 
     ids_type: type
-    gather: Callable[[Any, bool], Any]
-    """Takes the ids and `padding`. Gives None for ids that need the general checks."""
+    gather: Callable[[Any, bool, bool], Any]
+    """Takes the ids, `padding` and `deferred`. Gives None for ids that need the general checks."""
 
 
 WriteShortcut = Callable[[Any, Any, tuple[bool, bool, bool, bool, bool]], bool]

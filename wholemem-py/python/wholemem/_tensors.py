@@ -45,7 +45,7 @@ class Torch(Library):
         int64 = torch.int64
         strided = torch.strided
 
-        def gather(ids: torch.Tensor, padding: bool) -> torch.Tensor | None:
+        def gather(ids: torch.Tensor, padding: bool, deferred: bool) -> torch.Tensor | None:
             if (
                 ids.dtype is not int64
                 or ids.layout is not strided
@@ -60,7 +60,7 @@ class Torch(Library):
                 (rows.data_ptr(), count * columns, rows_code, gpu),
                 raw_stream(gpu),
                 padding,
-                False,
+                deferred,
             )
             return rows
 

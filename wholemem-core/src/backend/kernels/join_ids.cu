@@ -1,7 +1,7 @@
 // Joins the ids and bags of several named tables; see join_ids.rs.
 constexpr i64 MARK = 1ll << 62;
 constexpr u32 VALUE_BITS = 44;
-constexpr i64 MAX_VALUE = (1ll << (VALUE_BITS - 1)) - 1;
+constexpr i64 MAX_MARKED = (1ll << (VALUE_BITS - 1)) - 1;
 
 struct Feature {
   u64 section;
@@ -16,7 +16,7 @@ struct Feature {
   u64 first_bag;
 
   __device__ i64 mark(i64 value) const {
-    return MARK | section << VALUE_BITS | (max(-MAX_VALUE, min(value, MAX_VALUE)) + MAX_VALUE);
+    return MARK | section << VALUE_BITS | (max(-MAX_MARKED, min(value, MAX_MARKED)) + MAX_MARKED);
   }
 
   // Where `bag` ends among the joined ids.

@@ -10,12 +10,12 @@ use bytemuck::{Pod, Zeroable};
 /// bit, the section's index above `VALUE_BITS`, and below that as much of the value as fits.
 const MARK: i64 = 1 << 62;
 const VALUE_BITS: u32 = 44;
-const MAX_VALUE: i64 = (1 << (VALUE_BITS - 1)) - 1;
+pub(crate) const MAX_MARKED: i64 = (1 << (VALUE_BITS - 1)) - 1;
 
 /// The index of the section, and the value, of a number that [`JoinIds`] has marked as bad.
 pub(crate) fn unmark(marked: i64) -> Option<(usize, i64)> {
     let bits = marked.checked_sub(MARK).filter(|&bits| bits >= 0)?;
-    let value = bits % (1 << VALUE_BITS) - MAX_VALUE;
+    let value = bits % (1 << VALUE_BITS) - MAX_MARKED;
     Some(((bits >> VALUE_BITS) as usize, value))
 }
 
@@ -43,7 +43,7 @@ kernel_struct!(
 
 impl Feature {
     fn mark(&self, value: i64) -> i64 {
-        let value = value.clamp(-MAX_VALUE, MAX_VALUE) + MAX_VALUE;
+        let value = value.clamp(-MAX_MARKED, MAX_MARKED) + MAX_MARKED;
         MARK | (self.section as i64) << VALUE_BITS | value
     }
 

@@ -48,7 +48,7 @@ pub(super) use encode::first_unencodable;
 pub(crate) use few::Few;
 pub(crate) use grouped::{Grouped, Partials};
 pub(crate) use ids::Ids;
-pub(crate) use join_ids::{Feature, JoinIds, unmark};
+pub(crate) use join_ids::{Feature, JoinIds, MAX_MARKED, unmark};
 pub(crate) use labels::{AddLabels, MergeOrder, NoteUses, RemoveLabels};
 pub(crate) use op::{NO_INDEX, NO_KEY, Op};
 pub(crate) use parts::{LabelParts, ListParts};

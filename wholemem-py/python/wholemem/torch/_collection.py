@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
 import torch
@@ -189,6 +189,12 @@ class EmbeddingCollection(torch.nn.Module):
         embedding = self._embeddings()[self._places[name][0]]
         return Section(embedding, embedding._sections[name])
 
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes or thaws all of its tables."""
+        for embedding in self._embeddings():
+            embedding.requires_grad_(requires_grad)
+        return self
+
     def _check_name(self, name: str) -> None:
         if name not in self._places:
             raise InvalidInputError(f"the collection has no table {name!r}: {list(self._places)}")
@@ -283,9 +289,10 @@ class EmbeddingCollection(torch.nn.Module):
             return embedding._pool(bags).split_with_sizes(sizes.rows)
         if listed and anchor.requires_grad and torch.is_grad_enabled():
             return Parts.apply(anchor, embedding, bags, sizes)
+        check = embedding._check_without_step
         if pooled:
-            return embedding._pool_rows(bags).unsafe_split_with_sizes(sizes.rows)
-        rows = table.gather(ids, dtype=embedding.output_dtype, check="deferred")
+            return embedding._pool_rows(bags, check).unsafe_split_with_sizes(sizes.rows)
+        rows = table.gather(ids, dtype=embedding.output_dtype, check=check)
         return rows.unsafe_split_with_sizes(sizes.rows)
 
     def _read_traced(self, embedding: Any, sections: list[int], features: list[Feature]) -> Any:

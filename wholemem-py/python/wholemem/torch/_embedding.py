@@ -188,6 +188,8 @@ class Embedding(torch.nn.Module):
         self.embedding_dim = math.prod(table.shape[1:])
         self.output_dtype = _as_output_dtype(output_dtype)
         self.padding_idx = None if padding_idx is None else padding_idx % len(table)
+        # With no step to raise it, a one-sided lookup's bad id is left to the next lookup.
+        self._check_without_step = "deferred" if table._collective else None
         # What a compiled graph needs to know of the table.
         self._key = _ops.register(self)
         self._row_shape = list(table.shape[1:])
@@ -221,8 +223,7 @@ class Embedding(torch.nn.Module):
         anchor = self._anchor.tensor
         if anchor.requires_grad and torch.is_grad_enabled():
             return look_up(anchor, ids, self, self.output_dtype)
-        check = "deferred" if self.table._collective else None
-        return self.table.gather(ids, dtype=self.output_dtype, check=check)
+        return self.table.gather(ids, dtype=self.output_dtype, check=self._check_without_step)
 
     _look_up_untraced = torch.compiler.disable(_look_up)
 

@@ -28,7 +28,7 @@ class EmbeddingBag(Embedding):
         mode: "sum", "mean" or "max".
         padding_idx: A row that starts as zeros, is never updated, and is left out of its bags.
         include_last_offset: Whether the offsets end with the end of the last bag.
-        **others: As for `Embedding`.
+        **settings: As for `Embedding`.
     """
 
     mode: str
@@ -43,11 +43,11 @@ class EmbeddingBag(Embedding):
         padding_idx: int | None = None,
         include_last_offset: bool = False,
         seed: int | None = None,
-        **others: Any,
+        **settings: Any,
     ) -> None:
-        with group_of({"group": others.get("group")})._entry:
+        with group_of({"group": settings.get("group")})._entry:
             self._set_pooling(mode, include_last_offset)
-        super().__init__(rows, dim, padding_idx=padding_idx, seed=seed, **others)
+        super().__init__(rows, dim, padding_idx=padding_idx, seed=seed, **settings)
 
     @classmethod
     def from_table(
@@ -126,11 +126,14 @@ class EmbeddingBag(Embedding):
         if self._needs_rows(bags):
             return self._pool_each_id(bags) if is_traced else self._pool_distinct(bags)
         if not is_traced:
-            return Pool.apply(self._anchor.tensor, self, *bags)
+            anchor = self._anchor.tensor
+            if anchor.requires_grad and torch.is_grad_enabled():
+                return Pool.apply(anchor, self, *bags)
+            return self._pool_rows(bags, self._check_without_step)
         dtype = self.output_dtype or self._pooled_dtype
         return _ops.pool(self._anchor.traced, *bags, self._key, self._row_shape, dtype)
 
-    def _pool_rows(self, bags: Bags) -> Any:
+    def _pool_rows(self, bags: Bags, check: str | None = "deferred") -> Any:
         return self.table.pool(
             bags.ids,
             bags.offsets,
@@ -138,7 +141,7 @@ class EmbeddingBag(Embedding):
             bags.weights,
             dtype=self.output_dtype,
             padding=self.padding_idx is not None,
-            check="deferred",
+            check=check,
         )
 
     def _as_bags(self, ids: Any, offsets: Any, weights: Any) -> Bags:

@@ -29,7 +29,13 @@ class Feature(NamedTuple):
 
 
 def _as_integers(data: Any, what: str, name: str, device: torch.device) -> torch.Tensor:
-    tensor = data if isinstance(data, torch.Tensor) else torch.as_tensor(data)
+    try:
+        tensor = data if isinstance(data, torch.Tensor) else torch.as_tensor(data)
+    except (TypeError, ValueError, RuntimeError) as cause:
+        raise InvalidInputError(
+            f"the {what} of {name!r} are a {type(data).__name__} that makes no tensor ({cause}): "
+            "a feature is ids, or a tuple of ids and offsets"
+        ) from cause
     if tensor.dtype is not torch.int64 and tensor.dtype is not torch.int32:
         is_integer = not (tensor.is_floating_point() or tensor.is_complex())
         # An empty list has a float type that nobody chose.

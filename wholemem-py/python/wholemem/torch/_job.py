@@ -84,7 +84,8 @@ def load(folder: PathLike, **named: Any) -> dict[str, Any]:
         rest = [name for name in rest if name not in named]
         entries = {name: own_index[name] for name in rest}
         for item in objects:
-            entries[item.name] = (leaders_index if item.follows_leader else own_index)[item.name]
+            is_leaders = item.follows_leader and not same_ranks
+            entries[item.name] = (leaders_index if is_leaders else own_index)[item.name]
     encoded = read_states(group, snapshot, entries)
 
     with group._entry:

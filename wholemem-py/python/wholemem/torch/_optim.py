@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import Any, NoReturn
 
 import torch
@@ -282,6 +283,10 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._follow_param_groups()
         with self._entry():
+            if not isinstance(max_norm, Real | torch.Tensor):
+                raise InvalidInputError("give `max_norm` first, and then the dense parameters")
+            if isinstance(parameters, torch.nn.Module):
+                raise InvalidInputError("give the dense `model.parameters()`, not the model")
             limit = float(max_norm)
             if not limit >= 0:
                 raise InvalidInputError(f"max_norm must be at least 0, not {max_norm}")

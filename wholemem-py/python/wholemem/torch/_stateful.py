@@ -186,9 +186,13 @@ class DenseOptimizer(Stateful):
         return positions
 
 
+# Beside a parameter group's own keys: what decides whose schedule counts after uneven batches.
+_PROGRESS = "wholemem: progress"
+
+
 class SparseOptimizer(Stateful):
     kind = "a wholemem optimizer"
-    # The ranks must give a step the same hyperparameters.
+    # On other ranks than saved it, all start from the schedule that had got furthest.
     follows_leader = True
     may_refuse = False
 
@@ -198,7 +202,10 @@ class SparseOptimizer(Stateful):
 
     def state(self) -> list[dict[str, Any]]:
         groups = self.target.param_groups
-        return [{key: each[key] for key in each if key != "params"} for each in groups]
+        state = [{key: each[key] for key in each if key != "params"} for each in groups]
+        for trained in self.target._trained.values():
+            state[trained.group_index][_PROGRESS] = trained.native.progress()
+        return state
 
     def fit(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
         count = len(self.target.param_groups)
@@ -211,7 +218,10 @@ class SparseOptimizer(Stateful):
     def restore(self, state: list[dict[str, Any]]) -> None:
         for param_group, saved in zip(self.target.param_groups, state, strict=True):
             for key, value in saved.items():
-                param_group[key] = value
+                if key != _PROGRESS:
+                    param_group[key] = value
+        for trained in self.target._trained.values():
+            trained.native.set_progress(*state[trained.group_index].get(_PROGRESS, (0, False)))
 
 
 class Scheduler(Stateful):
