@@ -13,6 +13,7 @@ from ranks import Pool, on_ranks, only_gpu, placements, run
 import wholemem as wm
 
 SECOND = 2 * 10**9
+ONE_SIDED = ("continuous", "chunked")
 
 
 def rows_of(embedding):
@@ -34,13 +35,17 @@ def in_one_island(group):
 
 
 def train_ahead(group):
+    shapes = {"a": (9, 4), "b": (100, 4)}
     cached = {"location": "host", "cache": wm.Cache(0.2, write_back=True)}
     for settings in [*in_one_island(group), cached]:
+        # Several ranks pool their unshared shards owner by owner, which waits.
+        is_shared = settings.get("location") == "device" or settings.get("layout") in ONE_SIDED
+        pools = group.size == 1 or is_shared
         model = torch.nn.ModuleList(
             [
                 wm.torch.Embedding(100, 8, **settings),
-                wm.torch.EmbeddingBag(100, 8, **settings),
-                wm.torch.EmbeddingCollection({"a": (9, 4), "b": (100, 4)}, "sum", **settings),
+                (wm.torch.EmbeddingBag if pools else wm.torch.Embedding)(100, 8, **settings),
+                wm.torch.EmbeddingCollection(shapes, "sum" if pools else None, **settings),
             ]
         )
         optimizer = wm.torch.Adam(model)
@@ -326,5 +331,6 @@ def test_replays_follow_a_learning_rate_that_is_replaced(group):
     optimizer.param_groups[0]["lr"].fill_(4.0)
     graph.replay()
     assert rows_of(embedding).item() == -5
+    _, optimizer, graph, _ids = captured(1.0)
     with pytest.raises(wm.UnsupportedError, match="must stay one"):
-        captured(1.0)[1].param_groups[0]["lr"] = torch.tensor(1.0, device="cuda")
+        optimizer.param_groups[0]["lr"] = torch.tensor(1.0, device="cuda")

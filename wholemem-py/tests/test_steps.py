@@ -137,7 +137,9 @@ def test_a_write_back_cache_changes_no_bit(group, folder):
         for turn in range(30):
             ids = (300 * torch.rand(20, 3) ** 4).long().to(group.device)
             seen.append(embedding.table[ids].cpu().numpy())
-            embedding(ids).backward(torch.randn(20, 8).to(group.device))
+            pooled = embedding(ids)
+            seen.append(pooled.detach().cpu().numpy())
+            pooled.backward(torch.randn(20, 8).to(group.device))
             optimizer.step()
             if turn == 10:
                 optimizer.save(folder / name)

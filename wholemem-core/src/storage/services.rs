@@ -1,11 +1,10 @@
 //! Reading and writing a table's rows, as services of the exchange.
 
-use super::bags::BagList;
-use super::{BagBatch, Batch, HotRows, Store};
+use super::{Batch, HotRows, Store};
 use crate::Result;
-use crate::backend::ops::{CacheIndex, FaultPair, Ids, Locate, Pool, Rows, RowsMut, TableMap};
+use crate::backend::ops::{CacheIndex, FaultPair, Ids, Locate, Rows, RowsMut, TableMap};
 use crate::backend::{Lease, Output, Queue};
-use crate::base::{DType, Pooling, RowFormat};
+use crate::base::{DType, RowFormat};
 use crate::exchange::{Merged, ReadService, Repeats, Replies, Traffic, WriteService};
 use crate::memory::{Carver, Span, SpanMut};
 use std::sync::Arc;
@@ -27,8 +26,6 @@ pub(crate) struct RowReader {
     /// The shards that are read in place.
     near: TableMap,
     out: RowsMut,
-    /// If present, the rows are pooled into `out`. That takes a fetch of one round.
-    bags: Option<(BagList, Pooling)>,
     /// If present, where a bad id is left.
     fault: SpanMut<u64>,
     /// Whether the rows that lie near get keys too.
@@ -106,7 +103,6 @@ impl RowReader {
             ids,
             near: store.near(queue),
             out,
-            bags: None,
             fault: SpanMut::default(),
             routes_all: false,
             wire: store.spec.wire,
@@ -126,34 +122,17 @@ impl RowReader {
         self
     }
 
-    /// The same reader of the ids of `bags`, for a direct exchange: it pools them.
-    pub fn pooling(mut self, bags: &BagBatch, pooling: Pooling) -> Self {
-        self.bags = Some((bags.list, pooling));
-        self
-    }
-
     /// The same reader, which gets every row through the exchange, as a write sends every row.
     pub fn routing_all(mut self) -> Self {
         self.routes_all = true;
         self
     }
 
-    /// Copies or pools to the output the rows that have an address.
+    /// Copies to the output the rows that have an address.
     fn copy(&self, queue: &Queue, format: RowFormat) -> Result<()> {
         let addresses = self.work.addresses.shared();
         let rows = Rows::by_address(addresses, 0, format);
-        let Some((bags, pooling)) = self.bags else {
-            return queue.copy_rows(rows, self.out, addresses.len());
-        };
-        let pool = Pool {
-            rows,
-            bounds: bags.bounds,
-            pooling,
-            weights: bags.weights,
-            divisors: Span::default(),
-            to: self.out,
-        };
-        queue.pool(&self.store.scratch, pool)
+        queue.copy_rows(rows, self.out, addresses.len())
     }
 
     fn admit(
@@ -185,7 +164,7 @@ impl ReadService for RowReader {
             bad,
             hits: self.store.hits(queue),
             fault: self.fault,
-            end: self.bags.map(|(bags, _)| bags.end).unwrap_or_default(),
+            ..Locate::default()
         })
     }
 

@@ -206,25 +206,18 @@ impl Job {
         let Together { call, queue, .. } = together;
         let read = together.local(0);
         let LocalRead { store, cache } = read;
-        let checks = match together.deferred {
+        let is_mapped = store.path != AccessPath::Exchange;
+        let checks = match together.deferred && is_mapped {
             true => GpuChecks::Deferred,
             false => GpuChecks::Awaited,
         };
-        let mut bags = self.check(store, queue, padding, checks)?;
+        let bags = self.check(store, queue, padding, checks)?;
         let to = out.dense(store.spec.format.dim);
-        if store.path != AccessPath::Exchange {
+        if is_mapped {
             let pool = || read.pool(&bags, self.pooling, to);
             bags.batch
                 .read_together(call, store, together.deferred, pool)?;
             return Ok(None);
-        }
-        if let Some(direct) = together.agree_on_direct(Some(&bags.batch))? {
-            let reader = together.reader(0, &bags.batch, out)?;
-            together.fetch_directly(direct, &bags.batch, reader.pooling(&bags, self.pooling))?;
-            return Ok(None);
-        }
-        if checks == GpuChecks::Deferred {
-            bags = BagBatch::new(store, queue, self.bags, padding, GpuChecks::Awaited)?;
         }
         PoolAcross::start(call, store, cache, &bags, self.pooling, to, waiting).map(Some)
     }

@@ -2,7 +2,7 @@
 
 use super::at_owners::{self, AtOwners};
 use super::fetched::{Fetched, Missing};
-use super::parts::{Parts, part_pooling};
+use super::parts::{Parts, owners_of_parts, part_pooling};
 use crate::Result;
 use crate::backend::Queue;
 use crate::backend::ops::RowsMut;
@@ -106,7 +106,8 @@ fn choose(
     parts: &Parts,
 ) -> Result<Choice> {
     let island = &store.spec.island;
-    if island.is_whole_group() {
+    let one_rank_reaches_a_part = owners_of_parts(store, queue).all() == store.sharers.all();
+    if island.is_whole_group() || !one_rank_reaches_a_part {
         return Ok(Choice {
             at_owners: false,
             weighted: false,

@@ -8,7 +8,7 @@ use crate::backend::ops::{
 use crate::backend::{Array, Queue};
 use crate::base::{DType, Pooling, RowFormat};
 use crate::exchange::TransferLease;
-use crate::group::Collective;
+use crate::group::{Collective, Island};
 use crate::memory::{Carver, Span, SpanMut};
 use crate::storage::{BagBatch, Store};
 use std::ops::Range;
@@ -54,15 +54,20 @@ pub(super) struct Parts {
     _scratch: TransferLease,
 }
 
+/// The sets of ranks whose rows make one part. They set the order of a sum, which a write-back cache
+/// must not change.
+pub(super) fn owners_of_parts<'a>(store: &'a Store, queue: &Queue) -> &'a Island {
+    match store.write_back.is_some() && !queue.is_gpu() {
+        true => &store.spec.island,
+        false => &store.sharers,
+    }
+}
+
 impl Parts {
     /// It waits for the queue.
     pub fn new(call: &Collective, store: &Store, bags: &BagBatch) -> Result<Self> {
         let queue = bags.batch.queue;
-        // Inside one island a bag is one part, wherever its rows lie.
-        let owners = match store.spec.island.is_whole_group() {
-            true => &store.spec.island,
-            false => &store.sharers,
-        };
+        let owners = owners_of_parts(store, &queue);
         let islands = owners.all().len();
         let ranks = call.group().size();
         let count = bags.list.bounds.count;
