@@ -55,7 +55,7 @@ pub use storage::{Bags, Cache, Layout, Location};
 pub use table::{BatchOutputs, FeatureIds, read_array};
 pub use table::{DeviceView, Edit, Lookahead, Prefetch, Stats, Table, TableBuilder, View};
 #[doc(hidden)]
-pub use train::{Gradients, HeadStart, OptimizerSet};
+pub use train::{Gradients, OptimizerSet};
 pub use train::{Method, Optimizer, Step};
 pub use wholemem_comm::{Device, Error, ErrorKind, Result};
 

@@ -88,7 +88,6 @@ group = start(args.device)
 torch.manual_seed(0)
 held_out = list(generate(8, group.device))
 model = DLRM().to(group.device)
-torch.manual_seed(1 + group.rank)
 
 sparse = wm.torch.RowwiseAdagrad(model, lr=0.05, average=True)
 dense = torch.optim.Adam(model.parameters(), lr=0.003)
@@ -108,6 +107,8 @@ def test_auc() -> float:
 
 
 for epoch in range(done, args.epochs):
+    # No rank sees a batch twice, however many there were before a resume.
+    torch.manual_seed(1 + epoch * 10_000 + group.rank)
     for batch in generate(args.batches, group.device):
         dense.zero_grad()
         logits = trained(batch.numbers, batch.features)

@@ -37,7 +37,7 @@ mod _native {
         prefetch::Prefetch,
         sample::{Sampling, append_unique, draw_positions},
         table::{Table, gather_many},
-        train::{HeadStart, Optimizer, OptimizerSet, Route, Step},
+        train::{Optimizer, OptimizerSet, Route, Step},
         waiters::Waiters,
     };
 

@@ -38,18 +38,6 @@ impl Step {
 pub struct Route(pub wholemem_core::Route);
 
 #[pyclass(frozen)]
-pub struct HeadStart(wholemem_core::HeadStart);
-
-#[pymethods]
-impl HeadStart {
-    #[new]
-    fn new(py: Python, table: &Table, stream: usize) -> PyResult<Self> {
-        let create = || wholemem_core::HeadStart::new(&table.0, &options(stream, false));
-        detached(py, create).map(Self)
-    }
-}
-
-#[pyclass(frozen)]
 pub struct Optimizer(pub wholemem_core::Optimizer);
 
 #[pymethods]
@@ -76,16 +64,10 @@ impl Optimizer {
     }
 }
 
-/// One table's gradients, which Python passes as the tuple `(ids, rows, shares, route, head start)`.
-/// The shares are the rows and the factors of ids that share gradients.
+/// One table's gradients, which Python passes as the tuple `(ids, rows, shares, route)`. The shares
+/// are the rows and the factors of ids that share gradients.
 #[derive(FromPyObject)]
-struct RawGradients(
-    Raw,
-    Raw,
-    Option<(Raw, Raw)>,
-    Option<Py<Route>>,
-    Option<Py<HeadStart>>,
-);
+struct RawGradients(Raw, Raw, Option<(Raw, Raw)>, Option<Py<Route>>);
 
 /// The tuple `(gradients, hyperparameters, learning rate on the GPU)`.
 #[derive(FromPyObject)]
@@ -95,14 +77,11 @@ impl TableStep {
     fn gradients(&self) -> Gradients<'_> {
         let Self(given, _, lr) = self;
         let mut gradients = Gradients::none();
-        if let Some(RawGradients(ids, rows, shares, route, head_start)) = given {
+        if let Some(RawGradients(ids, rows, shares, route)) = given {
             gradients = Gradients::new(ids.into(), rows.into());
             if let Some((rows, factors)) = shares {
                 // SAFETY: `_gradients.py` gives only the indices of rows that it has.
                 gradients = unsafe { gradients.shared(rows.into(), factors.into()) };
-            }
-            if let Some(head_start) = head_start {
-                gradients = gradients.with_head_start(&head_start.get().0);
             }
             if let Some(route) = route {
                 gradients = gradients.along(&route.get().0);

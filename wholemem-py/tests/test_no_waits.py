@@ -213,7 +213,7 @@ def test_a_prefetch_of_host_ids_waits_only_for_writes(group, layout):
 
 
 @only_gpu
-def test_a_large_batch_is_sorted_beside_the_copy_of_its_gradients(group):
+def test_a_large_batch_may_be_overwritten_before_its_step(group):
     embedding = wm.torch.Embedding.from_table(wm.Table((5000, 128)))
     optimizer = wm.torch.SGD(embedding, 1.0)
     expected = torch.zeros(5000, 128, device="cuda")

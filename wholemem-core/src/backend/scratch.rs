@@ -144,17 +144,6 @@ impl ScratchPool {
     }
 }
 
-impl Lease {
-    /// Lets `other` use the memory too. The borrower's queue must follow that work before the drop.
-    pub fn share_with(&self, other: &Queue) -> Result<()> {
-        let last_use = self.scratch.as_ref().and_then(|it| it.last_use.as_ref());
-        match (last_use, other.stream()) {
-            (Some(last), Some(stream)) => stream.wait(&last.end),
-            _ => Ok(()),
-        }
-    }
-}
-
 impl Drop for Lease {
     fn drop(&mut self) {
         let Some(scratch) = self.scratch.take() else {

@@ -3,7 +3,6 @@
 use crate::Result;
 use crate::backend::ops::{
     DedupSpace, Distinct, DistinctSpace, Formula, Grouped, Partials, Rows, RowsMut, SortSpace,
-    Sorted,
 };
 use crate::backend::{Lease, Queue, ScratchPool};
 use crate::base::RowFormat;
@@ -74,42 +73,26 @@ impl MergeSpace {
         limit: u64,
         out: DistinctSpace,
     ) -> Result<(Span<u64>, Merged)> {
-        let Updates { queue, combine, .. } = updates;
-        if combine.sums() {
-            let (keys, sorted) = self.sort_keys(queue, updates.keys, dedup, limit, out)?;
-            return Ok((keys, self.sum(updates, sorted)?));
-        }
-        let distinct = dedup.run(queue, updates.keys, limit, out)?;
-        let merged = self.merge(queue, *combine, distinct.inverse, updates.rows, None)?;
-        Ok((distinct.keys, merged))
-    }
-
-    /// The distinct `keys`, and their positions key by key.
-    fn sort_keys(
-        &self,
-        queue: &Queue,
-        keys: Span<u64>,
-        dedup: &DedupSpace,
-        limit: u64,
-        out: DistinctSpace,
-    ) -> Result<(Span<u64>, Sorted)> {
-        if let Some((distinct, sorted)) = self.sort.run_if_short(queue, keys, limit, out)? {
-            return Ok((distinct.keys, sorted));
-        }
-        let distinct = dedup.run(queue, keys, limit, out)?;
-        let _span = tracing::debug_span!("merge").entered();
-        Ok((distinct.keys, self.sort.run(queue, distinct.inverse)?))
-    }
-
-    fn sum(&self, updates: &Updates, sorted: Sorted) -> Result<Merged> {
-        let Updates { queue, combine, .. } = *updates;
-        let dtype = combine.carried.dtype;
-        let sums = Grouped::new(&queue, updates.rows, sorted, dtype, self.partials)?;
-        Ok(Merged {
-            groups: Groups::Sums(sums),
-            combine,
+        let Updates {
+            keys,
+            rows,
             queue,
-        })
+            combine,
+        } = *updates;
+        if combine.sums()
+            && let Some((distinct, sorted)) = self.sort.run_if_short(&queue, keys, limit, out)?
+        {
+            let sums = Grouped::new(&queue, rows, sorted, combine.carried.dtype, self.partials)?;
+            let merged = Merged {
+                groups: Groups::Sums(sums),
+                combine,
+                queue,
+            };
+            return Ok((distinct.keys, merged));
+        }
+        let distinct = dedup.run(&queue, keys, limit, out)?;
+        let merged = self.merge(&queue, combine, distinct.inverse, rows, None)?;
+        Ok((distinct.keys, merged))
     }
 
     /// Groups `rows` by `inverse`, the result of a dedup. Among rows that are not summed, the
@@ -229,38 +212,20 @@ pub(crate) struct OwnRows {
 }
 
 impl Updates {
-    fn carve(&self, carver: &mut Carver) -> (DistinctSpace, DedupSpace, MergeSpace) {
-        let len = self.keys.len();
-        let distinct = DistinctSpace::carve(carver, len);
-        let dedup = DedupSpace::carve(carver, &self.queue, len);
-        (
-            distinct,
-            dedup,
-            MergeSpace::carve(carver, len, &self.combine),
-        )
-    }
-
     /// Merges the rows, whose keys lie below `limit`.
     pub fn merge(&self, scratch: &ScratchPool, limit: u64) -> Result<OwnRows> {
-        let (lease, (distinct, dedup, merge)) = scratch.borrow(&self.queue, |it| self.carve(it))?;
+        let Self { keys, queue, .. } = self;
+        let layout = |carver: &mut Carver| {
+            let distinct = DistinctSpace::carve(carver, keys.len());
+            let dedup = DedupSpace::carve(carver, queue, keys.len());
+            let merge = MergeSpace::carve(carver, keys.len(), &self.combine);
+            (distinct, dedup, merge)
+        };
+        let (lease, (distinct, dedup, merge)) = scratch.borrow(queue, layout)?;
         let (keys, rows) = merge.dedup_and_merge(self, &dedup, limit, distinct)?;
         Ok(OwnRows {
             keys,
             rows,
-            _scratch: lease,
-        })
-    }
-
-    /// As [`Updates::merge`], for sums whose keys are ready in the queue `beside`, which sorts
-    /// them. Its own queue then follows that one.
-    pub fn sum_beside(&self, scratch: &ScratchPool, limit: u64, beside: &Queue) -> Result<OwnRows> {
-        let (lease, (distinct, dedup, merge)) = scratch.borrow(&self.queue, |it| self.carve(it))?;
-        lease.share_with(beside)?;
-        let (keys, sorted) = merge.sort_keys(beside, self.keys, &dedup, limit, distinct)?;
-        self.queue.follow(&beside.mark()?)?;
-        Ok(OwnRows {
-            keys,
-            rows: merge.sum(self, sorted)?,
             _scratch: lease,
         })
     }

@@ -77,7 +77,6 @@ struct Resources {
     transfer_stream: Option<OwnedStream>,
     prefetch_stream: Option<OwnedStream>,
     ahead_stream: Option<OwnedStream>,
-    sorting_stream: Option<OwnedStream>,
     /// Where kernels report a batch's bounds for each rank, its end, and its first bad id.
     report: HostWords,
 }
@@ -92,7 +91,6 @@ impl Resources {
             transfer_stream: gpu.map(OwnedStream::new).transpose()?,
             prefetch_stream: gpu.map(OwnedStream::new).transpose()?,
             ahead_stream: gpu.map(OwnedStream::new).transpose()?,
-            sorting_stream: gpu.map(OwnedStream::new).transpose()?,
             report: HostWords::new(&queue, comm.size() + 2)?,
         })
     }
@@ -232,12 +230,6 @@ impl Group {
         };
         let queue = self.queue().in_stream(Some(stream));
         queue.narrowed(options.multiprocessors.unwrap_or(usize::MAX))
-    }
-
-    /// `queue`, in the stream that sorts a step's ids ahead of its gradients.
-    pub(crate) fn sorting_queue(&self, queue: &Queue) -> Queue {
-        let stream = self.0.resources.sorting_stream.as_ref();
-        queue.in_stream(stream.map(OwnedStream::get))
     }
 
     /// `queue`, in the stream that carries transfers.

@@ -190,11 +190,6 @@ impl Table {
         Ok(self.core.hold(Access::Read)?.uses.may_miss_writes())
     }
 
-    /// It rises with each write that this rank takes part in.
-    pub(crate) fn version(&self) -> u64 {
-        self.core.version.load(Relaxed)
-    }
-
     pub(crate) fn spec(&self) -> &Spec {
         &self.core.spec
     }

@@ -1,6 +1,5 @@
 //! The gradients that a caller brings to a step, for one table.
 
-use super::HeadStart;
 use crate::Result;
 use crate::backend::ops::{Rows, Source};
 use crate::backend::{Array, Queue};
@@ -18,7 +17,6 @@ pub struct Gradients<'a> {
     values: Array<'a>,
     shares: Option<Shares<'a>>,
     route: Option<&'a Route>,
-    head_start: Option<&'a HeadStart>,
     lr: Option<Array<'a>>,
 }
 
@@ -36,7 +34,6 @@ impl<'a> Gradients<'a> {
             values,
             shares: None,
             route: None,
-            head_start: None,
             lr: None,
         }
     }
@@ -59,12 +56,6 @@ impl<'a> Gradients<'a> {
     /// Lets the step follow the `route` of the lookup of these same ids.
     pub fn along(mut self, route: &'a Route) -> Self {
         self.route = Some(route);
-        self
-    }
-
-    /// Lets a lone rank sort these ids from an earlier point of its stream, where they were ready.
-    pub fn with_head_start(mut self, head_start: &'a HeadStart) -> Self {
-        self.head_start = Some(head_start);
         self
     }
 
@@ -135,7 +126,6 @@ impl<'a> Gradients<'a> {
                 .map(|shares| shares.factors.bytes.cast())
                 .unwrap_or_default(),
             route: self.route,
-            head_start: self.head_start.filter(|_| self.ids.is_in(queue)),
             lr,
             _copy: copy,
         })
@@ -150,7 +140,6 @@ pub(super) struct Ready<'a> {
     via: Span<u32>,
     pub factors: Span<f32>,
     pub route: Option<&'a Route>,
-    pub head_start: Option<&'a HeadStart>,
     pub lr: Span<f32>,
     _copy: Option<Staged<'a>>,
 }

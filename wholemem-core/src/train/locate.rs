@@ -3,8 +3,8 @@
 use super::bundle::Bundle;
 use super::pass::{Part, Pass};
 use crate::Result;
+use crate::backend::Lease;
 use crate::backend::ops::{Few, LocateSources, Rows, Source};
-use crate::backend::{Lease, Queue};
 use crate::base::check_batch;
 use crate::exchange::Updates;
 use crate::group::Guard;
@@ -28,8 +28,7 @@ struct Workspace {
 }
 
 impl Pass<'_> {
-    /// Works in the pass's queue, unless it is given one `beside` that.
-    pub(super) fn locate(&self, beside: Option<&Queue>) -> Result<Located> {
+    pub(super) fn locate(&self) -> Result<Located> {
         let queue = &self.queue;
         let len = self.len();
         check_batch(len)?;
@@ -64,10 +63,6 @@ impl Pass<'_> {
             },
         };
         let (scratch, work) = self.call.group().scratch().borrow(queue, layout)?;
-        if let Some(beside) = beside {
-            scratch.share_with(beside)?;
-        }
-        let queue = beside.unwrap_or(queue);
         let sources = Few::new(queue, &sources, work.sources)?;
         queue.run(&LocateSources {
             sources,

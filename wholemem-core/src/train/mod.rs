@@ -3,7 +3,6 @@
 mod apply;
 mod bundle;
 mod gradients;
-mod head_start;
 mod locate;
 mod method;
 mod optimizer;
@@ -12,7 +11,6 @@ mod schedule;
 mod set;
 
 pub use gradients::Gradients;
-pub use head_start::HeadStart;
 pub use method::{Method, Step};
 pub use optimizer::Optimizer;
 pub use set::OptimizerSet;

@@ -79,15 +79,7 @@ impl<'a> Pass<'a> {
     }
 
     fn run_alone(&self, end: impl Fn(bool) -> Result<()>) -> Result<()> {
-        if let [part] = &self.parts[..]
-            && let Some(head_start) = part.gradients.head_start
-            && self.deferred
-            && let Some(beside) = head_start.queue(&part.trainer.table, &self.queue)?
-        {
-            self.run_with_head_start(&beside)?;
-            return end(true);
-        }
-        let located = self.locate(None)?;
+        let located = self.locate()?;
         let mut guard = Guard::default();
         if self.deferred {
             guard = self.publish(&located)?;
@@ -105,26 +97,8 @@ impl<'a> Pass<'a> {
         end(self.deferred)
     }
 
-    /// For one table, whose ids are located and sorted in the queue `beside`.
-    fn run_with_head_start(&self, beside: &Queue) -> Result<()> {
-        let bundle = &self.bundles[0];
-        let located = self.locate(Some(beside))?;
-        let updates = self.updates(bundle, Some(&located))?;
-        let limit = self.key_space(bundle).len();
-        let own = updates.sum_beside(self.call.group().scratch(), limit, beside);
-        if own.is_err() {
-            // The lease of `located` is about to end.
-            beside.drain()?;
-        }
-        let own = own?;
-        let guard = self.publish(&located)?;
-        let applier = self.applier(bundle);
-        applier.apply(own.keys, &own.rows, guard.bad.shared())?;
-        self.count_step()
-    }
-
     fn run_directly(&self, mut direct: Direct) -> Result<()> {
-        let located = self.locate(None)?;
+        let located = self.locate()?;
         let guard = self.publish(&located)?;
         for bundle in self.bundles {
             self.call.expect_agreement();
@@ -142,7 +116,7 @@ impl<'a> Pass<'a> {
         // The ids of a route have been checked on their way out.
         let mut located = None;
         if routes.iter().any(Option::is_none) {
-            located = Some(self.locate(None)?);
+            located = Some(self.locate()?);
             self.check()?;
         }
         let numbers = routes.iter().map(|route| route.map_or(0, |it| it.number));
@@ -172,7 +146,7 @@ impl<'a> Pass<'a> {
                 continue;
             }
             if located.is_none() {
-                located = Some(self.locate(None)?);
+                located = Some(self.locate()?);
             }
             let updates = self.updates(bundle, located.as_ref())?;
             let never = |position| error!(Mismatch, "id {position} was rejected after its check");

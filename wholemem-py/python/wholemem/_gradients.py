@@ -10,10 +10,8 @@ from ._libraries import Raw, current_stream
 from ._table import Table
 from ._tensors import follow_stream, raw_tensor
 
-RawGradients = tuple[
-    Raw, Raw, tuple[Raw, Raw] | None, _native.Route | None, _native.HeadStart | None
-]
-"""The ids, their rows, shares, route and head start, as the native module takes them."""
+RawGradients = tuple[Raw, Raw, tuple[Raw, Raw] | None, _native.Route | None]
+"""The ids, their rows, their shares and their route, as the native module takes them."""
 
 # Buffers up to this size are kept for the next step, where allocating would outlast copying.
 _SPARE_BYTES = 16 << 20
@@ -39,8 +37,6 @@ class Lookup:
     route: _native.Route | None
     stream: int
     """The stream in which all are ready."""
-    head_start: _native.HeadStart | None = dataclasses.field(default=None, init=False)
-    """Where the ids were ready, if that is well before the rows."""
     described: RawGradients | None = dataclasses.field(default=None, init=False)
 
     def as_shares(self) -> Shares:
@@ -61,7 +57,6 @@ class Lookup:
                 raw_tensor(self.rows, gpu),
                 shares,
                 self.route,
-                self.head_start,
             )
         return self.described
 
@@ -83,9 +78,7 @@ class Gradients:
     def __init__(self, table: Table, padding_idx: int | None = None) -> None:
         self._row_shape = table.shape[1:]
         self._gpu = table._gpu
-        self._table = table._native
         self._group = table.group._native
-        self._is_alone = table.group.size == 1
         self._padding_idx = padding_idx
         self._lookups: list[Lookup] = []
         # A small lookup, whose buffers the next one of its shape takes over once it is used up.
@@ -109,25 +102,18 @@ class Gradients:
         if not self._lookups and route is None and shares is None and self._add_in_spare(ids, rows):
             return
         ids = _copy(ids).to(rows.device, torch.int64, non_blocking=rows.is_cuda)
-        stream = current_stream(self._gpu)
-        is_plain = shares is None and route is None and self._padding_idx is None
-        is_usual = is_plain and rows.is_cuda and not self._lookups and not is_capturing(stream)
-        is_small = rows.nbytes <= _SPARE_BYTES
-        head_start = None
-        if is_usual and not is_small and self._is_alone:
-            head_start = _native.HeadStart(self._table, stream)
         self.adopt(ids, _copy(rows.detach()), shares, route)
-        if is_usual:
-            lookup = self._lookups[0]
-            lookup.head_start = head_start
-            self._spare = lookup if is_small else None
+        lookup = self._lookups[-1]
+        is_plain = shares is None and route is None and self._padding_idx is None
+        if is_plain and rows.is_cuda and len(self._lookups) == 1 and not self._captured:
+            self._spare = lookup if lookup.rows.nbytes <= _SPARE_BYTES else None
 
     def _add_in_spare(self, ids: torch.Tensor, rows: torch.Tensor) -> bool:
         """Copies both into the spare buffers with one launch. Gives False if they do not fit."""
         spare = self._spare
         if spare is None:
             return False
-        own_ids, own_rows, _, _, _ = spare.raw()
+        own_ids, own_rows, _, _ = spare.raw()
         stream = current_stream(self._gpu)
         fits = (
             ids.dtype is torch.int64

@@ -215,9 +215,6 @@ class Foreign:
 
 class Route: ...
 
-class HeadStart:
-    def __init__(self, table: Table, stream: int) -> None: ...
-
 class Step:
     def __init__(
         self,

@@ -42,7 +42,7 @@ impl Planned {
     /// Whether no rank has written the table since. All that need each other agree on that.
     pub fn is_current(&self, table: &Table) -> bool {
         let may_change_unseen = table.is_replayed() || table.core.edits.current().is_some();
-        table.version() == self.version && !may_change_unseen
+        table.core.version.load(Relaxed) == self.version && !may_change_unseen
     }
 }
 
@@ -102,7 +102,7 @@ pub(super) fn plan(
     Ok(Planned {
         plan: WindowPlan::new(store, cache, &queue, &batches, space)?,
         memory: arrays,
-        version: table.version(),
+        version: table.core.version.load(Relaxed),
         ready: Arc::new(queue.mark()?),
         launched: 0,
         is_under_way: false,
