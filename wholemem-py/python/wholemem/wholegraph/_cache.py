@@ -24,7 +24,7 @@ class WholeMemoryCachePolicy:
         self._is_read_write = access_type == "readwrite"
         return self
 
-    def _cache_for(self, group: Group, memory_type: str, can_write_back: bool) -> Cache:
+    def _cache_for(self, group: Group, memory_type: str, can_write_back: bool = False) -> Cache:
         """The cache that takes as much memory in all as WholeGraph's. Collective.
 
         Our ratio is for each island, and WholeGraph's for each set of holders.
