@@ -92,19 +92,15 @@ class Gradients:
         return bool(self._lookups)
 
     def add(
-        self,
-        ids: torch.Tensor,
-        rows: torch.Tensor,
-        shares: Shares | None = None,
-        route: _native.Route | None = None,
+        self, ids: torch.Tensor, rows: torch.Tensor, route: _native.Route | None = None
     ) -> None:
         """Keeps copies: loaders reuse their ids, and autograd hands one buffer to many inputs."""
-        if not self._lookups and route is None and shares is None and self._add_in_spare(ids, rows):
+        if not self._lookups and route is None and self._add_in_spare(ids, rows):
             return
         ids = _copy(ids).to(rows.device, torch.int64, non_blocking=rows.is_cuda)
-        self.adopt(ids, _copy(rows.detach()), shares, route)
+        self.adopt(ids, _copy(rows.detach()), None, route)
         lookup = self._lookups[-1]
-        is_plain = shares is None and route is None and self._padding_idx is None
+        is_plain = route is None and self._padding_idx is None
         if is_plain and rows.is_cuda and len(self._lookups) == 1 and not self._captured:
             self._spare = lookup if lookup.rows.nbytes <= _SPARE_BYTES else None
 

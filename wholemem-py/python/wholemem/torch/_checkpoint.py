@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _native
 from .._arguments import PathLike, as_path
 from .._errors import InvalidInputError
+from ._param_group import without_params
 from ._saved_rows import Listed, Move, saved_sections, section_moves
 
 if TYPE_CHECKING:
@@ -111,9 +112,7 @@ def save_optimizer(optimizer: "Optimizer", folder: PathLike, extra: Any = None) 
 
 def _note(optimizer: "Optimizer", extra: Any) -> str:
     """All that a checkpoint holds beside its tables, as JSON."""
-    param_groups = []
-    for param_group in optimizer.param_groups:
-        param_groups.append({key: param_group[key] for key in param_group if key != "params"})
+    param_groups = [without_params(each) for each in optimizer.param_groups]
     embeddings = []
     for trained in optimizer._trained.values():
         embedding: dict[str, Any] = {"name": trained.name, "group": trained.group_index}

@@ -29,9 +29,8 @@ from ._features import (
 )
 from ._functions import Parts
 from ._pooled import Bags
+from ._saved_rows import Sections
 from ._start import Initialiser, agree_on_seed, check_initialiser, derive_seed, initialise
-
-Sections = dict[str, range]
 
 _INT64 = DTYPES["int64"].code
 

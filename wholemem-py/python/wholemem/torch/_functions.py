@@ -37,7 +37,7 @@ class Lookup(torch.autograd.Function):
                 "backward pass"
             )
         if (kept := embedding._recipient()) is not None:
-            kept.add(ids, gradients, None, route)
+            kept.add(ids, gradients, route)
         return None, None, None, None
 
 

@@ -74,7 +74,7 @@ def load(folder: PathLike, **named: Any) -> dict[str, Any]:
         note = read_note(snapshot, job.path)
     same_ranks = note["ranks"] == group.size
     own_index = read_index(group, snapshot, group.rank if same_ranks else 0)
-    leaders_index = read_index(group, snapshot, note["leader"])
+    leaders_index = own_index if same_ranks else read_index(group, snapshot, note["leader"])
 
     with group._entry:
         _check_kinds(job, own_index)
@@ -84,8 +84,7 @@ def load(folder: PathLike, **named: Any) -> dict[str, Any]:
         rest = [name for name in rest if name not in named]
         entries = {name: own_index[name] for name in rest}
         for item in objects:
-            is_leaders = item.follows_leader and not same_ranks
-            entries[item.name] = (leaders_index if is_leaders else own_index)[item.name]
+            entries[item.name] = (leaders_index if item.follows_leader else own_index)[item.name]
     encoded = read_states(group, snapshot, entries)
 
     with group._entry:

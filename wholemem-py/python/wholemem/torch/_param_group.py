@@ -44,6 +44,10 @@ class ParamGroup(dict[str, Any]):
         return dict, (dict(self),)
 
 
+def without_params(param_group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in param_group.items() if key != "params"}
+
+
 def numbers_of(param_group: dict[str, Any], group: Group) -> Hyperparameters:
     """Its hyperparameters for the embeddings of `group`."""
     checked = getattr(param_group, "checked", None)
@@ -51,7 +55,7 @@ def numbers_of(param_group: dict[str, Any], group: Group) -> Hyperparameters:
         return checked[1]
     numbers = hyperparameters(param_group, group, 1 / group.size if param_group["average"] else 1.0)
     # A tensor or a list could change unseen.
-    values = [value for key, value in param_group.items() if key != "params"]
+    values = without_params(param_group).values()
     if isinstance(param_group, ParamGroup) and all(map(_is_fixed, values)):
         param_group.checked = group.size, numbers
     return numbers

@@ -13,6 +13,7 @@ from .._errors import InvalidInputError
 from .._table import Table
 from ._embedding import Embedding
 from ._optim import Optimizer
+from ._param_group import without_params
 from ._wrappers import inner_optimizer, modules_by_path, plain_key
 
 
@@ -22,7 +23,7 @@ class Stateful:
     kind = "an object with a state_dict"
     """A state loads only into an object of its kind. Checkpoints hold it, so it never changes."""
     follows_leader = False
-    """Whether every rank loads the state of the one whose schedulers had got furthest."""
+    """Whether, on other ranks, all load the state of the one whose schedulers had got furthest."""
     needs_same_ranks = False
     """Whether it is left as it is on another number of ranks."""
     may_refuse = True
@@ -192,7 +193,6 @@ _PROGRESS = "wholemem: progress"
 
 class SparseOptimizer(Stateful):
     kind = "a wholemem optimizer"
-    # On other ranks than saved it, all start from the schedule that had got furthest.
     follows_leader = True
     may_refuse = False
 
@@ -201,8 +201,7 @@ class SparseOptimizer(Stateful):
         return {f"{self.name}.{position}": each.embedding for position, each in trained}
 
     def state(self) -> list[dict[str, Any]]:
-        groups = self.target.param_groups
-        state = [{key: each[key] for key in each if key != "params"} for each in groups]
+        state = [without_params(each) for each in self.target.param_groups]
         for trained in self.target._trained.values():
             state[trained.group_index][_PROGRESS] = trained.native.progress()
         return state
