@@ -205,3 +205,6 @@ def test_parameter_groups_may_be_moved_and_removed(group, folder):
         sum(each([0]).sum() for each in embeddings).backward()
         optimizer.step()
     assert [each.table[:].item() for each in embeddings] == [-1, -16]
+    wm.torch.save(folder, sparse=optimizer)
+    wm.torch.load(folder, sparse=optimizer)
+    assert [each["lr"] for each in optimizer.param_groups] == [8]

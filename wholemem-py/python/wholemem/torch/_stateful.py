@@ -202,8 +202,9 @@ class SparseOptimizer(Stateful):
 
     def state(self) -> list[dict[str, Any]]:
         state = [without_params(each) for each in self.target.param_groups]
-        for trained in self.target._trained.values():
-            state[trained.group_index][_PROGRESS] = trained.native.progress()
+        for param_group, own in zip(self.target.param_groups, state, strict=True):
+            for anchor in param_group["params"]:
+                own[_PROGRESS] = self.target._trained[anchor].native.progress()
         return state
 
     def fit(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -219,8 +220,8 @@ class SparseOptimizer(Stateful):
             for key, value in saved.items():
                 if key != _PROGRESS:
                     param_group[key] = value
-        for trained in self.target._trained.values():
-            trained.native.set_progress(*state[trained.group_index].get(_PROGRESS, (0, False)))
+            for anchor in param_group["params"]:
+                self.target._trained[anchor].native.set_progress(*saved.get(_PROGRESS, (0, False)))
 
 
 class Scheduler(Stateful):
